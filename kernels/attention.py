@@ -5,7 +5,6 @@ block_size]. Both are then right-hand operands of `multiply_add`. A head size th
 reads a little past the values, into the keys, and drops those columns.
 """
 
-import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,8 @@ import numpy as np
 import torch
 from numba import njit
 
-from foredraft.kernels.simd import PANEL, TILE_ROWS, exp, floats, ints, longs, multiply_add
-from foredraft.kernels.threads import claim, launch, worker
+from foredraft.kernels.simd import PANEL, TILE_ROWS, exp, float_from_bits, floats, ints, longs, multiply_add
+from foredraft.kernels.threads import claim, float_bits, launch, worker
 
 BLOCK_MULTIPLE = 32
 
@@ -75,7 +74,7 @@ def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring:
         *_describe(cache),
         *(batch.query_starts.data_ptr(), batch.context_lengths.data_ptr(), batch.context_lengths.shape[0]),
         *(table.data_ptr(), table.stride(0), table.shape[1], batch.longest_query, batch.causal, scoring.window),
-        *struct.unpack("q", struct.pack("ff", scoring.scale, scoring.soft_cap)),
+        *(float_bits(scoring.scale), float_bits(scoring.soft_cap)),
     )
 
 
@@ -123,7 +122,7 @@ def _exponentiate(scores: Any, soft_cap: Any) -> Any:
     top = np.int32(-(2**31))
     for i in range(len(bits)):
         top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
-    peak = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32)
+    peak = float_from_bits(top ^ ((top >> 31) & 0x7FFFFFFF))
     for i in range(len(scores)):
         scores[i] = exp(scores[i] - peak)
     return _sum(scores)
@@ -145,8 +144,7 @@ def _attend(job: Any) -> None:
     starts, lengths, requests = ints(job[12]), ints(job[13]), job[14]
     table, table_row, table_width = ints(job[15]), job[16], job[17]
     longest_query, causal, window = job[18], job[19], job[20]
-    factors = np.full(1, job[21]).view(np.float32)
-    scale, soft_cap = factors[0], factors[1]
+    scale, soft_cap = float_from_bits(job[21]), float_from_bits(job[22])
 
     group = heads // kv_heads
     tiles = -(-longest_query * group // TILE_ROWS)

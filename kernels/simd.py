@@ -45,7 +45,7 @@ longs = _pointer_to(types.int64)
 
 
 @intrinsic
-def _float_from_bits(typing_context: Any, bits: Any) -> Any:
+def float_from_bits(typing_context: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], _F32)
 
@@ -62,7 +62,7 @@ def exp(x: Any) -> Any:
     series = f(1 / 720) + r * f(1 / 5040)
     series = f(1 / 24) + r * (f(1 / 120) + r * series)
     series = f(1 / 2) + r * (f(1 / 6) + r * series)
-    return (f(1) + r * (f(1) + r * series)) * _float_from_bits(np.int32((np.int32(n) + 127) << 23))
+    return (f(1) + r * (f(1) + r * series)) * float_from_bits(np.int32((np.int32(n) + 127) << 23))
 
 
 @register_jitable

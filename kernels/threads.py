@@ -6,8 +6,10 @@ process borrows slows only the task that it holds.
 """
 
 import ctypes
+import struct
 from array import array
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,12 @@ from llvmlite import ir
 from numba import cfunc, types
 from numba.extending import intrinsic
 
+from foredraft.kernels.simd import longs
+
 _parallel = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")).GOMP_parallel
 _parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _parallel.restype = None
+_PARALLEL_ADDRESS = ctypes.cast(_parallel, ctypes.c_void_p).value
 
 
 def worker(function: Callable[[Any], None]) -> Any:
@@ -29,7 +34,33 @@ def worker(function: Callable[[Any], None]) -> Any:
 def launch(compiled: Any, *arguments: int, threaded: bool = True) -> None:
     """Call a `worker` on each thread, without the GIL, and return when all are done."""
     job = array("q", (0, *arguments))
-    _parallel(compiled.address, job.buffer_info()[0], 0 if threaded else 1, 0)
+    call = (compiled.address, job.buffer_info()[0], 0 if threaded else 1)
+    _parallel(*call, 0)
+    if (tape := recording.get()) is not None:
+        tape.add(call, job)
+
+
+def float_bits(value: float) -> int:
+    """A float32 as an argument of `launch`. The worker reads it with `simd.float_from_bits`."""
+    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
+
+
+class Tape:
+    """Launches to repeat in one native call. Whoever records one keeps the memory that they name alive."""
+
+    def __init__(self) -> None:
+        self._calls = array("q")
+        self._jobs: list[array[int]] = []
+
+    def add(self, call: tuple[int, int, int], job: "array[int]") -> None:
+        self._calls.extend(call)
+        self._jobs.append(job)
+
+    def __call__(self) -> None:
+        _replay.ctypes(_PARALLEL_ADDRESS, *self._calls.buffer_info())
+
+
+recording: ContextVar[Tape | None] = ContextVar("recording", default=None)
 
 
 @intrinsic
@@ -40,3 +71,23 @@ def claim(typing_context: Any, job: Any) -> Any:
         return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(job), emit
+
+
+@intrinsic
+def _relaunch(typing_context: Any, parallel: Any, function: Any, job: Any, threads: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        long, word = ir.IntType(64), ir.IntType(32)
+        parallel, function, job, threads = arguments
+        builder.store(long(0), builder.inttoptr(job, long.as_pointer()))
+        callee = builder.inttoptr(parallel, ir.FunctionType(ir.VoidType(), [long, long, word, word]).as_pointer())
+        builder.call(callee, [function, job, builder.trunc(threads, word), word(0)])
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 4), emit
+
+
+@cfunc("void(i8, i8, i8)", cache=True)
+def _replay(parallel: int, address: int, length: int) -> None:
+    calls = longs(address)
+    for i in range(0, length, 3):
+        _relaunch(parallel, calls[i], calls[i + 1], calls[i + 2])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from foredraft.kernels import attention, linear, pointwise
+from foredraft.kernels.capture import Capture
 
 
 @pytest.fixture(autouse=True)
@@ -88,17 +89,19 @@ def test_rms_norm_and_swiglu_match_pytorch(width):
     x, weight = torch.randn(7, 2 * width) * 40, torch.randn(width)
     half = x[:, :width]
     torch.testing.assert_close(pointwise.rms_norm(half, weight, 1e-5), pointwise.rms_norm_reference(half, weight, 1e-5))
+    normed, total = pointwise.add_rms_norm(half, x[:, width:], weight, 1e-5)
+    assert torch.equal(total, half + x[:, width:])
+    assert torch.equal(normed, pointwise.rms_norm(total, weight, 1e-5))
     torch.testing.assert_close(pointwise.swiglu(x), pointwise.swiglu_reference(x))
 
 
 @pytest.mark.parametrize("rotary_size", [16, 32])
-def test_rotary_embedding_matches_pytorch_and_checks_positions(rotary_size):
+def test_rotary_embedding_matches_pytorch_and_stays_inside_its_table(rotary_size):
     x, positions, table = torch.randn(6, 200)[:, 8:104], torch.randint(50, (6,)), torch.randn(50, rotary_size)
     for shaped in (x, x.view(6, 3, 32)):
         expected = pointwise.rotate_reference(shaped, positions, table, 32)
         torch.testing.assert_close(pointwise.rotate(shaped, positions, table, 32), expected)
-    with pytest.raises(IndexError):
-        pointwise.rotate(x, positions + 50, table, 32)
+    assert pointwise.rotate(x, positions + 50, table, 32).isnan().all()
 
 
 @pytest.mark.engine
@@ -108,3 +111,26 @@ def test_the_kernels_also_pass_when_compiled_for_avx2(tmp_path):
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not engine"]
     result = subprocess.run(command, env=os.environ | avx2, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout
+
+
+def test_a_replay_computes_on_the_new_contents_of_the_same_inputs():
+    table, ids, bias = torch.randn(10, 64), torch.tensor([1, 2, 3]), torch.randn(128)
+    layers = [linear.PackedLinear(torch.randn(128, 64) / 8) for _ in range(4)]
+
+    def forward():
+        x = torch.nn.functional.embedding(ids, table)
+        for layer in layers:
+            x = pointwise.swiglu(layer(pointwise.rms_norm(x, table[0], 1e-5), bias))
+        return x
+
+    capture = Capture(forward)
+    first = capture.result.clone()
+    ids.copy_(torch.tensor([7, 8, 9]))
+    assert capture.replayable
+    assert torch.equal(capture.replay(), forward())
+    assert not torch.equal(capture.result, first)
+
+
+def test_a_function_that_looks_at_its_data_is_not_replayable():
+    x = torch.ones(1, 4)
+    assert not Capture(lambda: pointwise.swiglu(x) if x[0, 0].item() else x).replayable

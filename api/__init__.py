@@ -1,0 +1,57 @@
+"""Speculative decoding on vLLM, across a Ray Serve cluster.
+
+Names load on first use, because every vLLM process that finds our plugins imports this package.
+"""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foredraft.client import AsyncClient, Client
+    from foredraft.cluster.config import Config
+    from foredraft.cluster.errors import DeployError
+    from foredraft.errors import ForedraftError, RequestError, UnavailableError
+    from foredraft.results import Acceptance, Chunk, Generation
+
+__all__ = [
+    "Acceptance",
+    "AsyncClient",
+    "Chunk",
+    "Client",
+    "Config",
+    "DeployError",
+    "ForedraftError",
+    "Generation",
+    "RequestError",
+    "UnavailableError",
+    "build",
+]
+
+_MODULES = {
+    "client": ("AsyncClient", "Client"),
+    "cluster.config": ("Config",),
+    "cluster.errors": ("DeployError",),
+    "errors": ("ForedraftError", "RequestError", "UnavailableError"),
+    "results": ("Acceptance", "Chunk", "Generation"),
+}
+
+
+def build(args: "Mapping[str, Any] | Config | None" = None) -> Any:
+    """The Serve application for these arguments. Without any, it serves the default pair."""
+    from foredraft.cluster.config import parse_config
+
+    config = parse_config(args)
+
+    from foredraft.deployments.app import build_app
+
+    return build_app(config)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "app":  # `serve build` takes an application, never a function that makes one
+        return build()
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,53 @@
+"""What the Python client returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """How speculation fared on one reply, as vLLM counted it. All zero without speculation."""
+
+    rounds: int = 0
+    proposed: int = 0
+    accepted: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.accepted / self.proposed if self.proposed else 0.0
+
+    @property
+    def mean_accepted_length(self) -> float:
+        """Tokens a round, the target's own included."""
+        return 1 + self.accepted / self.rounds if self.rounds else 1.0
+
+    @classmethod
+    def from_reply(cls, reply: dict[str, Any]) -> "Acceptance":
+        """Read `metrics.speculative_decoding` from a reply, or from a stream's usage event."""
+        if counts := (reply.get("metrics") or {}).get("speculative_decoding"):
+            return cls(counts["num_spec_steps"], counts["num_draft_tokens"], counts["num_accepted_draft_tokens"])
+        return cls()
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    acceptance: Acceptance
+    trace_id: str
+    raw: dict[str, Any] = field(repr=False, compare=False)  # the OpenAI reply: tool calls, logprobs, reasoning
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The next piece of a stream. Only the last one has a finish reason and acceptance."""
+
+    text: str
+    token_ids: list[int]
+    trace_id: str
+    finish_reason: str | None = None
+    acceptance: Acceptance | None = None
+    raw: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)

@@ -1,0 +1,1 @@
+"""Configuration, hardware and placement. Nothing here imports Ray, torch or vLLM."""

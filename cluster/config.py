@@ -1,0 +1,163 @@
+"""The arguments of `foredraft:build`. docs/configuration.md describes each key."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.hardware import NAMED
+from foredraft.cluster.section import Section, as_mapping, describe, one_of, option_name
+from foredraft.cluster.speculation import Speculation
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+HardwareName = Annotated[str, one_of(["auto", *NAMED])]
+
+_SET_ELSEWHERE = {
+    "model": "set `model` at the top level",
+    "speculative_config": "use `speculation`",
+    "tensor_parallel_size": "set it one level up, beside engine_args",
+    "api_key": "set the environment variable FOREDRAFT_API_KEY",
+    "host": "use Serve's http_options",
+    "port": "use Serve's http_options",
+    "scheduler_cls": "Foredraft's scheduler records the rounds",
+    "worker_extension_cls": "Foredraft's extension times the rounds",
+}
+
+
+def _from_text(value: Any) -> Any:
+    """A command line gives only strings: read `false` and `4096` as what they say."""
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except (AttributeError, ValueError):
+        return value
+
+
+class Pool(Section):
+    """What the replicas of one deployment share."""
+
+    min_replicas: NonNegativeInt = 1
+    max_replicas: PositiveInt = 1
+    cpus: PositiveInt | None = None
+    engine_args: dict[str, Any] = {}
+    env: dict[str, str] = Field(default={}, repr=False)
+
+    @classmethod
+    def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+        least = str(data.get("min_replicas", 1))
+        return {"max_replicas": max(int(least), 1) if least.isdecimal() else 1} | data
+
+    @field_validator("engine_args", mode="before")
+    @classmethod
+    def _read_engine_args(cls, given: Any) -> Any:
+        if not isinstance(given := as_mapping(given), Mapping):
+            return given
+        options = {option_name(key): value for key, value in given.items()}
+        for name in options:
+            if reason := _SET_ELSEWHERE.get(name.partition(".")[0]):
+                raise ValueError(f"{name} cannot be set here; {reason}")
+        return {name: v if isinstance(v := _from_text(value), int) else value for name, value in options.items()}
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _read_env(cls, given: Any) -> Any:
+        if not isinstance(given := as_mapping(given), Mapping):
+            return given
+        return {name: str(int(value) if isinstance(value, bool) else value) for name, value in given.items()}
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.max_replicas < self.min_replicas:
+            raise ValueError(f"max_replicas {self.max_replicas} is below min_replicas {self.min_replicas}")
+        return self
+
+
+class TargetPool(Pool):
+    tensor_parallel_size: PositiveInt = 1
+
+    @property
+    def ranks(self) -> int:
+        """The worker processes of one replica, each with a GPU of its own."""
+        others = (self.engine_args.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data"))
+        return self.tensor_parallel_size * int(next(others)) * int(next(others))
+
+
+class DrafterPool(Pool):
+    hardware: HardwareName | None = None
+    gpus: float = Field(default=1, gt=0, le=1)
+    overlap: bool = False
+
+
+class Slo(Section):
+    ttft_ms: PositiveFloat = 1000
+    tpot_ms: PositiveFloat = 25
+
+
+class Tracing(Section):
+    directory: Path | None = Path("traces")
+    max_megabytes: PositiveFloat = 256
+    otlp_endpoint: str | None = None
+    sample_ratio: float = Field(default=1, ge=0, le=1)
+    capture_text: bool = False
+
+    @field_validator("directory", "otlp_endpoint", mode="before")
+    @classmethod
+    def _read_off(cls, value: Any) -> Any:
+        return None if value in ("", "null", "none", False) else value
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is not None and not (urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname):
+            raise ValueError(f"{url!r} is not an OTLP/HTTP address such as http://127.0.0.1:4318")
+        return url
+
+
+class Config(Section):
+    model: str = Field(default=DEFAULT_TARGET, min_length=1)
+    hardware: tuple[HardwareName, ...] = Field(default=("auto",), min_length=1)
+    placement: Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])] = "colocated"
+    speculation: Speculation = Speculation(method="draft_model", model=DEFAULT_DRAFTER)
+    target: TargetPool = TargetPool()
+    drafter: DrafterPool = DrafterPool()
+    slo: Slo = Slo()
+    tracing: Tracing = Tracing()
+
+    @classmethod
+    def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+        speculation = data.get("speculation")
+        if speculation is False or (isinstance(speculation, str) and "{" not in speculation):
+            speculation = {"method": speculation or "none"}
+        speculation = as_mapping(speculation)
+        if "model" not in data and isinstance(speculation, Mapping):
+            if speculation.get("method", "draft_model") == "draft_model":
+                speculation = {"model": DEFAULT_DRAFTER, **speculation}
+        return data | {"speculation": speculation}
+
+    @field_validator("hardware", mode="before")
+    @classmethod
+    def _read_hardware(cls, value: Any) -> Any:
+        return value.split(",") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.hardware)) < len(self.hardware) or ("auto" in self.hardware and len(self.hardware) > 1):
+            raise ValueError(f"hardware: list each kind once, and auto only alone, not {list(self.hardware)}")
+        if self.placement == "colocated" and self.drafter != DrafterPool():
+            raise ValueError("drafter: this section needs `placement: disaggregated`")
+        return self
+
+
+def parse_config(args: Mapping[str, Any] | Config | None) -> Config:
+    """Validate application arguments, or raise a `DeployError` that names each bad field."""
+    if isinstance(args, Config):
+        return args
+    try:
+        return Config.model_validate(args or {})
+    except ValidationError as error:
+        raise DeployError(describe(error)) from None

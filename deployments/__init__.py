@@ -1,0 +1,1 @@
+"""The Serve deployments and the application that wires them."""

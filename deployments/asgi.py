@@ -1,0 +1,72 @@
+"""Call an ASGI app in this process, and stream its reply."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextvars import Context
+from typing import Any
+
+from starlette.types import ASGIApp, Message
+
+from foredraft.deployments.messages import MODELS, Call, Head
+
+
+def _scope(call: Call) -> dict[str, Any]:
+    headers = {**call.headers, "content-type": "application/json", "content-length": str(len(call.body))}
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.1",
+        "method": "GET" if call.path == MODELS else "POST",
+        "scheme": "http",
+        "path": call.path,
+        "root_path": "",
+        "query_string": b"",
+        "headers": [(name.encode("latin-1"), value.encode("latin-1", "replace")) for name, value in headers.items()],
+    }
+
+
+async def call_app(app: ASGIApp, call: Call, context: Context) -> AsyncGenerator[Head | bytes]:
+    """Run the app in `context`. Closing the generator tells the app that its client has left."""
+    parts: asyncio.Queue[Head | bytes | None] = asyncio.Queue()
+    requests = [{"type": "http.request", "body": call.body, "more_body": False}]
+    left = asyncio.Event()
+    answered = False
+
+    async def receive() -> Message:
+        if requests:
+            return requests.pop()
+        await left.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message: Message) -> None:
+        nonlocal answered
+        if message["type"] == "http.response.start":
+            headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in message["headers"]}
+            parts.put_nowait(Head(message["status"], headers))
+        else:
+            answered = not message.get("more_body")
+            parts.put_nowait(message.get("body", b""))
+
+    async def run() -> None:
+        try:
+            await app(_scope(call), receive, send)
+        except Exception:
+            if not (answered or left.is_set()):  # Starlette raises again after sending its error reply
+                raise
+        finally:
+            parts.put_nowait(None)
+
+    task = asyncio.create_task(run(), context=context)
+    try:
+        part = await parts.get()
+        if isinstance(part, Head):
+            yield part
+        while part is not None:
+            # Each item costs a message between processes, so send everything that is waiting as one.
+            waiting = [await parts.get(), *(parts.get_nowait() for _ in range(parts.qsize()))]
+            if body := b"".join(piece for piece in waiting if isinstance(piece, bytes)):
+                yield body
+            part = waiting[-1]
+        await task
+    finally:
+        left.set()

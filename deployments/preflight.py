@@ -1,0 +1,105 @@
+"""Checks that take a second, made before a start-up that takes a minute."""
+
+import contextlib
+import json
+import math
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+import psutil
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.errors import DeployError
+from foredraft.engine.options import locate
+
+_RUNTIME_BYTES = 2 << 30  # vLLM's front end and engine, before any weights
+_BYTES_PER_WEIGHT = {"BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}  # on the CPU platform; the rest take 4
+
+
+def checkpoints(config: Config, base: Path) -> list[tuple[str, str, str | None]]:
+    """(field, folder or hub name, revision) of each model that the configuration loads."""
+    found = [("model", locate(config.model, base), config.target.engine_args.get("revision"))]
+    if drafter := config.speculation.checkpoint:
+        found.append(("speculation.model", locate(drafter, base), config.speculation.options.get("revision")))
+    return found
+
+
+def check_model(field: str, model: str, revision: str | None, token: str | None = None) -> None:
+    """Raise if there is no such folder and the hub does not serve the name."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
+
+    if Path(model).is_dir():
+        if not any((Path(model) / name).is_file() for name in ("config.json", "params.json")):
+            raise DeployError(f"{field}: the folder {model!r} holds no config.json")
+        return
+    if "://" in model or Path(model).is_file():  # object storage or a single file, which vLLM resolves
+        return
+    try:
+        url = hf_hub_url(model, "config.json", revision=revision)
+        if isinstance(try_to_load_from_cache(model, "config.json", revision=revision), str):
+            return
+        get_hf_file_metadata(url, token=token, timeout=20)
+    except RemoteEntryNotFoundError:
+        pass  # the repository exists, in a layout that vLLM may know
+    except HFValidationError:
+        raise DeployError(f"{field}: {model!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B") from None
+    except HfHubHTTPError as error:
+        raise DeployError(
+            f"{field}: {model!r} is not a folder, and the Hugging Face hub answered {error.response.status_code} "
+            "for it; check the spelling, and set HF_TOKEN if the model is gated or private"
+        ) from None
+    except Exception as error:  # the hub's HTTP library raises its own kinds
+        raise DeployError(f"{field}: {model!r} is not a folder, and the hub is unreachable: {error}") from None
+
+
+def _tensors(model: str, revision: str | None) -> Iterable[tuple[str, int]]:
+    """(dtype, number of weights), from the safetensors headers alone."""
+    from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
+
+    config = f"{model}/config.json" if Path(model).is_dir() else try_to_load_from_cache(model, "config.json", None, revision)
+    files = list(Path(config).parent.glob("*.safetensors")) if isinstance(config, str) else []
+    if not files:
+        yield from get_safetensors_metadata(model, revision=revision).parameter_count.items()
+    for path in files:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        yield from ((entry["dtype"], math.prod(entry["shape"])) for entry in header.values() if "shape" in entry)
+
+
+def available_memory() -> int:
+    """What this machine has free, or what the container's limit leaves if that is less."""
+    available = psutil.virtual_memory().available
+    for folder, limit, used in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            group = Path("/sys/fs/cgroup", folder)
+            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            available = min(available, int((group / limit).read_text()) - int(usage[used]))
+    return available
+
+
+def check_memory(models: Iterable[tuple[str, str, str | None]], cache_bytes: int, available: int) -> None:
+    """Raise if a CPU replica would not fit. Weights whose size cannot be learnt count as nothing."""
+    weights = 0
+    for _, model, revision in models:
+        with contextlib.suppress(Exception):
+            weights += sum(count * _BYTES_PER_WEIGHT.get(dtype, 4) for dtype, count in _tensors(model, revision))
+    if (needed := weights + cache_bytes + _RUNTIME_BYTES) > available:
+        raise DeployError(
+            f"not enough memory: a replica needs {needed / 1e9:.1f} GB ({weights / 1e9:.1f} for weights, "
+            f"{cache_bytes / 1e9:.1f} for the KV cache, {_RUNTIME_BYTES / 1e9:.1f} for vLLM) and {available / 1e9:.1f} GB "
+            "is available; free some, choose a smaller model, or lower engine_args.kv_cache_memory_bytes"
+        )
+
+
+def check_port(host: str, port: int) -> None:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+        except OSError as error:
+            raise DeployError(
+                f"cannot listen on {host}:{port}: {error.strerror}; stop the program that holds the port, "
+                "or set http_options.port in a config file"
+            ) from None

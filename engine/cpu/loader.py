@@ -1,0 +1,35 @@
+"""Load bfloat16 checkpoints into a float32 model without widening their linear layers on the way."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+from foredraft.engine.cpu.layers import is_plain_linear
+from foredraft.kernels.linear import empty_weight
+
+LOAD_FORMAT = "foredraft_cpu"
+
+
+def _stores_bfloat16(model_config: Any) -> bool:
+    tensors = get_safetensors_params_metadata(model_config.model, revision=model_config.revision).values()
+    return {tensor["dtype"] for tensor in tensors if len(tensor["shape"]) == 2} == {"BF16"}
+
+
+@register_model_loader(LOAD_FORMAT)
+class NarrowLoader(DefaultModelLoader):
+    """Halves the peak memory of loading. The float32 weights that it discards were never written to."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(replace(load_config, load_format="auto"))
+
+    def create_model(self, vllm_config: Any, model_config: Any, **options: Any) -> Any:
+        model = super().create_model(vllm_config=vllm_config, model_config=model_config, **options)
+        # Drafters that borrow from a target read weights directly while they load, and expect float32.
+        if model_config is vllm_config.model_config and _stores_bfloat16(model_config):
+            for layer in filter(is_plain_linear, model.modules()):
+                layer.weight.data = empty_weight(tuple(layer.weight.shape), torch.bfloat16)
+        return model

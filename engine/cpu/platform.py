@@ -1,0 +1,80 @@
+"""The platform class: vLLM's CPU platform without its native extension, which the official wheel lacks."""
+
+import logging
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+# Its warnings are about libraries that only the native extension needs.
+logging.getLogger("vllm.v1.worker.cpu_worker").setLevel(logging.ERROR)
+
+
+class ForedraftCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # Inductor would need a C++ compiler
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """The type of activations and the KV cache. Weights keep their checkpoint's precision."""
+        return [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False  # nothing is traced, so skip PyTorch's dispatcher
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return False
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
+        if attn_selector_config.use_mla or attn_selector_config.use_sparse or attn_selector_config.has_sink:
+            raise ValueError("hardware: cpu cannot run latent, sparse or sink attention; serve this model on a GPU")
+        return "foredraft.engine.cpu.attention.PagedBackend"
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        import vllm.v1.worker.cpu.shm  # noqa: F401  # swaps CUDA streams for no-ops, before the runner loads
+
+        from foredraft.engine.cpu import step
+
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # it inspects every module
+            step.install()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        model, parallel = vllm_config.model_config, vllm_config.parallel_config
+        if model is not None and model.dtype != torch.float32:
+            raise ValueError(
+                f"dtype: hardware cpu computes in float32, not {model.dtype}; leave dtype out, and "
+                "bfloat16 weights still stay bfloat16 in memory"
+            )
+        if vllm_config.cache_config.cache_dtype != "auto":
+            raise ValueError("kv_cache_dtype: hardware cpu keeps a float32 cache; leave kv_cache_dtype out")
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "foredraft.engine.cpu.worker.CpuWorker"
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+        # The parent forces a worker process of its own and the synchronous scheduler. Neither is needed.
+        executor, overlapped = parallel.distributed_executor_backend, vllm_config.scheduler_config.async_scheduling
+        super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend = executor
+        vllm_config.scheduler_config.async_scheduling = overlapped
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 32

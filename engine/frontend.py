@@ -1,0 +1,84 @@
+"""vLLM's engine client and OpenAI app, started in this process and tied to the tracer.
+
+Relies on `_add_request` seeing each sequence, under the id that the scheduler will report, before the
+engine does, and on `generate` yielding exactly the tokens that the reply counts.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
+from contextvars import ContextVar
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import init_parser_plugin
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from foredraft.engine.arguments import parse_arguments
+from foredraft.engine.scheduler import scheduler_class
+from foredraft.telemetry.spans import Choice, RequestTrace
+from foredraft.telemetry.tracer import Tracer
+
+current_trace: ContextVar[RequestTrace] = ContextVar("current_trace")
+
+
+class TracedEngine(AsyncLLM):
+    tracer: Tracer
+    _choices: dict[tuple[int, str], dict[int, Choice]]
+
+    async def _add_request(self, request: Any, prompt: str | None, parent_req: Any, index: int, queue: Any) -> None:
+        if trace := current_trace.get(None):
+            self._choices[id(trace), request.external_req_id][index] = self.tracer.follow(trace, request.request_id)
+            if index == 0:
+                trace.input_tokens += len(request.prompt_token_ids or ())
+                trace.prompts.append(prompt or "")
+        await super()._add_request(request, prompt, parent_req, index, queue)
+
+    async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        trace = current_trace.get()
+        trace.attributes.setdefault("gen_ai.response.id", request_id)
+        trace.attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
+        trace.attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
+        choices = self._choices[id(trace), request_id] = {}
+        try:
+            async with aclosing(super().generate(prompt, sampling_params, request_id, **options)) as results:
+                async for result in results:
+                    for output in result.outputs:
+                        choice = choices[output.index]
+                        choice.delivered += len(output.token_ids)
+                        choice.finish_reason = output.finish_reason
+                        if self.tracer.capture_text:
+                            choice.text += output.text
+                    yield result
+        finally:
+            del self._choices[id(trace), request_id]
+
+
+async def start_frontend(options: Mapping[str, Any], tracer: Tracer) -> tuple[TracedEngine, Any]:
+    """The engine, loaded, and the ASGI app that serves it."""
+    arguments = parse_arguments(options)
+    init_parser_plugin(arguments)
+    usage = UsageContext.OPENAI_API_SERVER
+    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(usage_context=usage)
+    config.scheduler_config.scheduler_cls = scheduler_class(config.scheduler_config.async_scheduling)
+    engine: TracedEngine = TracedEngine.from_vllm_config(
+        config,
+        usage_context=usage,
+        enable_log_requests=arguments.enable_log_requests,
+        disable_log_stats=arguments.disable_log_stats,
+    )
+    engine.tracer, engine._choices = tracer, {}
+    try:
+        tasks = await engine.get_supported_tasks()
+        app = build_app(arguments, tasks, engine.model_config)
+        await init_app_state(engine, app.state, arguments, tasks)
+    except BaseException:
+        engine.shutdown()
+        raise
+    app.state.server = SimpleNamespace()  # vLLM's error handlers flag a dead engine on uvicorn's server
+    freeze_gc_heap()
+    return engine, app

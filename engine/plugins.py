@@ -1,0 +1,36 @@
+"""vLLM's entry points into Foredraft. They change nothing in a vLLM that Foredraft did not start."""
+
+import os
+
+from foredraft.engine.failures import record_first_cause
+
+PLATFORM_VARIABLE = "FOREDRAFT_PLATFORM"
+
+
+def cpu_platform() -> str | None:
+    wanted = os.environ.get(PLATFORM_VARIABLE) == "cpu"
+    return "foredraft.engine.cpu.platform.ForedraftCpuPlatform" if wanted else None
+
+
+def register() -> None:
+    record_first_cause()
+    if cpu_platform():
+        from foredraft.engine.cpu.models import prefer_native_models
+
+        prefer_native_models()
+
+
+def cpu_environment(threads: int) -> dict[str, str]:
+    """What a process must have set before it imports vLLM, to run it on the CPU platform."""
+    return {
+        PLATFORM_VARIABLE: "cpu",
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",  # else vLLM finds no GPU driver and disables Triton
+        "HIP_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": str(threads),
+        "GOMP_SPINCOUNT": "30000",  # wait out the gap between kernels, then leave the core to others
+        "OPENBLAS_NUM_THREADS": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }

@@ -1,0 +1,58 @@
+"""vLLM's schedulers, reporting each step's token counts.
+
+Relies on `update_from_output` seeing every step once, on a request having no output tokens until its
+prefill ends, and on attributes of a SchedulerOutput travelling with it to the workers.
+"""
+
+import itertools
+import os
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from foredraft.telemetry.channel import StepWriter
+from foredraft.telemetry.records import StepCounts
+
+
+class RecordingScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._writer = StepWriter()
+        self._steps = itertools.count(os.getpid() << 40)  # data-parallel engines share one reader
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        scheduled = super().schedule(*args, **kwargs)
+        if scheduled.total_num_scheduled_tokens:
+            scheduled.foredraft_step = next(self._steps)
+        return scheduled
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        if not scheduler_output.total_num_scheduled_tokens:
+            return super().update_from_output(scheduler_output, model_runner_output)
+        result, drafts = model_runner_output, scheduler_output.scheduled_spec_decode_tokens
+        verified = result.num_verified_tokens_per_req or [len(drafts.get(name, ())) for name in result.req_ids]
+        # Read before the update, which frees finished requests and cuts their tokens at a stop.
+        before = [
+            (request, request.num_output_tokens, proposed, len(sampled))
+            for name, proposed, sampled in zip(result.req_ids, verified, result.sampled_token_ids or (), strict=False)
+            if (request := self.requests.get(name)) is not None
+        ]
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        rows = [
+            (request.request_id, not had, proposed if committed else 0, sampled - 1 if committed else 0, committed)
+            for request, had, proposed, sampled in before
+            if (committed := request.num_output_tokens - had) or not had
+        ]
+        self._writer.send(StepCounts(scheduler_output.foredraft_step, rows))
+        return outputs
+
+
+class AsyncRecordingScheduler(RecordingScheduler, AsyncScheduler):
+    pass
+
+
+def scheduler_class(async_scheduling: bool) -> str:
+    """Naming a scheduler bypasses vLLM's own choice between its two, so make that choice here."""
+    chosen = AsyncRecordingScheduler if async_scheduling else RecordingScheduler
+    return f"{chosen.__module__}.{chosen.__name__}"

@@ -1,0 +1,107 @@
+"""A worker extension that times verifying and drafting, without making the step loop wait for a device.
+
+Relies on the runner's `execute_model` and `sample_tokens` being called in turn for each step, with the
+speculator's `propose` inside the second.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.distributed import get_pp_group, get_tp_group
+
+from foredraft.telemetry.channel import StepWriter
+from foredraft.telemetry.records import Interval, StepTimes
+
+Report = Callable[[list[int]], StepTimes]  # from the times of a step's marks
+
+
+class HostClock:
+    """For a CPU, where work is done when its call returns."""
+
+    def __init__(self) -> None:
+        self._writer = StepWriter()
+
+    def mark(self) -> Any:
+        return time.time_ns()
+
+    def resolve(self, marks: list[Any], report: Report) -> None:
+        self._writer.send(report(marks))
+
+
+class DeviceClock:
+    """For a GPU: marks are events on its stream, and a thread of our own waits for them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: queue.SimpleQueue[tuple[list[Any], Report]] = queue.SimpleQueue()
+        threading.Thread(target=self._wait, name="foredraft-clock", daemon=True).start()
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def resolve(self, marks: list[Any], report: Report) -> None:
+        self._pending.put((marks, report))
+
+    def _wait(self) -> None:
+        torch.cuda.set_device(self._device)
+        writer, previous, ended = StepWriter(), None, 0
+        while True:
+            marks, report = self._pending.get()
+            last = marks[-1]
+            last.synchronize()
+            # This thread may wake late, so prefer the device's own account, allowing its clock to drift.
+            now = time.time_ns()
+            ended = now if previous is None else min(now, ended + int(previous.elapsed_time(last) * 1.001e6))
+            previous = last
+            writer.send(report([ended - int(mark.elapsed_time(last) * 1e6) for mark in marks]))
+
+
+class _StepTimer:
+    def __init__(self, runner: Any) -> None:
+        self._clock = HostClock() if runner.device.type == "cpu" else DeviceClock(runner.device)
+        self._step: int | None = None  # None for vLLM's own warm-up and profiling runs
+        self._marks: list[Any] = []
+        self._execute, runner.execute_model = runner.execute_model, self.execute_model
+        self._sample, runner.sample_tokens = runner.sample_tokens, self.sample_tokens
+        if runner.speculator is not None:
+            self._propose, runner.speculator.propose = runner.speculator.propose, self.propose
+
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        self._step = getattr(scheduler_output, "foredraft_step", None)
+        self._marks = []
+        self._mark()
+        return self._execute(scheduler_output, *args, **kwargs)
+
+    def propose(self, *args: Any, **kwargs: Any) -> Any:
+        self._mark()
+        return self._propose(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._sample(*args, **kwargs)
+        self._mark()
+        if (step := self._step) is not None:
+
+            def report(times: list[int]) -> StepTimes:
+                return StepTimes(step, Interval(*times[:2]), Interval(*times[1:]) if len(times) == 3 else None)
+
+            self._clock.resolve(self._marks, report)
+        self._step = None
+        return output
+
+    def _mark(self) -> None:
+        if self._step is not None:
+            self._marks.append(self._clock.mark())
+
+
+class TimingExtension:
+    """Mixed into vLLM's worker class."""
+
+    def init_worker_extension(self: Any) -> None:
+        if get_pp_group().is_last_rank and get_tp_group().rank_in_group == 0:
+            _StepTimer(self.model_runner)

@@ -1,0 +1,1 @@
+"""The round record, and the spans that are built from it."""

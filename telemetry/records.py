@@ -1,0 +1,56 @@
+"""The round record, and the two messages from which it is put together.
+
+The scheduler knows a step's token counts and the worker its times. They may be different processes, and
+a GPU's times are known only later, so each reports on its own and `channel.RoundReader` joins them.
+"""
+
+import msgspec
+
+
+class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
+    step: int
+    # (request, whether this is its prefill, proposed, accepted, committed)
+    rows: list[tuple[str, bool, int, int, int]]
+
+
+class Interval(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Nanoseconds since the Unix epoch."""
+
+    start: int
+    end: int
+
+
+class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
+    """A step verifies the last proposals, then drafts the next ones."""
+
+    step: int
+    verify: Interval
+    draft: Interval | None
+
+
+class Round(msgspec.Struct, frozen=True, gc=False):
+    """One request's share of one engine step."""
+
+    request: str
+    prefill: bool
+    proposed: int  # drafts that the target verified
+    accepted: int
+    committed: int  # accepted and the target's own token, less any past the end of the reply
+    batch_size: int
+    verify: Interval
+    next_draft: Interval | None  # drafting the proposal that the request's next round verifies
+
+
+class Totals(msgspec.Struct):
+    """Counts over every decoding round, whatever the trace sampling."""
+
+    rounds: int = 0
+    proposed: int = 0
+    accepted: int = 0
+    committed: int = 0
+
+    def add(self, record: Round) -> None:
+        self.rounds += not record.prefill
+        self.proposed += record.proposed
+        self.accepted += record.accepted
+        self.committed += record.committed

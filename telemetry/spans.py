@@ -1,0 +1,100 @@
+"""Turn one request's round records into its spans. docs/tracing.md lists the names and attributes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import msgspec
+
+from foredraft.telemetry.context import TraceContext, new_span_id
+from foredraft.telemetry.records import Interval, Round
+
+Value = str | int | float | bool | list[str]
+Attributes = dict[str, Value]
+
+
+class Span(msgspec.Struct, gc=False):
+    name: str
+    trace_id: str
+    span_id: str
+    parent_id: str
+    time: Interval
+    attributes: Attributes
+    is_server: bool = False
+    error: str | None = None
+
+
+@dataclass
+class Choice:
+    """One generated sequence of a reply."""
+
+    rounds: list[Round] = field(default_factory=list)
+    delivered: int = 0  # tokens in the reply; the engine runs past a stop string until it hears of it
+    finish_reason: str | None = None
+    text: str = ""
+
+    @property
+    def complete(self) -> bool:
+        return sum(record.committed for record in self.rounds) >= self.delivered
+
+
+@dataclass(eq=False)
+class RequestTrace:
+    context: TraceContext
+    attributes: Attributes
+    choices: dict[str, Choice] = field(default_factory=dict)  # by the engine's request id
+    input_tokens: int = 0
+    prompts: list[str] = field(default_factory=list)
+    ended_ns: int = 0
+    error: str | None = None
+
+
+def build_spans(trace: RequestTrace, capture_text: bool) -> list[Span]:
+    choices = list(trace.choices.values())
+    attributes: Attributes = {
+        **trace.attributes,
+        "gen_ai.usage.input_tokens": trace.input_tokens,
+        "gen_ai.usage.output_tokens": sum(choice.delivered for choice in choices),
+        "gen_ai.response.finish_reasons": [choice.finish_reason or "abort" for choice in choices],
+    }
+    if trace.error:
+        attributes["error.type"] = trace.error
+    if capture_text:
+        attributes["foredraft.prompts"] = trace.prompts
+        attributes["foredraft.outputs"] = [choice.text for choice in choices]
+    context, span_id = trace.context, new_span_id()
+    time = Interval(context.received_ns, max(trace.ended_ns, context.received_ns))
+    request = Span("foredraft.request", context.trace_id, span_id, context.parent_id, time, attributes, True, trace.error)
+    return [request, *(span for index, choice in enumerate(choices) for span in _choice_spans(request, index, choice))]
+
+
+def _child(parent: Span, name: str, time: Interval, attributes: Attributes) -> Span:
+    return Span(name, parent.trace_id, new_span_id(), parent.span_id, time, attributes)
+
+
+def _choice_spans(request: Span, index: int, choice: Choice) -> Iterator[Span]:
+    def counts(record: Round, committed: int) -> Attributes:
+        drafts: Attributes = {"foredraft.proposed": record.proposed, "foredraft.accepted": record.accepted}
+        return (drafts if record.proposed or not record.prefill else {}) | {
+            "foredraft.committed": committed,
+            "foredraft.batch_size": record.batch_size,
+            "foredraft.choice": index,
+        }
+
+    chunks = list(takewhile(lambda record: record.prefill, choice.rounds))
+    if not chunks:
+        return
+    previous, left = chunks[-1], choice.delivered
+    committed = min(previous.committed, left)
+    time = Interval(chunks[0].verify.start, previous.verify.end)
+    yield _child(request, "foredraft.prefill", time, counts(previous, committed) | {"foredraft.chunks": len(chunks)})
+    for record in choice.rounds[len(chunks) :]:
+        if not (left := left - committed):
+            return
+        committed, draft = min(record.committed, left), previous.next_draft if record.proposed else None
+        time = Interval((draft or record.verify).start, record.verify.end)
+        yield (span := _child(request, "foredraft.round", time, counts(record, committed)))
+        if draft:
+            yield _child(span, "foredraft.draft", draft, {})
+        yield _child(span, "foredraft.verify", record.verify, {})
+        previous = record
