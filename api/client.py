@@ -51,7 +51,9 @@ class _Connection:
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except ConnectionError as error:
-                raise UnavailableError(f"no Ray cluster at {address!r}; start one with `serve run`") from error
+                raise UnavailableError(
+                    f"no Ray cluster at {address!r}; start one with `serve run`"
+                ) from error
         self.app = _find_app(app)
         self._gateway = serve.get_app_handle(self.app)
         self._relay = self._gateway.options(stream=True, method_name="relay")

@@ -17,8 +17,12 @@ Prompt = str | Sequence[int]
 
 def make_call(path: str, content: dict[str, Any], options: dict[str, Any], stream: bool = False) -> Call:
     prompt = content.get("prompt", "")
-    if options.get("n", 1) != 1 or not (isinstance(prompt, str) or all(isinstance(token, int) for token in prompt)):
-        raise RequestError("the client returns one sequence a call: pass one text or list of token ids, and n=1")
+    if options.get("n", 1) != 1 or not (
+        isinstance(prompt, str) or all(isinstance(token, int) for token in prompt)
+    ):
+        raise RequestError(
+            "the client returns one sequence a call: pass one text or list of token ids, and n=1"
+        )
     if "stream" in options:
         raise RequestError("`stream` is not an option: call the stream() method")
     body = {"max_tokens": None, **options, **content, "return_token_ids": True, "stream": stream}
@@ -85,7 +89,13 @@ class Reply:
                 continue
             event = self._parse(data)
             for choice in event["choices"]:
-                chunk = Chunk(_text(choice), choice.get("token_ids") or [], self._trace_id, choice.get("finish_reason"), raw=event)
+                chunk = Chunk(
+                    _text(choice),
+                    choice.get("token_ids") or [],
+                    self._trace_id,
+                    choice.get("finish_reason"),
+                    raw=event,
+                )
                 if chunk.finish_reason:
                     self._last = chunk  # its acceptance comes in the next event
                 elif chunk.text or chunk.token_ids:
@@ -98,6 +108,8 @@ class Reply:
         reply: dict[str, Any] = json.loads(data)
         if error := reply.get("error"):
             status = error["code"] if isinstance(error.get("code"), int) else self._head.status
-            kind: type[ForedraftError] = RequestError if 400 <= status < 500 and status != 429 else UnavailableError
+            kind: type[ForedraftError] = (
+                RequestError if 400 <= status < 500 and status != 429 else UnavailableError
+            )
             raise kind(error["message"], status, self._trace_id)
         return reply

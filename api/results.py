@@ -25,7 +25,9 @@ class Acceptance:
     def from_reply(cls, reply: dict[str, Any]) -> "Acceptance":
         """Read `metrics.speculative_decoding` from a reply, or from a stream's usage event."""
         if counts := (reply.get("metrics") or {}).get("speculative_decoding"):
-            return cls(counts["num_spec_steps"], counts["num_draft_tokens"], counts["num_accepted_draft_tokens"])
+            return cls(
+                counts["num_spec_steps"], counts["num_draft_tokens"], counts["num_accepted_draft_tokens"]
+            )
         return cls()
 
 
@@ -38,7 +40,9 @@ class Generation:
     completion_tokens: int
     acceptance: Acceptance
     trace_id: str
-    raw: dict[str, Any] = field(repr=False, compare=False)  # the OpenAI reply: tool calls, logprobs, reasoning
+    raw: dict[str, Any] = field(
+        repr=False, compare=False
+    )  # the OpenAI reply: tool calls, logprobs, reasoning
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.hardware import NAMED
@@ -44,7 +52,7 @@ class Pool(Section):
     min_replicas: NonNegativeInt = 1
     max_replicas: PositiveInt = 1
     cpus: PositiveInt | None = None
-    engine_args: dict[str, Any] = {}
+    engine_args: dict[str, Any] = Field(default={})
     env: dict[str, str] = Field(default={}, repr=False)
 
     @classmethod
@@ -61,7 +69,9 @@ class Pool(Section):
         for name in options:
             if reason := _SET_ELSEWHERE.get(name.partition(".")[0]):
                 raise ValueError(f"{name} cannot be set here; {reason}")
-        return {name: v if isinstance(v := _from_text(value), int) else value for name, value in options.items()}
+        return {
+            name: v if isinstance(v := _from_text(value), int) else value for name, value in options.items()
+        }
 
     @field_validator("env", mode="before")
     @classmethod
@@ -121,7 +131,9 @@ class Tracing(Section):
 class Config(Section):
     model: str = Field(default=DEFAULT_TARGET, min_length=1)
     hardware: tuple[HardwareName, ...] = Field(default=("auto",), min_length=1)
-    placement: Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])] = "colocated"
+    placement: Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])] = (
+        "colocated"
+    )
     speculation: Speculation = Speculation(method="draft_model", model=DEFAULT_DRAFTER)
     target: TargetPool = TargetPool()
     drafter: DrafterPool = DrafterPool()
@@ -134,9 +146,9 @@ class Config(Section):
         if speculation is False or (isinstance(speculation, str) and "{" not in speculation):
             speculation = {"method": speculation or "none"}
         speculation = as_mapping(speculation)
-        if "model" not in data and isinstance(speculation, Mapping):
-            if speculation.get("method", "draft_model") == "draft_model":
-                speculation = {"model": DEFAULT_DRAFTER, **speculation}
+        default_target = "model" not in data and isinstance(speculation, Mapping)
+        if default_target and "draft" in str(speculation.get("method", "draft_model")).lower():
+            speculation = {"model": DEFAULT_DRAFTER, **speculation}
         return data | {"speculation": speculation}
 
     @field_validator("hardware", mode="before")
@@ -146,7 +158,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(set(self.hardware)) < len(self.hardware) or ("auto" in self.hardware and len(self.hardware) > 1):
+        if len(set(self.hardware)) < len(self.hardware) or (
+            "auto" in self.hardware and len(self.hardware) > 1
+        ):
             raise ValueError(f"hardware: list each kind once, and auto only alone, not {list(self.hardware)}")
         if self.placement == "colocated" and self.drafter != DrafterPool():
             raise ValueError("drafter: this section needs `placement: disaggregated`")

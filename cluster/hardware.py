@@ -56,7 +56,10 @@ def resolve(name: str, nodes: Sequence[Node]) -> Hardware:
 def selectors(hardware: Hardware) -> list[dict[str, str]]:
     """Ray label selectors that each find this hardware, for nodes that are yet to join too."""
     if hardware.accelerator_types:
-        return [{ACCELERATOR_LABEL: f"in({','.join(hardware.accelerator_types)})"}, {HARDWARE_LABEL: hardware.name}]
+        return [
+            {ACCELERATOR_LABEL: f"in({','.join(hardware.accelerator_types)})"},
+            {HARDWARE_LABEL: hardware.name},
+        ]
     if hardware == CUDA:
         instinct = ",".join((*MI300X.accelerator_types, *MI355X.accelerator_types))
         return [{ACCELERATOR_LABEL: f"!in({instinct})", HARDWARE_LABEL: f"!in({MI300X.name},{MI355X.name})"}]

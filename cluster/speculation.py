@@ -6,7 +6,16 @@ from pydantic import ConfigDict, field_validator, model_validator
 
 from foredraft.cluster.section import Section, one_of
 
-DEFAULT_LENGTHS = {"none": 0, "ngram": 4, "suffix": 4, "draft_model": 4, "mtp": 3, "eagle3": 3, "dflash": 7, "dspark": 7}
+DEFAULT_LENGTHS = {
+    "none": 0,
+    "ngram": 4,
+    "suffix": 4,
+    "draft_model": 4,
+    "mtp": 3,
+    "eagle3": 3,
+    "dflash": 7,
+    "dspark": 7,
+}
 _NEED_A_CHECKPOINT = ("draft_model", "eagle3", "dflash", "dspark")
 _LOSSLESS_VERIFIERS = ("standard", "block")
 
@@ -16,8 +25,9 @@ _VLLM_KEYS = """
     dspark_draft_topk enable_adaptive_verification enforce_eager index_share_for_mtp_iteration kv_cache_dtype
     max_model_len moe_backend num_speculative_tokens_per_batch_size parallel_drafting prefill_context_kv_only
     prompt_lookup_max prompt_lookup_min quantization rejection_sample_method revision speculator_options
-    subfolder suffix_decoding_corpus_tokens suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
-    suffix_decoding_max_tree_depth suffix_decoding_min_token_prob use_local_argmax_reduction xpress_topc
+    subfolder suffix_decoding_corpus_tokens suffix_decoding_max_cached_requests
+    suffix_decoding_max_spec_factor suffix_decoding_max_tree_depth suffix_decoding_min_token_prob
+    use_local_argmax_reduction xpress_topc
 """
 
 
@@ -38,7 +48,9 @@ class Speculation(Section):
     def _read_length(cls, value: Any) -> int | str:
         text = str(value).strip().lower()
         if text != "auto" and not (text.isdecimal() and int(text) > 0):
-            raise ValueError(f"expected auto or a number from 1 up, not {value!r}; `method: none` turns drafting off")
+            raise ValueError(
+                f"expected auto or a number from 1 up, not {value!r}; `method: none` turns drafting off"
+            )
         return text if text == "auto" else int(text)
 
     @model_validator(mode="after")
@@ -49,7 +61,9 @@ class Speculation(Section):
             raise ValueError(f"method {self.method} takes no `model`; remove it, or use draft_model")
         verifier = self.options.get("rejection_sample_method", "standard")
         if verifier not in _LOSSLESS_VERIFIERS:
-            raise ValueError(f"rejection_sample_method {verifier!r} changes the target's output; use standard or block")
+            raise ValueError(
+                f"rejection_sample_method {verifier!r} changes the target's output; use standard or block"
+            )
         return self
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import HTTPOptions
 
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import Config, Pool
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.hardware import CPU, resolve, selectors
 from foredraft.deployments import preflight
@@ -23,12 +23,19 @@ from foredraft.engine.options import cache_bytes
 def _check_this_machine(config: Config, on_cpu: bool) -> None:
     """Fail before Ray starts. Replicas check again, each on its own node."""
     http, models = HTTPOptions(), preflight.checkpoints(config, Path.cwd())
-    preflight.check_port(http.host, http.port)
     for model in models:
         preflight.check_model(*model, token=config.target.env.get("HF_TOKEN"))
     if on_cpu:
         cache = cache_bytes(config.target.engine_args) * config.target.ranks
         preflight.check_memory(models, cache, preflight.available_memory())
+    preflight.check_port(http.host, http.port)
+
+
+def _scaling(pool: Pool) -> dict[str, Any]:
+    if pool.min_replicas == pool.max_replicas:
+        return {"num_replicas": pool.min_replicas}
+    bounds = {"min_replicas": pool.min_replicas, "max_replicas": pool.max_replicas}
+    return {"autoscaling_config": bounds | {"target_ongoing_requests": 32}}
 
 
 def build_app(config: Config) -> Any:
@@ -46,24 +53,33 @@ def build_app(config: Config) -> Any:
     actor: dict[str, Any] = {"num_cpus": pool.cpus or 0}
     threads = None
     if hardware == CPU:
-        cpus = pool.cpus or min(node.cpus for node in nodes if node.cpus) // -(-pool.max_replicas // len(nodes))
+        cpus = pool.cpus or min(node.cpus for node in nodes if node.cpus) // -(
+            -pool.max_replicas // len(nodes)
+        )
         threads = max(1, cpus // pool.ranks)
     else:
         actor["num_gpus"] = pool.ranks
         if choices := selectors(hardware):
-            actor |= {"label_selector": choices[0], "fallback_strategy": [{"label_selector": c} for c in choices[1:]]}
+            actor |= {
+                "label_selector": choices[0],
+                "fallback_strategy": [{"label_selector": c} for c in choices[1:]],
+            }
     target = serve.deployment(
         Target,
         name=TARGET,
         ray_actor_options=actor,
         max_ongoing_requests=1024,
-        num_replicas=pool.min_replicas,
+        **_scaling(pool),
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.2,
         logging_config={"enable_access_log": False},
     ).bind(Launch(config, hardware, threads, Path.cwd()))
     key = os.environ.get(API_KEY_VARIABLE)
     gateway = serve.deployment(
-        Gateway, name=GATEWAY, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10_000, graceful_shutdown_wait_loop_s=0.2
+        Gateway,
+        name=GATEWAY,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=10_000,
+        graceful_shutdown_wait_loop_s=0.2,
     )
     return gateway.bind(config, key_digest(key) if key else None, target)

@@ -21,7 +21,9 @@ def _scope(call: Call) -> dict[str, Any]:
         "path": call.path,
         "root_path": "",
         "query_string": b"",
-        "headers": [(name.encode("latin-1"), value.encode("latin-1", "replace")) for name, value in headers.items()],
+        "headers": [
+            (name.encode("latin-1"), value.encode("latin-1", "replace")) for name, value in headers.items()
+        ],
     }
 
 

@@ -1,6 +1,7 @@
 """The Gateway deployment: the one way in, for HTTP and for the Python client."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -43,7 +44,9 @@ class Gateway:
                 if isinstance(part, Head):
                     head = Head(part.status, part.headers | traced)
                     continue
-                if head and not streaming:  # held until here, so that an earlier failure gets a status of its own
+                if (
+                    head and not streaming
+                ):  # held until here, so that an earlier failure gets a status of its own
                     streaming = True
                     yield head
                 yield part
@@ -60,7 +63,8 @@ class Gateway:
                 yield b"data: " + body + b"\n\n"
         finally:
             if not finished:
-                response.cancel()
+                with contextlib.suppress(Exception):  # raises again whatever ended the call
+                    response.cancel()
 
     async def can_serve(self) -> bool:
         return await self._overview.can_serve()
@@ -69,7 +73,9 @@ class Gateway:
         config, application = self._config, await self._overview.application()
         reports = {}
         if await self.can_serve():
-            answers = await self._target.broadcast("status").results_async(timeout_s=2, return_exceptions=True)
+            answers = await self._target.broadcast("status").results_async(
+                timeout_s=2, return_exceptions=True
+            )
             reports = {answer["id"]: answer for answer in answers if isinstance(answer, dict)}
         replicas = application.get("deployments", {}).get(TARGET, {}).get("replicas", [])
         return {
@@ -81,7 +87,12 @@ class Gateway:
             "drafter_model": config.speculation.checkpoint,
             "proposal_length": config.speculation.length,
             "targets": [
-                {"id": r["replica_id"], "state": r["state"], "node": r.get("node_id"), **reports.get(r["replica_id"], {})}
+                {
+                    "id": r["replica_id"],
+                    "state": r["state"],
+                    "node": r.get("node_id"),
+                    **reports.get(r["replica_id"], {}),
+                }
                 for r in replicas
             ],
         }
@@ -91,7 +102,9 @@ class Gateway:
             await asyncio.sleep(0.5)
         url = await self._overview.url()
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._api_key_digest else ""
-        body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64})
+        body = json.dumps(
+            {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
+        )
         print(
             f"Foredraft is ready at {url}/v1, serving {self._config.model}. Try:\n"
             f"  curl {url}{CHAT}{key} -H 'Content-Type: application/json' -d '{body}'",

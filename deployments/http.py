@@ -66,7 +66,9 @@ def build_http_app(backend: Backend, api_key_digest: bytes | None) -> Starlette:
     def guarded(endpoint: Endpoint) -> Endpoint:
         async def check(request: Request) -> Response:
             scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            if api_key_digest and not (scheme.lower() == "bearer" and hmac.compare_digest(key_digest(token), api_key_digest)):
+            if api_key_digest and not (
+                scheme.lower() == "bearer" and hmac.compare_digest(key_digest(token), api_key_digest)
+            ):
                 raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
             return await endpoint(request)
 

@@ -35,7 +35,9 @@ class Overview:
     async def running(self) -> dict[str, int]:
         """How many replicas of each deployment can serve."""
         deployments = (await self.application()).get("deployments", {})
-        return {name: sum(r["state"] == "RUNNING" for r in each["replicas"]) for name, each in deployments.items()}
+        return {
+            name: sum(r["state"] == "RUNNING" for r in each["replicas"]) for name, each in deployments.items()
+        }
 
     async def can_serve(self) -> bool:
         return any(count for name, count in (await self.running()).items() if name.startswith(TARGET))

@@ -1,8 +1,6 @@
 """Checks that take a second, made before a start-up that takes a minute."""
 
 import contextlib
-import json
-import math
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +9,7 @@ import psutil
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
+from foredraft.drafters.checkpoints import weights_by_dtype
 from foredraft.engine.options import locate
 
 _RUNTIME_BYTES = 2 << 30  # vLLM's front end and engine, before any weights
@@ -44,28 +43,18 @@ def check_model(field: str, model: str, revision: str | None, token: str | None 
     except RemoteEntryNotFoundError:
         pass  # the repository exists, in a layout that vLLM may know
     except HFValidationError:
-        raise DeployError(f"{field}: {model!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B") from None
+        raise DeployError(
+            f"{field}: {model!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B"
+        ) from None
     except HfHubHTTPError as error:
         raise DeployError(
-            f"{field}: {model!r} is not a folder, and the Hugging Face hub answered {error.response.status_code} "
-            "for it; check the spelling, and set HF_TOKEN if the model is gated or private"
+            f"{field}: {model!r} is not a folder, and the Hugging Face hub answered "
+            f"{error.response.status_code}; check the spelling, and set HF_TOKEN if it is gated or private"
         ) from None
     except Exception as error:  # the hub's HTTP library raises its own kinds
-        raise DeployError(f"{field}: {model!r} is not a folder, and the hub is unreachable: {error}") from None
-
-
-def _tensors(model: str, revision: str | None) -> Iterable[tuple[str, int]]:
-    """(dtype, number of weights), from the safetensors headers alone."""
-    from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
-
-    config = f"{model}/config.json" if Path(model).is_dir() else try_to_load_from_cache(model, "config.json", None, revision)
-    files = list(Path(config).parent.glob("*.safetensors")) if isinstance(config, str) else []
-    if not files:
-        yield from get_safetensors_metadata(model, revision=revision).parameter_count.items()
-    for path in files:
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        yield from ((entry["dtype"], math.prod(entry["shape"])) for entry in header.values() if "shape" in entry)
+        raise DeployError(
+            f"{field}: {model!r} is not a folder, and the hub is unreachable: {error}"
+        ) from None
 
 
 def available_memory() -> int:
@@ -83,13 +72,14 @@ def check_memory(models: Iterable[tuple[str, str, str | None]], cache_bytes: int
     """Raise if a CPU replica would not fit. Weights whose size cannot be learnt count as nothing."""
     weights = 0
     for _, model, revision in models:
-        with contextlib.suppress(Exception):
-            weights += sum(count * _BYTES_PER_WEIGHT.get(dtype, 4) for dtype, count in _tensors(model, revision))
+        counts = weights_by_dtype(model, revision)
+        weights += sum(count * _BYTES_PER_WEIGHT.get(dtype, 4) for dtype, count in counts.items())
     if (needed := weights + cache_bytes + _RUNTIME_BYTES) > available:
         raise DeployError(
             f"not enough memory: a replica needs {needed / 1e9:.1f} GB ({weights / 1e9:.1f} for weights, "
-            f"{cache_bytes / 1e9:.1f} for the KV cache, {_RUNTIME_BYTES / 1e9:.1f} for vLLM) and {available / 1e9:.1f} GB "
-            "is available; free some, choose a smaller model, or lower engine_args.kv_cache_memory_bytes"
+            f"{cache_bytes / 1e9:.1f} for the KV cache, {_RUNTIME_BYTES / 1e9:.1f} for vLLM) and "
+            f"{available / 1e9:.1f} GB is available; free some, choose a smaller model, or lower "
+            "engine_args.kv_cache_memory_bytes"
         )
 
 

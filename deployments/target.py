@@ -19,9 +19,11 @@ from foredraft.deployments import preflight
 from foredraft.deployments.asgi import call_app
 from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head
 from foredraft.deployments.replica import Launch, prepare_process
+from foredraft.drafters.checkpoints import read_ahead
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
 from foredraft.engine.options import cache_bytes, target_options
+from foredraft.engine.startup import without_collection
 from foredraft.telemetry.channel import ADDRESS_VARIABLE, RoundReader
 from foredraft.telemetry.context import TraceContext, start_trace
 from foredraft.telemetry.spans import RequestTrace
@@ -42,9 +44,12 @@ class Target:
         if launch.on_cpu:
             cache = cache_bytes(config.target.engine_args) * config.target.ranks
             preflight.check_memory(models, cache, preflight.available_memory())
+            for _, name, revision in models:
+                read_ahead(name, revision)
         logger.info("Loading %s on %s.", " and ".join(model for _, model, _ in models), launch.hardware.name)
         try:
-            await self._start()
+            with without_collection():
+                await self._start()
         except Exception as error:
             cause = failures.first_cause(error)
             self._resources.close()
@@ -59,19 +64,23 @@ class Target:
         self._resources.callback(self._tracer.close)
         reader = RoundReader(private, self._tracer.on_rounds)
         self._resources.callback(reader.close)
-        os.environ.update({ADDRESS_VARIABLE: reader.address, failures.FILE_VARIABLE: str(private / "failure")})
+        os.environ.update(
+            {ADDRESS_VARIABLE: reader.address, failures.FILE_VARIABLE: str(private / "failure")}
+        )
         if launch.on_cpu:
             start_fork_server()
 
         from foredraft.engine.frontend import start_frontend  # imports vLLM
 
-        self._engine, self._app = await start_frontend(target_options(config, launch.on_cpu, launch.base), self._tracer)
+        self._engine, self._app = await start_frontend(
+            target_options(config, launch.on_cpu, launch.base), self._tracer
+        )
         self._resources.callback(self._engine.shutdown)
         await self._warm_up()
 
     async def _warm_up(self) -> None:
-        """Do the first request's one-off work, and prove that the engine decodes, before taking traffic."""
-        body = msgspec.json.encode({"prompt": [0], "max_tokens": 2, "temperature": 0})
+        """Do the first request's one-off work, and prove that the engine runs, before taking traffic."""
+        body = msgspec.json.encode({"prompt": [0], "max_tokens": 1, "temperature": 0})
         head, *reply = [part async for part in self.handle(Call(COMPLETIONS, body), start_trace({}, 0))]
         if isinstance(head, Head) and head.status != 200:
             raise DeployError(f"a first request failed: {reply!r}")
@@ -102,7 +111,9 @@ class Target:
                     yield part
         except BaseException as error:
             left = isinstance(error, asyncio.CancelledError | GeneratorExit)
-            if not (left and trace.choices and all(choice.finish_reason for choice in trace.choices.values())):
+            if not (
+                left and trace.choices and all(choice.finish_reason for choice in trace.choices.values())
+            ):
                 trace.error = "cancelled" if left else type(error).__name__
             raise
         finally:

@@ -1,1 +1,1 @@
-"""The drafting methods."""
+"""Checkpoints and drafting."""

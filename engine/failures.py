@@ -16,9 +16,8 @@ class _FirstCause(logging.Handler):
 
 
 def record_first_cause() -> None:
-    if FILE_VARIABLE in os.environ:
-        for name in ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor"):
-            logging.getLogger(name).addHandler(_FirstCause(logging.ERROR))
+    for name in ("vllm.v1.engine.core", "vllm.v1.executor.multiproc_executor"):
+        logging.getLogger(name).addHandler(_FirstCause(logging.ERROR))
 
 
 def first_cause(error: BaseException) -> str:

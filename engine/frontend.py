@@ -1,7 +1,7 @@
 """vLLM's engine client and OpenAI app, started in this process and tied to the tracer.
 
-Relies on `_add_request` seeing each sequence, under the id that the scheduler will report, before the
-engine does, and on `generate` yielding exactly the tokens that the reply counts.
+Relies on the output processor seeing each sequence, under the id that the scheduler will report, before
+the engine does, and on `generate` yielding exactly the tokens that the reply counts.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -15,7 +15,6 @@ from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from foredraft.engine.arguments import parse_arguments
@@ -27,18 +26,26 @@ current_trace: ContextVar[RequestTrace] = ContextVar("current_trace")
 
 
 class TracedEngine(AsyncLLM):
-    tracer: Tracer
-    _choices: dict[tuple[int, str], dict[int, Choice]]
+    def attach(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._choices: dict[tuple[int, str], dict[int, Choice]] = {}
+        add_request = self.output_processor.add_request
 
-    async def _add_request(self, request: Any, prompt: str | None, parent_req: Any, index: int, queue: Any) -> None:
-        if trace := current_trace.get(None):
-            self._choices[id(trace), request.external_req_id][index] = self.tracer.follow(trace, request.request_id)
+        def follow(request: Any, prompt: str | None, parent: Any, index: int, queue: Any) -> None:
+            trace = current_trace.get()
+            self._choices[id(trace), request.external_req_id][index] = tracer.follow(
+                trace, request.request_id
+            )
             if index == 0:
                 trace.input_tokens += len(request.prompt_token_ids or ())
                 trace.prompts.append(prompt or "")
-        await super()._add_request(request, prompt, parent_req, index, queue)
+            add_request(request, prompt, parent, index, queue)
 
-    async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        self.output_processor.add_request = follow
+
+    async def generate(
+        self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
+    ) -> AsyncIterator[Any]:
         trace = current_trace.get()
         trace.attributes.setdefault("gen_ai.response.id", request_id)
         trace.attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
@@ -51,7 +58,7 @@ class TracedEngine(AsyncLLM):
                         choice = choices[output.index]
                         choice.delivered += len(output.token_ids)
                         choice.finish_reason = output.finish_reason
-                        if self.tracer.capture_text:
+                        if self._tracer.capture_text:
                             choice.text += output.text
                     yield result
         finally:
@@ -71,7 +78,7 @@ async def start_frontend(options: Mapping[str, Any], tracer: Tracer) -> tuple[Tr
         enable_log_requests=arguments.enable_log_requests,
         disable_log_stats=arguments.disable_log_stats,
     )
-    engine.tracer, engine._choices = tracer, {}
+    engine.attach(tracer)
     try:
         tasks = await engine.get_supported_tasks()
         app = build_app(arguments, tasks, engine.model_config)
@@ -80,5 +87,4 @@ async def start_frontend(options: Mapping[str, Any], tracer: Tracer) -> tuple[Tr
         engine.shutdown()
         raise
     app.state.server = SimpleNamespace()  # vLLM's error handlers flag a dead engine on uvicorn's server
-    freeze_gc_heap()
     return engine, app

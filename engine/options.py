@@ -10,7 +10,7 @@ from foredraft.cluster.speculation import Speculation
 CPU_DEFAULTS: dict[str, Any] = {
     "enforce_eager": True,
     "async_scheduling": False,  # there is no device whose work the scheduler could overlap
-    "kv_cache_memory_bytes": 2 << 30,
+    "kv_cache_memory_bytes": 1792 << 20,  # a context of over 4,096 tokens for the default pair
     "max_model_len": -1,  # the model's own, or as much as the cache holds
     "max_num_seqs": 64,
     "max_num_batched_tokens": 512,  # a prefill chunk stalls running streams for this many tokens
@@ -20,7 +20,11 @@ CPU_DEFAULTS: dict[str, Any] = {
 def speculative_config(speculation: Speculation) -> dict[str, Any] | None:
     if speculation.method == "none":
         return None
-    config = {"method": speculation.method, "num_speculative_tokens": speculation.length, **speculation.options}
+    config = {
+        "method": speculation.method,
+        "num_speculative_tokens": speculation.length,
+        **speculation.options,
+    }
     if speculation.model:
         config["model"] = speculation.model
     if speculation.method == "ngram" and not config.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:

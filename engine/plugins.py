@@ -2,7 +2,8 @@
 
 import os
 
-from foredraft.engine.failures import record_first_cause
+from foredraft.engine.failures import FILE_VARIABLE, record_first_cause
+from foredraft.engine.startup import EXPECTED, hide_warnings
 
 PLATFORM_VARIABLE = "FOREDRAFT_PLATFORM"
 
@@ -13,7 +14,9 @@ def cpu_platform() -> str | None:
 
 
 def register() -> None:
-    record_first_cause()
+    if FILE_VARIABLE in os.environ:  # a replica started this engine
+        record_first_cause()
+        hide_warnings(EXPECTED)
     if cpu_platform():
         from foredraft.engine.cpu.models import prefer_native_models
 
@@ -28,7 +31,6 @@ def cpu_environment(threads: int) -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "",  # else vLLM finds no GPU driver and disables Triton
         "HIP_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": str(threads),
-        "GOMP_SPINCOUNT": "30000",  # wait out the gap between kernels, then leave the core to others
         "OPENBLAS_NUM_THREADS": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",

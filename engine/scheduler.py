@@ -31,16 +31,26 @@ class RecordingScheduler(Scheduler):
         if not scheduler_output.total_num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
         result, drafts = model_runner_output, scheduler_output.scheduled_spec_decode_tokens
-        verified = result.num_verified_tokens_per_req or [len(drafts.get(name, ())) for name in result.req_ids]
+        verified = result.num_verified_tokens_per_req or [
+            len(drafts.get(name, ())) for name in result.req_ids
+        ]
         # Read before the update, which frees finished requests and cuts their tokens at a stop.
         before = [
             (request, request.num_output_tokens, proposed, len(sampled))
-            for name, proposed, sampled in zip(result.req_ids, verified, result.sampled_token_ids or (), strict=False)
+            for name, proposed, sampled in zip(
+                result.req_ids, verified, result.sampled_token_ids or (), strict=False
+            )
             if (request := self.requests.get(name)) is not None
         ]
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         rows = [
-            (request.request_id, not had, proposed if committed else 0, sampled - 1 if committed else 0, committed)
+            (
+                request.request_id,
+                not had,
+                proposed if committed else 0,
+                sampled - 1 if committed else 0,
+                committed,
+            )
             for request, had, proposed, sampled in before
             if (committed := request.num_output_tokens - had) or not had
         ]

@@ -41,7 +41,7 @@ class DeviceClock:
         threading.Thread(target=self._wait, name="foredraft-clock", daemon=True).start()
 
     def mark(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record()
         return event
 
@@ -88,7 +88,9 @@ class _StepTimer:
         if (step := self._step) is not None:
 
             def report(times: list[int]) -> StepTimes:
-                return StepTimes(step, Interval(*times[:2]), Interval(*times[1:]) if len(times) == 3 else None)
+                return StepTimes(
+                    step, Interval(*times[:2]), Interval(*times[1:]) if len(times) == 3 else None
+                )
 
             self._clock.resolve(self._marks, report)
         self._step = None

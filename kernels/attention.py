@@ -36,7 +36,9 @@ class Scoring:
     soft_cap: float = 0.0
 
 
-def reference(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, causal: bool) -> torch.Tensor:
+def reference(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, causal: bool
+) -> torch.Tensor:
     """One request: query [queries, heads, head_size], key and value [context, kv_heads, head_size]."""
     group = query.shape[1] // key.shape[1]
     key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
@@ -65,7 +67,9 @@ def write_cache(key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slo
     )
 
 
-def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, out: torch.Tensor) -> None:
+def attend(
+    query: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, out: torch.Tensor
+) -> None:
     """Fill the contiguous `out` with the attention of `query`, both float32 [tokens, heads, head_size]."""
     table = batch.block_table
     launch(
@@ -73,7 +77,14 @@ def attend(query: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring:
         *(query.data_ptr(), *query.stride()[:2], query.shape[1], out.data_ptr()),
         *_describe(cache),
         *(batch.query_starts.data_ptr(), batch.context_lengths.data_ptr(), batch.context_lengths.shape[0]),
-        *(table.data_ptr(), table.stride(0), table.shape[1], batch.longest_query, batch.causal, scoring.window),
+        *(
+            table.data_ptr(),
+            table.stride(0),
+            table.shape[1],
+            batch.longest_query,
+            batch.causal,
+            scoring.window,
+        ),
         *(float_bits(scoring.scale), float_bits(scoring.soft_cap)),
     )
 
@@ -88,7 +99,14 @@ def _write_cache(job: Any) -> None:
     key, key_token, key_head = floats(job[1]), job[2], job[3]
     value, value_token, value_head = floats(job[4]), job[5], job[6]
     slots, tokens = longs(job[7]), job[8]
-    cache, cache_block, cache_head, kv_heads, block_size, size = floats(job[9]), job[10], job[11], job[12], job[13], job[14]
+    cache, cache_block, cache_head, kv_heads, block_size, size = (
+        floats(job[9]),
+        job[10],
+        job[11],
+        job[12],
+        job[13],
+        job[14],
+    )
     while True:
         head = claim(job)
         if head >= kv_heads:
@@ -96,7 +114,10 @@ def _write_cache(job: Any) -> None:
         for token in range(tokens):
             if slots[token] < 0:
                 continue
-            page, offset = slots[token] // block_size * cache_block + head * cache_head, slots[token] % block_size
+            page, offset = (
+                slots[token] // block_size * cache_block + head * cache_head,
+                slots[token] % block_size,
+            )
             for d in range(size):
                 cache[page + offset * size + d] = value[token * value_token + head * value_head + d]
             for d in range(size):
@@ -140,7 +161,14 @@ def _visible(position: int, length: int, causal: int, window: int) -> tuple[int,
 def _attend(job: Any) -> None:
     """A task is up to TILE_ROWS (token, head) pairs of one request that share a key-value head."""
     query, query_token, query_head, heads, out = floats(job[1]), job[2], job[3], job[4], floats(job[5])
-    cache, cache_block, cache_head, kv_heads, block_size, size = job[6], job[7], job[8], job[9], job[10], job[11]
+    cache, cache_block, cache_head, kv_heads, block_size, size = (
+        job[6],
+        job[7],
+        job[8],
+        job[9],
+        job[10],
+        job[11],
+    )
     starts, lengths, requests = ints(job[12]), ints(job[13]), job[14]
     table, table_row, table_width = ints(job[15]), job[16], job[17]
     longest_query, causal, window = job[18], job[19], job[20]
@@ -155,7 +183,11 @@ def _attend(job: Any) -> None:
     scores = np.empty((TILE_ROWS, longest + 2 * block_size + 16), np.float32)
     mixed = np.empty((TILE_ROWS, size + PANEL), np.float32)
     totals = np.empty(TILE_ROWS, np.float32)
-    q_at, s_at, m_at = np.int64(queries.ctypes.data), np.int64(scores.ctypes.data), np.int64(mixed.ctypes.data)
+    q_at, s_at, m_at = (
+        np.int64(queries.ctypes.data),
+        np.int64(scores.ctypes.data),
+        np.int64(mixed.ctypes.data),
+    )
     s_row, m_row = scores.strides[0], mixed.strides[0]
 
     while True:

@@ -47,7 +47,9 @@ def swiglu(x: Tensor) -> Tensor:
     x, size = x.contiguous(), x.numel()
     *batch, both = x.shape  # [..., gate and up side by side]
     out = x.new_empty(*batch, both // 2)
-    launch(_swiglu, x.data_ptr(), out.data_ptr(), size // both, both // 2, threaded=size > _THREADED_SIZE // 4)
+    launch(
+        _swiglu, x.data_ptr(), out.data_ptr(), size // both, both // 2, threaded=size > _THREADED_SIZE // 4
+    )
     return out
 
 

@@ -4,7 +4,6 @@
 of fused multiply-adds in a fixed order, so a row's result does not depend on the rows beside it. That
 makes verifying several tokens bit-identical to decoding them one at a time.
 
-Numba's cache follows only the file that defines a kernel: run `make clean-kernels` after editing this one.
 """
 
 from itertools import product
@@ -77,7 +76,9 @@ def _emit_tile(builder: Any, rows: int, panels: int, bfloat16: bool, operands: l
         builder.module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
     )
     prefetch = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32]), "llvm.prefetch.p0"
+        builder.module,
+        ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32]),
+        "llvm.prefetch.p0",
     )
 
     def at(kind: Any, base: Any, *steps: tuple[Any, Any]) -> Any:
@@ -144,7 +145,9 @@ def multiply_add(
         return None
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (height, width, depth), c, a, b, ahead = (cgutils.unpack_tuple(builder, arguments[i]) for i in (1, 2, 3, 4, 6))
+        (height, width, depth), c, a, b, ahead = (
+            cgutils.unpack_tuple(builder, arguments[i]) for i in (1, 2, 3, 4, 6)
+        )
         operands = [*c, *a, *b, depth, builder.zext(arguments[5], _I64), *ahead]
         done = builder.append_basic_block("done")
         switch = builder.switch(builder.add(builder.mul(height, _I64(8)), width), done)

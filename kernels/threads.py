@@ -79,7 +79,9 @@ def _relaunch(typing_context: Any, parallel: Any, function: Any, job: Any, threa
         long, word = ir.IntType(64), ir.IntType(32)
         parallel, function, job, threads = arguments
         builder.store(long(0), builder.inttoptr(job, long.as_pointer()))
-        callee = builder.inttoptr(parallel, ir.FunctionType(ir.VoidType(), [long, long, word, word]).as_pointer())
+        callee = builder.inttoptr(
+            parallel, ir.FunctionType(ir.VoidType(), [long, long, word, word]).as_pointer()
+        )
         builder.call(callee, [function, job, builder.trunc(threads, word), word(0)])
         return context.get_dummy_value()
 

@@ -23,7 +23,7 @@ class StepWriter:
     """Use from one thread. Reports are dropped if the reader falls far behind."""
 
     def __init__(self) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.PUSH)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._socket.sndhwm, self._socket.linger = _BACKLOG, 500
         self._socket.connect(os.environ[ADDRESS_VARIABLE])
         self._encode = msgspec.msgpack.Encoder().encode
@@ -38,7 +38,7 @@ class RoundReader:
 
     def __init__(self, private_directory: Path, on_rounds: Callable[[list[Round]], None]) -> None:
         self.address = f"ipc://{private_directory}/rounds"
-        self._socket = zmq.Context.instance().socket(zmq.PULL)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
         self._socket.bind(self.address)
         self._on_rounds = on_rounds
         self._unmatched: dict[int, StepCounts | StepTimes] = {}

@@ -31,4 +31,6 @@ def start_trace(headers: Mapping[str, str], sample_ratio: float) -> TraceContext
     parent = get_current_span(context).get_span_context()
     trace_id = parent.trace_id if parent.is_valid else _ids.generate_trace_id()
     sampled = ParentBasedTraceIdRatio(sample_ratio).should_sample(context, trace_id, "").decision.is_sampled()
-    return TraceContext(f"{trace_id:032x}", f"{parent.span_id:016x}" if parent.is_valid else "", sampled, time.time_ns())
+    return TraceContext(
+        f"{trace_id:032x}", f"{parent.span_id:016x}" if parent.is_valid else "", sampled, time.time_ns()
+    )

@@ -64,11 +64,16 @@ class FileExporter:
     def export(self, traces: Sequence[list[Span]]) -> None:
         for spans in traces:
             scoped = {"scope": {"name": "foredraft"}, "spans": [_span(span) for span in spans]}
-            self._append(msgspec.json.encode({"resourceSpans": [{"resource": self._resource, "scopeSpans": [scoped]}]}))
+            self._append(
+                msgspec.json.encode({"resourceSpans": [{"resource": self._resource, "scopeSpans": [scoped]}]})
+            )
         self._prune()
 
     def _new_path(self) -> Path:
-        return self._directory / f"foredraft-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}.jsonl"
+        return (
+            self._directory
+            / f"foredraft-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}.jsonl"
+        )
 
     def _append(self, line: bytes) -> None:
         if self._size + len(line) > self._max_bytes // _FILES:

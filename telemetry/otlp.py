@@ -32,7 +32,10 @@ class OtlpExporter:
     def export(self, traces: Sequence[list[Span]]) -> None:
         spans = [self._readable(span) for spans in traces for span in spans]
         for start in range(0, len(spans), _SPANS_PER_REQUEST):
-            if self._exporter.export(spans[start : start + _SPANS_PER_REQUEST]) is not SpanExportResult.SUCCESS:
+            if (
+                self._exporter.export(spans[start : start + _SPANS_PER_REQUEST])
+                is not SpanExportResult.SUCCESS
+            ):
                 raise OSError("the collector is unreachable or refused the spans")
 
     def _readable(self, span: Span) -> ReadableSpan:

@@ -64,8 +64,13 @@ def build_spans(trace: RequestTrace, capture_text: bool) -> list[Span]:
         attributes["foredraft.outputs"] = [choice.text for choice in choices]
     context, span_id = trace.context, new_span_id()
     time = Interval(context.received_ns, max(trace.ended_ns, context.received_ns))
-    request = Span("foredraft.request", context.trace_id, span_id, context.parent_id, time, attributes, True, trace.error)
-    return [request, *(span for index, choice in enumerate(choices) for span in _choice_spans(request, index, choice))]
+    request = Span(
+        "foredraft.request", context.trace_id, span_id, context.parent_id, time, attributes, True, trace.error
+    )
+    return [
+        request,
+        *(span for index, choice in enumerate(choices) for span in _choice_spans(request, index, choice)),
+    ]
 
 
 def _child(parent: Span, name: str, time: Interval, attributes: Attributes) -> Span:
@@ -87,7 +92,9 @@ def _choice_spans(request: Span, index: int, choice: Choice) -> Iterator[Span]:
     previous, left = chunks[-1], choice.delivered
     committed = min(previous.committed, left)
     time = Interval(chunks[0].verify.start, previous.verify.end)
-    yield _child(request, "foredraft.prefill", time, counts(previous, committed) | {"foredraft.chunks": len(chunks)})
+    yield _child(
+        request, "foredraft.prefill", time, counts(previous, committed) | {"foredraft.chunks": len(chunks)}
+    )
     for record in choice.rounds[len(chunks) :]:
         if not (left := left - committed):
             return

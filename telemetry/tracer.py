@@ -20,11 +20,15 @@ class Tracer:
         self.capture_text = config.capture_text
         resource: Attributes = {"service.name": "foredraft", **replica}
         detected = Resource.create().attributes  # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES
-        resource |= {key: text for key, value in detected.items() if not (text := str(value)).startswith("unknown_")}
+        resource |= {
+            key: text for key, value in detected.items() if not (text := str(value)).startswith("unknown_")
+        }
         resource |= replica
         self._queues: list[ExportQueue] = []
         if config.directory:
-            self._queues.append(ExportQueue(FileExporter(config.directory, int(config.max_megabytes * 1e6), resource)))
+            self._queues.append(
+                ExportQueue(FileExporter(config.directory, int(config.max_megabytes * 1e6), resource))
+            )
         if config.otlp_endpoint:
             from foredraft.telemetry.otlp import OtlpExporter
 

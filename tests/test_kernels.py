@@ -57,14 +57,18 @@ def paged(contexts, counts, queries, scoring, causal=True, block_size=32):
     starts = torch.tensor([0, *counts]).cumsum(0).int()
     lengths = torch.tensor([len(key) for key, _ in contexts]).int()
     out = torch.empty(queries.shape)
-    attention.attend(queries, cache, attention.PagedBatch(starts, lengths, table, max(counts), causal), scoring, out)
+    attention.attend(
+        queries, cache, attention.PagedBatch(starts, lengths, table, max(counts), causal), scoring, out
+    )
     return out
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 32), (9, 3, 64), (16, 1, 80)])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("window", "soft_cap", "block_size"), [(0, 0, 32), (20, 0, 64), (50, 3.0, 32)])
-def test_attention_matches_pytorch_on_a_mixed_batch(heads, kv_heads, size, causal, window, soft_cap, block_size):
+def test_attention_matches_pytorch_on_a_mixed_batch(
+    heads, kv_heads, size, causal, window, soft_cap, block_size
+):
     lengths, counts = [1, 32, 33, 200, 70], [1, 5, 1, 45, 70]
     contexts = [torch.randn(2, length, kv_heads, size).unbind() for length in lengths]
     queries = torch.randn(sum(counts), heads + 3, size)[:, :heads]
@@ -73,7 +77,9 @@ def test_attention_matches_pytorch_on_a_mixed_batch(heads, kv_heads, size, causa
         attention.reference(query, key, value, scoring, causal)
         for query, (key, value) in zip(queries.split(counts), contexts, strict=True)
     ]
-    torch.testing.assert_close(paged(contexts, counts, queries, scoring, causal, block_size), torch.cat(expected))
+    torch.testing.assert_close(
+        paged(contexts, counts, queries, scoring, causal, block_size), torch.cat(expected)
+    )
 
 
 @pytest.mark.parametrize("window", [0, 40])
@@ -88,7 +94,9 @@ def test_a_verified_token_attends_with_the_same_bits_as_a_decoded_one(window):
 def test_rms_norm_and_swiglu_match_pytorch(width):
     x, weight = torch.randn(7, 2 * width) * 40, torch.randn(width)
     half = x[:, :width]
-    torch.testing.assert_close(pointwise.rms_norm(half, weight, 1e-5), pointwise.rms_norm_reference(half, weight, 1e-5))
+    torch.testing.assert_close(
+        pointwise.rms_norm(half, weight, 1e-5), pointwise.rms_norm_reference(half, weight, 1e-5)
+    )
     normed, total = pointwise.add_rms_norm(half, x[:, width:], weight, 1e-5)
     assert torch.equal(total, half + x[:, width:])
     assert torch.equal(normed, pointwise.rms_norm(total, weight, 1e-5))
@@ -105,7 +113,9 @@ def test_rotary_embedding_matches_pytorch_and_stays_inside_its_table(rotary_size
 
 
 @pytest.mark.engine
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the tests above ran the narrow tiles")
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the tests above ran the narrow tiles"
+)
 def test_the_kernels_also_pass_when_compiled_for_avx2(tmp_path):
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not engine"]

@@ -51,8 +51,15 @@ class PagedAttention(AttentionImpl):
         sinks: torch.Tensor | None = None,
     ) -> None:
         if alibi_slopes is not None or sinks is not None or attn_type != AttentionType.DECODER:
-            raise ValueError("hardware: cpu cannot run ALiBi, sink or encoder attention; serve this model on a GPU")
-        self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
+            raise ValueError(
+                "hardware: cpu cannot run ALiBi, sink or encoder attention; serve this model on a GPU"
+            )
+        self.num_heads, self.num_kv_heads, self.head_size, self.scale = (
+            num_heads,
+            num_kv_heads,
+            head_size,
+            scale,
+        )
         self.kv_cache_dtype = kv_cache_dtype
         self._scoring = Scoring(scale, sliding_window or 0, logits_soft_cap or 0.0)
 
@@ -73,7 +80,12 @@ class PagedAttention(AttentionImpl):
         return output
 
     def do_kv_cache_update(
-        self, layer: torch.nn.Module, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slots: torch.Tensor
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slots: torch.Tensor,
     ) -> None:
         write_cache(key, value, kv_cache, slots)
 

@@ -28,6 +28,18 @@ def is_plain_linear(layer: Any) -> bool:
     )
 
 
+def _is_plain_rotary(layer: Any) -> bool:
+    """Scaled variants count too, as long as they differ only in their table."""
+    return (
+        isinstance(layer, RotaryEmbedding)
+        and layer.is_neox_style
+        and all(
+            getattr(type(layer), name) is getattr(RotaryEmbedding, name)
+            for name in ("forward", "forward_native")
+        )
+    )
+
+
 class _Linear(PackedLinear):
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self(x, bias)
@@ -46,7 +58,9 @@ def _norm(weight: Tensor, epsilon: float, x: Tensor, residual: Tensor | None = N
     return pointwise.add_rms_norm(x, residual, weight, epsilon)
 
 
-def _rotate(table: Tensor, head_size: int, positions: Tensor, query: Tensor, key: Tensor | None = None) -> Any:
+def _rotate(
+    table: Tensor, head_size: int, positions: Tensor, query: Tensor, key: Tensor | None = None
+) -> Any:
     query = pointwise.rotate(query, positions, table, head_size)
     return query, None if key is None else pointwise.rotate(key, positions, table, head_size)
 
@@ -64,6 +78,5 @@ def accelerate(model: nn.Module) -> None:
             layer.forward = partial(_norm, layer.weight.data, layer.variance_epsilon)
         elif kind is SiluAndMul:
             layer.forward = pointwise.swiglu
-        elif isinstance(layer, RotaryEmbedding) and kind.forward_native is RotaryEmbedding.forward_native:
-            if layer.is_neox_style and kind.forward is RotaryEmbedding.forward:
-                layer.forward = partial(_rotate, layer.cos_sin_cache.float().contiguous(), layer.head_size)
+        elif _is_plain_rotary(layer):
+            layer.forward = partial(_rotate, layer.cos_sin_cache.float().contiguous(), layer.head_size)

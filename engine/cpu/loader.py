@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from foredraft.drafters.checkpoints import weights_by_dtype
 from foredraft.engine.cpu.layers import is_plain_linear
 from foredraft.kernels.linear import empty_weight
 
@@ -15,8 +15,7 @@ LOAD_FORMAT = "foredraft_cpu"
 
 
 def _stores_bfloat16(model_config: Any) -> bool:
-    tensors = get_safetensors_params_metadata(model_config.model, revision=model_config.revision).values()
-    return {tensor["dtype"] for tensor in tensors if len(tensor["shape"]) == 2} == {"BF16"}
+    return weights_by_dtype(model_config.model, model_config.revision).keys() == {"BF16"}
 
 
 @register_model_loader(LOAD_FORMAT)

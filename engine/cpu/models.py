@@ -4,7 +4,7 @@ from vllm.model_executor.models import ModelRegistry
 
 
 def prefer_native_models() -> None:
-    """vLLM sends these through its Transformers backend, whose rotary embedding our kernels cannot replace."""
+    """By default these run on Transformers, whose layers our kernels can neither replace nor replay."""
     from vllm.model_executor.models.llama import LlamaForCausalLM
 
     # Given a class rather than its name, vLLM need not import itself again in a subprocess to inspect it.

@@ -1,18 +1,18 @@
 """The platform class: vLLM's CPU platform without its native extension, which the official wheel lacks."""
 
-import logging
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from foredraft.engine.startup import EXPECTED_ON_CPU, hide_warnings
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-# Its warnings are about libraries that only the native extension needs.
-logging.getLogger("vllm.v1.worker.cpu_worker").setLevel(logging.ERROR)
+hide_warnings(EXPECTED_ON_CPU)
 
 
 class ForedraftCpuPlatform(CpuPlatform):
@@ -36,9 +36,13 @@ class ForedraftCpuPlatform(CpuPlatform):
         return False
 
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
         if attn_selector_config.use_mla or attn_selector_config.use_sparse or attn_selector_config.has_sink:
-            raise ValueError("hardware: cpu cannot run latent, sparse or sink attention; serve this model on a GPU")
+            raise ValueError(
+                "hardware: cpu cannot run latent, sparse or sink attention; serve this model on a GPU"
+            )
         return "foredraft.engine.cpu.attention.PagedBackend"
 
     @classmethod
@@ -69,7 +73,10 @@ class ForedraftCpuPlatform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
 
         # The parent forces a worker process of its own and the synchronous scheduler. Neither is needed.
-        executor, overlapped = parallel.distributed_executor_backend, vllm_config.scheduler_config.async_scheduling
+        executor, overlapped = (
+            parallel.distributed_executor_backend,
+            vllm_config.scheduler_config.async_scheduling,
+        )
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = executor
         vllm_config.scheduler_config.async_scheduling = overlapped

@@ -1,8 +1,11 @@
-"""What the fork server imports, once for the engine and all its ranks."""
+"""What the fork server does once, for the engine and all its ranks."""
 
-import vllm.v1.engine.core  # noqa: F401
+from importlib import import_module
 
-import foredraft.engine.cpu.worker  # noqa: F401
 from foredraft.engine.cpu.prefork import use_start_method
+from foredraft.engine.startup import without_collection
 
-use_start_method("fork")  # for the ranks of a tensor-parallel engine
+with without_collection():
+    for module in ("vllm.v1.engine.core", "foredraft.engine.cpu.worker", "foredraft.engine.cpu.step"):
+        import_module(module)
+use_start_method("fork")

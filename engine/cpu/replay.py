@@ -26,7 +26,9 @@ def _place(tensor: torch.Tensor) -> Hashable:
 
 def _key(inputs: dict[str, Any]) -> Hashable | None:
     context = get_forward_context()
-    if not context.attn_metadata or not all(v is None or isinstance(v, torch.Tensor) for v in inputs.values()):
+    if not context.attn_metadata or not all(
+        v is None or isinstance(v, torch.Tensor) for v in inputs.values()
+    ):
         return None
     key: list[Hashable] = [(name, _place(value)) for name, value in inputs.items() if value is not None]
     for batch in {id(batch): batch for batch in context.attn_metadata.values()}.values():

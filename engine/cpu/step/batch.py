@@ -93,7 +93,9 @@ def slots_by_logit(
 def sampled_and_rejected(
     num_sampled: Tensor, seq_lens: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, prefill_len: Tensor
 ) -> tuple[Tensor, Tensor]:
-    sampled, lengths, starts, slots, prefill = arrays(num_sampled, seq_lens, cu_num_logits, idx_mapping, prefill_len)
+    sampled, lengths, starts, slots, prefill = arrays(
+        num_sampled, seq_lens, cu_num_logits, idx_mapping, prefill_len
+    )
     decoding = lengths[: len(slots)] >= prefill[slots]
     sampled *= decoding
     return num_sampled, torch.from_numpy(((np.diff(starts) - sampled) * decoding).astype(sampled.dtype))

@@ -11,7 +11,7 @@ from foredraft.engine.cpu.step.registry import RUNNER, replaces_kernel
 def _row(table: Any, stride: Any, index: Any) -> Any:
     """Row `index` of the int32 table at the address `table`."""
     width = int(stride)
-    return np.frombuffer((ctypes.c_int32 * width).from_address(int(table) + 4 * width * int(index)), np.int32)
+    return np.asarray((ctypes.c_int32 * width).from_address(int(table) + 4 * width * int(index)))
 
 
 @replaces_kernel(f"{RUNNER}.buffer_utils._apply_write_kernel")
@@ -28,7 +28,9 @@ def apply_writes(grid: tuple[int, int], *arguments: Any, MULTI_GROUP: bool, **co
 
 
 @replaces_kernel(f"{RUNNER}.block_table._gather_block_tables_kernel")
-def gather_tables(grid: tuple[int, int], *arguments: Any, MASK_SLIDING_WINDOW: bool, **constants: Any) -> None:
+def gather_tables(
+    grid: tuple[int, int], *arguments: Any, MASK_SLIDING_WINDOW: bool, **constants: Any
+) -> None:
     slots, sources, outputs, strides, used, _, requests, computed, reach, block_sizes = arguments
     for group, row in np.ndindex(grid):
         output = _row(outputs[group], strides[group], row)

@@ -27,7 +27,11 @@ def keep_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> N
 
 @replaces("vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton")
 def keep_top(
-    logits: Tensor, k: Tensor | None, p: Tensor | None, mask_value: float = -np.inf, has_topp_only_rows: bool = True
+    logits: Tensor,
+    k: Tensor | None,
+    p: Tensor | None,
+    mask_value: float = -np.inf,
+    has_topp_only_rows: bool = True,
 ) -> Tensor:
     vocab = logits.shape[1]
     for index, row in enumerate(logits.numpy()):
@@ -54,7 +58,9 @@ def penalise(logits: Tensor, *state: Tensor) -> None:
         if (repetition[slot], frequency[slot], presence[slot]) == (1, 0, 0):
             continue
         counts = output_counts[slot, : len(row)].astype(np.float32)
-        proposed = inputs[index - offsets[index] + 1 : index + 1]  # the drafts before this row count as output
+        proposed = inputs[
+            index - offsets[index] + 1 : index + 1
+        ]  # the drafts before this row count as output
         np.add.at(counts, proposed[proposed >= 0], 1)
         seen = np.flatnonzero(_bits(prompt_bits[slot], len(row)) | (counts > 0))
         row[seen] *= np.where(row[seen] > 0, 1 / repetition[slot], repetition[slot])

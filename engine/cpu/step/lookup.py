@@ -65,7 +65,9 @@ def _buckets(tokens: Any, width: int, multiplier: int, count: int) -> Any:
     return (state >> 29 ^ state) & (count - 1)
 
 
-def _corpus_matches(tail: Any, corpus: Any, index: Any, multiplier: int, depth: int) -> list[tuple[int, int, int]]:
+def _corpus_matches(
+    tail: Any, corpus: Any, index: Any, multiplier: int, depth: int
+) -> list[tuple[int, int, int]]:
     """(entry, end, matched length) for the indexed places where the corpus continues `tail`."""
     matches: dict[int, tuple[int, int, int]] = {}
     backwards = tail[::-1][:depth]
@@ -104,7 +106,9 @@ def _corpus_draft(matches: list[tuple[int, int, int]], corpus: Any, limit: int) 
 def suffix_draft(grid: tuple[int], *arguments: Any, **constants: Any) -> Any:
     if constants["ADAPTIVE"]:
         return NotImplemented
-    history, _, slots, total, sampled, last, scratch, _, _, base, corpus, _, index, drafts, valid, *_ = arguments
+    history, _, slots, total, sampled, last, scratch, _, _, base, corpus, _, index, drafts, valid, *_ = (
+        arguments
+    )
     limit = drafts.shape[1]
     for row, slot in enumerate(slots[: grid[0]]):
         tokens = history[slot, : total[slot]]
@@ -120,7 +124,9 @@ def suffix_draft(grid: tuple[int], *arguments: Any, **constants: Any) -> Any:
 
 
 @replaces_kernel(f"{_SUFFIX}._suffix_ingest_kernel")
-def suffix_remember(grid: tuple[int, int], *arguments: Any, HASH_MUL: int, SLOTS: int, **constants: Any) -> None:
+def suffix_remember(
+    grid: tuple[int, int], *arguments: Any, HASH_MUL: int, SLOTS: int, **constants: Any
+) -> None:
     """Append finished replies to the corpus, a ring, and index them."""
     history, _, documents, _, total, corpus, capacity, heads, serials, head_out, serial_out, index = arguments
     head, serial = int(heads[0]), int(serials[0])
@@ -130,6 +136,8 @@ def suffix_remember(grid: tuple[int, int], *arguments: Any, HASH_MUL: int, SLOTS
         corpus[head : head + len(tokens) + 1] = np.append(tokens, -1)
         for table, width in zip(index, (4, 2), strict=True):
             entries = serial << 32 | np.arange(head + width, head + len(tokens))
-            np.maximum.at(table[:, serial % SLOTS], _buckets(tokens[:-1], width, HASH_MUL, len(table)), entries)
+            np.maximum.at(
+                table[:, serial % SLOTS], _buckets(tokens[:-1], width, HASH_MUL, len(table)), entries
+            )
         head, serial = head + len(tokens) + 1, serial + 1
     head_out[0], serial_out[0] = head, serial

@@ -30,7 +30,12 @@ def sample(
     *rare: Any,
     **options: Any,
 ) -> Any:
-    if rare or apply_temperature or is_drafting or any(v is not None and v is not False for v in options.values()):
+    if (
+        rare
+        or apply_temperature
+        or is_drafting
+        or any(v is not None and v is not False for v in options.values())
+    ):
         return NotImplemented
     rows, temperatures, seeds = arrays(logits.float(), temperature, seed)
     tokens = [
@@ -40,7 +45,9 @@ def sample(
     return torch.tensor(tokens, dtype=torch.int64)
 
 
-def _verify(logits: Any, proposal: list[int], positions: list[int], temperature: float, seed: int) -> list[int]:
+def _verify(
+    logits: Any, proposal: list[int], positions: list[int], temperature: float, seed: int
+) -> list[int]:
     """One request's committed tokens. Drafts count as one-hot, so each is kept with its own probability."""
     for accepted, (row, token, position) in enumerate(zip(logits, proposal, positions, strict=False)):
         if temperature and token >= 0:

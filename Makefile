@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+# Report no usage, and keep a Ray that starts here on loopback.
+export RAY_USAGE_STATS_ENABLED := 0
+export VLLM_NO_USAGE_STATS := 1
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
+
+# A strict editable install links each file, so it is redone when the list of files changes.
+SOURCES := $(sort $(shell find api cli cluster deployments drafters engine kernels telemetry -type f ! -path '*/__pycache__/*'))
+LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
+
+.PHONY: install serve test test-quick check format bench constraints
+
+install: .venv/compiled
+
+.venv/installed: pyproject.toml constraints.txt
+	@echo "Installing vLLM and Ray into .venv: about 9 GB and a few minutes, once."
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet -c constraints.txt uv; }
+	$(INSTALL) --compile-bytecode -c constraints.txt -r pyproject.toml --extra dev
+	@touch $@
+
+$(LINKED): .venv/installed
+	$(INSTALL) --no-deps --reinstall-package foredraft -e . -C editable_mode=strict
+	@rm -f .venv/linked-* && touch $@
+
+# Numba's cache follows only the file that defines a kernel, not those that it inlines.
+.venv/compiled: $(LINKED) $(wildcard kernels/*.py)
+	find build -name '*.nb[ic]' -delete
+	$(BIN)/python -c "from foredraft.kernels import attention, linear, pointwise"
+	@touch $@
+
+serve: install
+	$(BIN)/serve run foredraft:build $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-quick: install
+	$(BIN)/pytest -m "not engine" $(ARGS)
+
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p foredraft
+	$(BIN)/lint-imports --no-logo
+
+format: install
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+constraints:
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt

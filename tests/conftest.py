@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+os.environ |= {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every Ray process on loopback
+    "RAY_ADDRESS": "local",  # never join a cluster that the tests did not start
+    "TRITON_INTERPRET": "1",
+}
+os.environ.pop("FOREDRAFT_API_KEY", None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.models import make_tiny_pair
+
+    return make_tiny_pair(tmp_path_factory.mktemp("models"))

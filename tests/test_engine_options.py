@@ -1,0 +1,87 @@
+"""A configuration means, to vLLM's own parser, what it says."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from foredraft.cluster.config import parse_config
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.speculation import Speculation
+from foredraft.engine.options import target_options
+from foredraft.engine.plugins import cpu_environment
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def parse():
+    with patch.dict(os.environ, cpu_environment(1)):
+        from foredraft.engine.arguments import parse_arguments
+
+        yield lambda args, on_cpu=False: parse_arguments(target_options(parse_config(args), on_cpu, Path()))
+
+
+def test_a_gpu_target_keeps_vllms_graphs_scheduler_and_memory_defaults(parse):
+    arguments = parse({"model": "org/big", "target": {"tensor_parallel_size": 4}})
+    assert (arguments.enforce_eager, arguments.async_scheduling, arguments.kv_cache_memory_bytes) == (
+        False,
+        None,
+        None,
+    )
+    assert (arguments.tensor_parallel_size, arguments.distributed_executor_backend) == (4, "mp")
+    assert arguments.speculative_config == {"method": "suffix", "num_speculative_tokens": 4}
+
+
+def test_engine_args_take_every_form_of_option(parse):
+    engine_args = {
+        "--max-model-len": "2k",
+        "enable-prefix-caching": "false",
+        "served_model_name": ["a", "b"],
+        "hf_overrides": {"rope_theta": 5},
+        "compilation_config.cudagraph_mode": "NONE",
+    }
+    arguments = parse({"target": {"engine_args": engine_args}}, on_cpu=True)
+    assert (arguments.max_model_len, arguments.enable_prefix_caching) == (2000, False)
+    assert (arguments.served_model_name, arguments.hf_overrides) == (["a", "b"], {"rope_theta": 5})
+    assert arguments.compilation_config.cudagraph_mode.name == "NONE"
+
+
+@pytest.mark.parametrize(
+    ("engine_args", "message"),
+    [
+        ({"max_modle_len": 9}, "did you mean 'max_model_len'"),
+        ({"dtype": "huge"}, "huge"),
+        ({"enforce_eager": "x"}, "true or false"),
+    ],
+)
+def test_a_bad_engine_arg_is_named(parse, engine_args, message):
+    with pytest.raises(DeployError, match=message):
+        parse({"target": {"engine_args": engine_args}})
+
+
+def test_the_speculation_keys_are_vllms(parse):
+    from vllm.config import SpeculativeConfig
+
+    theirs = {field.name for field in dataclasses.fields(SpeculativeConfig) if field.init}
+    internal = {f"{model}_{part}_config" for model in ("target", "draft") for part in ("model", "parallel")}
+    lossy = {name for name in theirs if name.startswith(("synthetic_", "fly_"))}
+    assert Speculation.passed_on | set(Speculation.model_fields) == theirs - internal - lossy - {
+        "tensor_parallel_size"
+    }
+
+
+def test_installing_foredraft_leaves_other_uses_of_vllm_alone():
+    code = """
+import sys
+from importlib.metadata import entry_points
+groups = ("vllm.platform_plugins", "vllm.general_plugins")
+results = [entry_points(group=group)["foredraft"].load()() for group in groups]
+assert results == [None, None] and not {"vllm", "torch", "ray"} & set(sys.modules)
+"""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("FOREDRAFT_")}
+    assert subprocess.run([sys.executable, "-c", code], env=env).returncode == 0
