@@ -46,7 +46,7 @@ def _translating_errors() -> Iterator[None]:
 
 class _Connection:
     def __init__(self, address: str = "auto", app: str | None = None) -> None:
-        """Join the Ray cluster at `address`, unless this process already has. `app` is needed if several run."""
+        """Join the Ray cluster, unless this process already has. `app` is needed if several run."""
         if not ray.is_initialized():
             try:
                 ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
