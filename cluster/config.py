@@ -38,6 +38,13 @@ _SET_ELSEWHERE = {
 }
 
 
+_ONLY_COLOCATED = {
+    "draft_sample_method": "greedy",
+    "enable_adaptive_verification": False,
+    "draft_tensor_parallel_size": 1,
+}
+
+
 def _from_text(value: Any) -> Any:
     """A command line gives only strings: read `false` and `4096` as what they say."""
     try:
@@ -55,6 +62,11 @@ class Pool(Section):
     engine_args: dict[str, Any] = Field(default={})
     env: dict[str, str] = Field(default={}, repr=False)
 
+    @property
+    def ranks(self) -> int:
+        """The worker processes of one replica."""
+        return 1
+
     @classmethod
     def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
         least = str(data.get("min_replicas", 1))
@@ -67,6 +79,8 @@ class Pool(Section):
             return given
         options = {option_name(key): value for key, value in given.items()}
         for name in options:
+            if name.endswith("_parallel_size") and not str(options[name]).isdecimal():
+                raise ValueError(f"{name} is a number, not {options[name]!r}")
             if reason := _SET_ELSEWHERE.get(name.partition(".")[0]):
                 raise ValueError(f"{name} cannot be set here; {reason}")
         return {
@@ -92,14 +106,15 @@ class TargetPool(Pool):
 
     @property
     def ranks(self) -> int:
-        """The worker processes of one replica, each with a GPU of its own."""
         others = (self.engine_args.get(f"{kind}_parallel_size", 1) for kind in ("pipeline", "data"))
         return self.tensor_parallel_size * int(next(others)) * int(next(others))
 
 
 class DrafterPool(Pool):
     hardware: HardwareName | None = None
-    gpus: float = Field(default=1, gt=0, le=1)
+    min_replicas: PositiveInt = 1
+    gpus: float = Field(default=1, ge=0.01, le=1)
+    deadline_ms: PositiveFloat | None = None
     overlap: bool = False
 
 
@@ -134,6 +149,7 @@ class Config(Section):
     placement: Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])] = (
         "colocated"
     )
+    rehearsal: bool = False
     speculation: Speculation = Speculation(method="draft_model", model=DEFAULT_DRAFTER)
     target: TargetPool = TargetPool()
     drafter: DrafterPool = DrafterPool()
@@ -164,7 +180,25 @@ class Config(Section):
             raise ValueError(f"hardware: list each kind once, and auto only alone, not {list(self.hardware)}")
         if self.placement == "colocated" and self.drafter != DrafterPool():
             raise ValueError("drafter: this section needs `placement: disaggregated`")
+        if self.placement == "disaggregated":
+            self._check_remote_drafting()
         return self
+
+    def _check_remote_drafting(self) -> None:
+        method, options = self.speculation.method, self.speculation.options
+        if method != "draft_model":
+            raise ValueError(
+                f"placement: disaggregated runs draft_model, not {method}; use `placement: colocated`"
+            )
+        if self.target.ranks != self.target.tensor_parallel_size:
+            raise ValueError(
+                "placement: disaggregated targets are only tensor parallel; add replicas instead"
+            )
+        if self.drafter.overlap:
+            raise ValueError("drafter.overlap: this release drafts and verifies in turn; set it to false")
+        for key, usual in _ONLY_COLOCATED.items():
+            if options.get(key, usual) != usual:
+                raise ValueError(f"speculation.{key}: {options[key]!r} needs `placement: colocated`")
 
 
 def parse_config(args: Mapping[str, Any] | Config | None) -> Config:

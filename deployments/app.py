@@ -1,85 +1,114 @@
 """Build the Serve application from its configuration."""
 
 import os
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ray import serve
 from ray.serve.config import HTTPOptions
 
-from foredraft.cluster.config import Config, Pool
+from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
-from foredraft.cluster.hardware import CPU, resolve, selectors
+from foredraft.cluster.hardware import CPU, Node, selectors
+from foredraft.cluster.placement import Placement, place
+from foredraft.cluster.pools import BUSY_REQUESTS, Demand, demands
 from foredraft.deployments import preflight
+from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway import Gateway
 from foredraft.deployments.http import API_KEY_VARIABLE, key_digest
-from foredraft.deployments.messages import GATEWAY, TARGET
+from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.nodes import running_cluster, this_machine, under_serve_run
 from foredraft.deployments.replica import Launch
 from foredraft.deployments.target import Target
-from foredraft.engine.options import cache_bytes
+
+_NODE_LABEL = "ray.io/node-id"
+_MOST_PREFERENCES = 64
 
 
-def _check_this_machine(config: Config, on_cpu: bool) -> None:
+def _check_this_machine(config: Config, wanted: list[Demand], placement: Placement) -> None:
     """Fail before Ray starts. Replicas check again, each on its own node."""
-    http, models = HTTPOptions(), preflight.checkpoints(config, Path.cwd())
-    for model in models:
-        preflight.check_model(*model, token=config.target.env.get("HF_TOKEN"))
-    if on_cpu:
-        cache = cache_bytes(config.target.engine_args) * config.target.ranks
-        preflight.check_memory(models, cache, preflight.available_memory())
+    if placement.problems:  # a cluster that `serve run` starts never grows
+        raise DeployError("\n".join(placement.problems))
+    for demand in wanted:
+        for model in preflight.checkpoints(config, Path.cwd(), demand.is_drafter):
+            preflight.check_model(*model, token=(config.target.env | demand.pool.env).get("HF_TOKEN"))
+    on_cpu = [d for d in wanted if config.rehearsal or d.hardware == CPU for _ in range(d.pool.min_replicas)]
+    preflight.check_memory(config, Path.cwd(), on_cpu)
+    http = HTTPOptions()
     preflight.check_port(http.host, http.port)
 
 
-def _scaling(pool: Pool) -> dict[str, Any]:
-    if pool.min_replicas == pool.max_replicas:
+def _cpu_threads(config: Config, demand: Demand, wanted: list[Demand], nodes: Sequence[Node]) -> int | None:
+    """Unless cores are reserved, the ranks on a machine split them. None for a replica that uses a GPU."""
+    if demand.hardware != CPU and not config.rehearsal:
+        return None
+    if demand.pool.cpus:
+        return max(1, demand.pool.cpus // demand.pool.ranks)
+    # A drafter runs while its target waits, but idle threads spin, so it needs cores of its own too.
+    ranks = sum(d.pool.max_replicas * d.pool.ranks for d in wanted if config.rehearsal or d.hardware == CPU)
+    machines = len({node.name for node in nodes if node.cpus})
+    cores = min((node.cpus for node in nodes if node.cpus), default=1)
+    return max(1, cores // max(-(-ranks // max(machines, 1)), demand.pool.ranks))
+
+
+def _actor_options(demand: Demand, order: list[Node]) -> dict[str, Any]:
+    """One actor holds all of a replica's GPUs, which keeps its ranks on one node."""
+    options: dict[str, Any] = {"num_cpus": demand.pool.cpus or 0, "num_gpus": demand.gpus}
+    known = [node.id for node in order if node.id]
+    choices = [{_NODE_LABEL: node} for node in known[:_MOST_PREFERENCES]]
+    choices += [{_NODE_LABEL: f"in({','.join(known)})"}] * (len(known) > _MOST_PREFERENCES)
+    choices += selectors(demand.hardware) or ([{}] if choices else [])
+    if choices:
+        options["label_selector"] = choices[0]
+    if choices[1:]:
+        options["fallback_strategy"] = [{"label_selector": choice} for choice in choices[1:]]
+    return options
+
+
+def _scaling(demand: Demand) -> dict[str, Any]:
+    pool = demand.pool
+    if (
+        pool.min_replicas == pool.max_replicas or demand.is_drafter
+    ):  # Serve's policy cannot see a drafter's load
         return {"num_replicas": pool.min_replicas}
     bounds = {"min_replicas": pool.min_replicas, "max_replicas": pool.max_replicas}
-    return {"autoscaling_config": bounds | {"target_ongoing_requests": 32}}
+    return {"autoscaling_config": bounds | {"target_ongoing_requests": BUSY_REQUESTS}}
 
 
 def build_app(config: Config) -> Any:
-    if config.placement != "colocated" or len(config.hardware) > 1:
-        raise DeployError("this release serves one colocated target pool")
     cluster = running_cluster()
     nodes = cluster or [this_machine()]
-    hardware, pool = resolve(config.hardware[0], nodes), config.target
+    wanted = demands(config, nodes)
+    placement = place(wanted, nodes)
     if cluster is None and under_serve_run():
-        _check_this_machine(config, hardware == CPU)
+        _check_this_machine(config, wanted, placement)
     if directory := config.tracing.directory:
         tracing = config.tracing.model_copy(update={"directory": directory.expanduser().absolute()})
         config = config.model_copy(update={"tracing": tracing})
+    secret = secrets.token_bytes(32)
 
-    actor: dict[str, Any] = {"num_cpus": pool.cpus or 0}
-    threads = None
-    if hardware == CPU:
-        cpus = pool.cpus or min(node.cpus for node in nodes if node.cpus) // -(
-            -pool.max_replicas // len(nodes)
-        )
-        threads = max(1, cpus // pool.ranks)
-    else:
-        actor["num_gpus"] = pool.ranks
-        if choices := selectors(hardware):
-            actor |= {
-                "label_selector": choices[0],
-                "fallback_strategy": [{"label_selector": c} for c in choices[1:]],
-            }
-    target = serve.deployment(
-        Target,
-        name=TARGET,
-        ray_actor_options=actor,
-        max_ongoing_requests=1024,
-        **_scaling(pool),
-        max_constructor_retry_count=1,
-        graceful_shutdown_wait_loop_s=0.2,
-        logging_config={"enable_access_log": False},
-    ).bind(Launch(config, hardware, threads, Path.cwd()))
+    def bind(kind: type, demand: Demand, *others: Any) -> Any:
+        launch = Launch(config, demand, _cpu_threads(config, demand, wanted, nodes), Path.cwd(), secret)
+        return serve.deployment(
+            kind,
+            name=demand.name,
+            ray_actor_options=_actor_options(demand, placement.order.get(demand.name, [])),
+            max_ongoing_requests=1024,
+            max_constructor_retry_count=max(demand.pool.min_replicas, 1),
+            graceful_shutdown_wait_loop_s=0.2,
+            logging_config={"enable_access_log": False},
+            **_scaling(demand),
+        ).bind(launch, *others)
+
+    drafters = next((bind(Drafter, demand) for demand in wanted if demand.is_drafter), None)
+    pools = {d.name: drafters if d.is_drafter else bind(Target, d, drafters) for d in wanted}
     key = os.environ.get(API_KEY_VARIABLE)
-    gateway = serve.deployment(
+    return serve.deployment(
         Gateway,
         name=GATEWAY,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=10_000,
         graceful_shutdown_wait_loop_s=0.2,
-    )
-    return gateway.bind(config, key_digest(key) if key else None, target)
+    ).bind(config, key_digest(key) if key else None, wanted, pools)

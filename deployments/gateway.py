@@ -5,25 +5,33 @@ import contextlib
 import json
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from ray import serve
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.pools import Demand, choose_pool
 from foredraft.deployments.http import API_KEY_VARIABLE, build_http_app, key_digest
-from foredraft.deployments.messages import CHAT, TARGET, Call, Head, error_body
+from foredraft.deployments.messages import CHAT, Call, Head, error_body
 from foredraft.deployments.overview import Overview
+from foredraft.deployments.status import describe, waiting_for
 from foredraft.telemetry.context import start_trace
+
+_PATIENCE_SECONDS = 15  # a replica that has a node still takes a moment to report it
 
 logger = logging.getLogger("ray.serve")
 
 
 @serve.ingress()
 class Gateway:
-    def __init__(self, config: Config, api_key_digest: bytes | None, target: Any) -> None:
-        self._config, self._target = config, target
-        self._stream = target.options(stream=True)
+    def __init__(
+        self, config: Config, api_key_digest: bytes | None, wanted: list[Demand], pools: dict[str, Any]
+    ) -> None:
+        self._config, self._wanted, self._pools = config, wanted, pools
+        self._streams = {d.name: pools[d.name].options(stream=True) for d in wanted if not d.is_drafter}
+        self._ongoing = dict.fromkeys(self._streams, 0)
         self._overview = Overview()
         local_key = os.environ.get(API_KEY_VARIABLE)
         self._api_key_digest = api_key_digest or (key_digest(local_key) if local_key else None)
@@ -36,7 +44,9 @@ class Gateway:
         """A target's reply. If the target fails, the reply says so: it never just stops."""
         context = start_trace(call.headers, self._config.tracing.sample_ratio)
         traced = {"x-trace-id": context.trace_id}
-        response = self._stream.handle.remote(call, context)
+        pool = await self._choose_pool()
+        response = self._streams[pool].handle.remote(call, context)
+        self._ongoing[pool] += 1
         head: Head | None = None
         streaming = finished = False
         try:
@@ -62,6 +72,7 @@ class Gateway:
             elif head and head.is_event_stream:
                 yield b"data: " + body + b"\n\n"
         finally:
+            self._ongoing[pool] -= 1
             if not finished:
                 with contextlib.suppress(Exception):  # raises again whatever ended the call
                     response.cancel()
@@ -70,36 +81,32 @@ class Gateway:
         return await self._overview.can_serve()
 
     async def status(self) -> dict[str, Any]:
-        config, application = self._config, await self._overview.application()
-        reports = {}
-        if await self.can_serve():
-            answers = await self._target.broadcast("status").results_async(
-                timeout_s=2, return_exceptions=True
-            )
-            reports = {answer["id"]: answer for answer in answers if isinstance(answer, dict)}
-        replicas = application.get("deployments", {}).get(TARGET, {}).get("replicas", [])
-        return {
-            "app": self._overview.app_name,
-            "ready": await self.can_serve(),
-            "model": config.model,
-            "placement": config.placement,
-            "method": config.speculation.method,
-            "drafter_model": config.speculation.checkpoint,
-            "proposal_length": config.speculation.length,
-            "targets": [
-                {
-                    "id": r["replica_id"],
-                    "state": r["state"],
-                    "node": r.get("node_id"),
-                    **reports.get(r["replica_id"], {}),
-                }
-                for r in replicas
-            ],
-        }
+        return await describe(self._config, self._wanted, self._pools, self._overview)
+
+    async def _choose_pool(self) -> str:
+        """Serve then chooses a replica within it."""
+        if len(self._streams) == 1:
+            return next(iter(self._streams))
+        deployments = (await self._overview.application()).get("deployments", {})
+        asleep = [name for name, each in deployments.items() if not each["target_num_replicas"]]
+        return choose_pool(self._ongoing, await self._overview.running(), asleep)
 
     async def _announce(self) -> None:
-        while not await self.can_serve():  # noqa: ASYNC110  # the controller offers no event
-            await asyncio.sleep(0.5)
+        """Say what the application waits for, whenever that changes, and say once when it is ready."""
+        announced, previous, said, since = False, list[str](), list[str](), 0.0
+        while True:
+            if not announced and await self.can_serve():
+                announced = True
+                await self._say_ready()
+            waiting = waiting_for(await self._overview.application(), self._wanted)
+            since = since if waiting == previous else time.monotonic()
+            if waiting != said and time.monotonic() - since > _PATIENCE_SECONDS:
+                for line in (said := waiting):
+                    logger.warning("%s; `foredraft plan` shows what fits.", line)
+            previous = waiting
+            await asyncio.sleep(5 if announced else 0.5)
+
+    async def _say_ready(self) -> None:
         url = await self._overview.url()
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._api_key_digest else ""
         body = json.dumps(

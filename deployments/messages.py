@@ -5,7 +5,7 @@ A reply is a stream: one `Head`, then the body as bytes.
 
 from dataclasses import dataclass, field
 
-GATEWAY, TARGET = "Gateway", "Target"
+GATEWAY = "Gateway"
 CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 
 

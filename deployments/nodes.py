@@ -37,7 +37,8 @@ def running_cluster(address: str | None = None) -> list[Node] | None:
         return _connected_nodes()
     if address is None and under_serve_run():
         address = click.get_current_context().params.get("address")
-    address = get_ray_address_from_environment(address, None)
+    if address in (None, "auto"):
+        address = get_ray_address_from_environment(address, None)
     if address in (None, "local"):
         return None
     with ray.init(address, logging_level=logging.ERROR, log_to_driver=False):

@@ -11,7 +11,7 @@ from typing import Any
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from foredraft.deployments.messages import TARGET
+from foredraft.cluster.pools import TARGET
 
 _FRESH_SECONDS = 0.5
 

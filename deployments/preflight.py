@@ -9,18 +9,26 @@ import psutil
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
+from foredraft.cluster.pools import Demand
 from foredraft.drafters.checkpoints import weights_by_dtype
-from foredraft.engine.options import locate
+from foredraft.engine.options import cpu_cache_bytes, locate
 
 _RUNTIME_BYTES = 2 << 30  # vLLM's front end and engine, before any weights
 _BYTES_PER_WEIGHT = {"BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}  # on the CPU platform; the rest take 4
 
 
-def checkpoints(config: Config, base: Path) -> list[tuple[str, str, str | None]]:
-    """(field, folder or hub name, revision) of each model that the configuration loads."""
-    found = [("model", locate(config.model, base), config.target.engine_args.get("revision"))]
-    if drafter := config.speculation.checkpoint:
-        found.append(("speculation.model", locate(drafter, base), config.speculation.options.get("revision")))
+def checkpoints(config: Config, base: Path, is_drafter: bool) -> list[tuple[str, str, str | None]]:
+    """(field, folder or hub name, revision) of each model whose weights a replica loads."""
+    speculation = config.speculation
+    found = (
+        []
+        if is_drafter
+        else [("model", locate(config.model, base), config.target.engine_args.get("revision"))]
+    )
+    if speculation.checkpoint and is_drafter == (config.placement == "disaggregated"):
+        found.append(
+            ("speculation.model", locate(speculation.checkpoint, base), speculation.options.get("revision"))
+        )
     return found
 
 
@@ -68,16 +76,19 @@ def available_memory() -> int:
     return available
 
 
-def check_memory(models: Iterable[tuple[str, str, str | None]], cache_bytes: int, available: int) -> None:
-    """Raise if a CPU replica would not fit. Weights whose size cannot be learnt count as nothing."""
-    weights = 0
-    for _, model, revision in models:
-        counts = weights_by_dtype(model, revision)
-        weights += sum(count * _BYTES_PER_WEIGHT.get(dtype, 4) for dtype, count in counts.items())
-    if (needed := weights + cache_bytes + _RUNTIME_BYTES) > available:
+def check_memory(config: Config, base: Path, replicas: Iterable[Demand]) -> None:
+    """Raise if these CPU replicas would not fit. Weights whose size cannot be learnt count as nothing."""
+    weights = cache = runtime = 0
+    for demand in replicas:
+        for _, model, revision in checkpoints(config, base, demand.is_drafter):
+            counts = weights_by_dtype(model, revision)
+            weights += sum(count * _BYTES_PER_WEIGHT.get(dtype, 4) for dtype, count in counts.items())
+        cache += cpu_cache_bytes(demand.pool, demand.is_drafter) * demand.pool.ranks
+        runtime += _RUNTIME_BYTES
+    if (needed := weights + cache + runtime) > (available := available_memory()):
         raise DeployError(
-            f"not enough memory: a replica needs {needed / 1e9:.1f} GB ({weights / 1e9:.1f} for weights, "
-            f"{cache_bytes / 1e9:.1f} for the KV cache, {_RUNTIME_BYTES / 1e9:.1f} for vLLM) and "
+            f"not enough memory: {needed / 1e9:.1f} GB is needed ({weights / 1e9:.1f} for weights, "
+            f"{cache / 1e9:.1f} for the KV cache, {runtime / 1e9:.1f} for vLLM) and "
             f"{available / 1e9:.1f} GB is available; free some, choose a smaller model, or lower "
             "engine_args.kv_cache_memory_bytes"
         )

@@ -2,13 +2,18 @@
 
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.hardware import Hardware
-from foredraft.engine.plugins import cpu_environment
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.pools import Demand
+from foredraft.deployments import preflight
+from foredraft.drafters.checkpoints import read_ahead
+from foredraft.engine.options import SECRET_VARIABLE
+from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -16,22 +21,59 @@ class Launch:
     """What the application builder hands to a replica."""
 
     config: Config
-    hardware: Hardware
+    demand: Demand
     cpu_threads: int | None  # for each rank; None on a GPU
     base: Path  # what relative model folders are relative to
+    secret: bytes = field(repr=False)  # admits this application's targets to its drafters
 
     @property
     def on_cpu(self) -> bool:
         return self.cpu_threads is not None
 
 
-def prepare_process(launch: Launch, env: Mapping[str, str]) -> None:
+def prepare_replica(launch: Launch) -> None:
+    """Set the environment, and raise if the models cannot be loaded here."""
+    logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
+    _set_environment(launch)
+    demand, models = (
+        launch.demand,
+        preflight.checkpoints(launch.config, launch.base, launch.demand.is_drafter),
+    )
+    for model in models:
+        preflight.check_model(*model)
+    if launch.on_cpu:
+        preflight.check_memory(launch.config, launch.base, [demand])
+        for _, name, revision in models:
+            read_ahead(name, revision)
+    else:
+        _require_gpu(demand)
+    where = f"{demand.hardware.name}{' (rehearsed on the CPU)' * (launch.on_cpu and demand.gpus > 0)}"
+    logger.info("Loading %s on %s.", " and ".join(name for _, name, _ in models), where)
+
+
+def _set_environment(launch: Launch) -> None:
     for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}.items():
         os.environ.setdefault(name, value)
     os.environ.pop("VLLM_API_KEY", None)  # the gateway guards the routes
     if launch.cpu_threads is not None:
         os.environ.update(cpu_environment(launch.cpu_threads))
-    elif "HIP_VISIBLE_DEVICES" in os.environ:  # Ray sets only this on AMD, and vLLM refuses a mismatch
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ.update(env)
-    logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
+    else:
+        os.environ.pop(PLATFORM_VARIABLE, None)
+        if "HIP_VISIBLE_DEVICES" in os.environ:  # Ray sets only this on AMD, and vLLM refuses a mismatch
+            os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    # A drafter reads the target's configuration too, so it needs the same access to the hub.
+    os.environ.update(
+        {name: value for name, value in launch.config.target.env.items() if name.startswith("HF_")}
+    )
+    os.environ.update(launch.demand.pool.env)
+    os.environ[SECRET_VARIABLE] = launch.secret.hex()
+
+
+def _require_gpu(demand: Demand) -> None:
+    import torch
+
+    if torch.cuda.device_count() < max(demand.gpus, 1):
+        raise DeployError(
+            f"hardware: Ray gave this replica {demand.needs()}, but PyTorch sees "
+            f"{torch.cuda.device_count()}; check its driver, or set `rehearsal: true` to compute on the CPU"
+        )

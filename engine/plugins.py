@@ -17,6 +17,11 @@ def register() -> None:
     if FILE_VARIABLE in os.environ:  # a replica started this engine
         record_first_cause()
         hide_warnings(EXPECTED)
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+        from foredraft.engine.options import REMOTE_METHOD
+
+        register_speculative_method(REMOTE_METHOD, "foredraft.engine.remote_config.RemoteConfig")
     if cpu_platform():
         from foredraft.engine.cpu.models import prefer_native_models
 

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # By logger: warnings about choices that Foredraft makes on purpose, on which an operator cannot act.
-EXPECTED: dict[str, tuple[str, ...]] = {"vllm.config.scheduler": ("Using custom scheduler class",)}
+EXPECTED: dict[str, tuple[str, ...]] = {
+    "vllm.config.scheduler": ("Using custom scheduler class",),
+    "vllm.config.speculative": ("Using custom speculative method",),
+}
 EXPECTED_ON_CPU = {
     "vllm.config.model": ("Your device",),
     "vllm.config.vllm": (

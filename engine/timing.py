@@ -1,4 +1,4 @@
-"""A worker extension that times verifying and drafting, without making the step loop wait for a device.
+"""Time verifying and drafting, without making the step loop wait for a device.
 
 Relies on the runner's `execute_model` and `sample_tokens` being called in turn for each step, with the
 speculator's `propose` inside the second.
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.distributed import get_pp_group, get_tp_group
 
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import Interval, StepTimes
@@ -62,9 +61,10 @@ class DeviceClock:
             writer.send(report([ended - int(mark.elapsed_time(last) * 1e6) for mark in marks]))
 
 
-class _StepTimer:
+class StepTimer:
     def __init__(self, runner: Any) -> None:
         self._clock = HostClock() if runner.device.type == "cpu" else DeviceClock(runner.device)
+        self._speculator = runner.speculator
         self._step: int | None = None  # None for vLLM's own warm-up and profiling runs
         self._marks: list[Any] = []
         self._execute, runner.execute_model = runner.execute_model, self.execute_model
@@ -86,11 +86,11 @@ class _StepTimer:
         output = self._sample(*args, **kwargs)
         self._mark()
         if (step := self._step) is not None:
+            remote = getattr(self._speculator, "last_exchange", None)
 
             def report(times: list[int]) -> StepTimes:
-                return StepTimes(
-                    step, Interval(*times[:2]), Interval(*times[1:]) if len(times) == 3 else None
-                )
+                draft = Interval(*times[1:]) if len(times) == 3 else None
+                return StepTimes(step, Interval(*times[:2]), draft, remote)
 
             self._clock.resolve(self._marks, report)
         self._step = None
@@ -99,11 +99,3 @@ class _StepTimer:
     def _mark(self) -> None:
         if self._step is not None:
             self._marks.append(self._clock.mark())
-
-
-class TimingExtension:
-    """Mixed into vLLM's worker class."""
-
-    def init_worker_extension(self: Any) -> None:
-        if get_pp_group().is_last_rank and get_tp_group().rank_in_group == 0:
-            _StepTimer(self.model_runner)

@@ -38,7 +38,7 @@ class Capture(TorchDispatchMode):
     """
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.replayable = True
         self._steps: list[Callable[[], Any]] = []
         self._buffers: list[Any] = []

@@ -24,7 +24,8 @@ class StepWriter:
 
     def __init__(self) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
-        self._socket.sndhwm, self._socket.linger = _BACKLOG, 500
+        self._socket.setsockopt(zmq.SNDHWM, _BACKLOG)
+        self._socket.setsockopt(zmq.LINGER, 500)
         self._socket.connect(os.environ[ADDRESS_VARIABLE])
         self._encode = msgspec.msgpack.Encoder().encode
 
@@ -65,7 +66,12 @@ class RoundReader:
         other = self._unmatched.pop(report.step, None)
         counts, times = (report, other) if isinstance(report, StepCounts) else (other, report)
         if isinstance(counts, StepCounts) and isinstance(times, StepTimes):
-            self._on_rounds([Round(*row, len(counts.rows), times.verify, times.draft) for row in counts.rows])
+            self._on_rounds(
+                [
+                    Round(*row, len(counts.rows), times.verify, times.draft, times.remote)
+                    for row in counts.rows
+                ]
+            )
             return
         self._unmatched[report.step] = report
         if len(self._unmatched) > _BACKLOG:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from foredraft.telemetry.spans import Attributes, Span, Value
+from foredraft.telemetry.spans import Attributes, Span, Value, by_resource
 
 _PATTERN = "foredraft-*.jsonl"
 _FILES = 8  # the budget is split over this many files, so that pruning drops a small share
@@ -55,18 +55,24 @@ class FileExporter:
 
     def __init__(self, directory: Path, max_bytes: int, resource: Attributes) -> None:
         self._directory, self._max_bytes = directory, max_bytes
-        self._resource = {"attributes": _attributes(resource)}
+        self._resource = resource
         self._path, self._size = self._new_path(), 0
 
     def __str__(self) -> str:
         return str(self._directory)
 
     def export(self, traces: Sequence[list[Span]]) -> None:
-        for spans in traces:
-            scoped = {"scope": {"name": "foredraft"}, "spans": [_span(span) for span in spans]}
-            self._append(
-                msgspec.json.encode({"resourceSpans": [{"resource": self._resource, "scopeSpans": [scoped]}]})
-            )
+        for trace in traces:
+            groups = [
+                {
+                    "resource": {"attributes": _attributes(resource)},
+                    "scopeSpans": [
+                        {"scope": {"name": "foredraft"}, "spans": [_span(span) for span in spans]}
+                    ],
+                }
+                for resource, spans in by_resource(trace, self._resource)
+            ]
+            self._append(msgspec.json.encode({"resourceSpans": groups}))
         self._prune()
 
     def _new_path(self) -> Path:

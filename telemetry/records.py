@@ -20,12 +20,24 @@ class Interval(msgspec.Struct, array_like=True, frozen=True, gc=False):
     end: int
 
 
+class RemoteDraft(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One exchange with a drafter. It holds durations only, since the two hosts' clocks may differ."""
+
+    outcome: str  # answered, timeout or unavailable
+    drafter: str = ""  # its replica
+    node: str = ""
+    transfer_ns: int = 0  # packing, both directions and unpacking
+    queue_ns: int = 0
+    compute_ns: int = 0
+
+
 class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
     """A step verifies the last proposals, then drafts the next ones."""
 
     step: int
     verify: Interval
     draft: Interval | None
+    remote: RemoteDraft | None = None
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
@@ -39,6 +51,7 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     batch_size: int
     verify: Interval
     next_draft: Interval | None  # drafting the proposal that the request's next round verifies
+    remote: RemoteDraft | None = None  # how `next_draft` went, in disaggregated placement
 
 
 class Totals(msgspec.Struct):
@@ -48,9 +61,12 @@ class Totals(msgspec.Struct):
     proposed: int = 0
     accepted: int = 0
     committed: int = 0
+    rounds_without_drafter: int = 0  # it was late or away
 
     def add(self, record: Round) -> None:
         self.rounds += not record.prefill
         self.proposed += record.proposed
         self.accepted += record.accepted
         self.committed += record.committed
+        if record.remote and record.remote.outcome != "answered":
+            self.rounds_without_drafter += not record.prefill

@@ -1,13 +1,13 @@
 """Turn one request's round records into its spans. docs/tracing.md lists the names and attributes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 import msgspec
 
 from foredraft.telemetry.context import TraceContext, new_span_id
-from foredraft.telemetry.records import Interval, Round
+from foredraft.telemetry.records import Interval, RemoteDraft, Round
 
 Value = str | int | float | bool | list[str]
 Attributes = dict[str, Value]
@@ -22,6 +22,7 @@ class Span(msgspec.Struct, gc=False):
     attributes: Attributes
     is_server: bool = False
     error: str | None = None
+    drafter: tuple[str, str] | None = None  # the replica and node, for work that a drafter did
 
 
 @dataclass
@@ -98,10 +99,43 @@ def _choice_spans(request: Span, index: int, choice: Choice) -> Iterator[Span]:
     for record in choice.rounds[len(chunks) :]:
         if not (left := left - committed):
             return
-        committed, draft = min(record.committed, left), previous.next_draft if record.proposed else None
+        committed = min(record.committed, left)
+        draft = previous.next_draft if record.proposed or previous.remote else None
         time = Interval((draft or record.verify).start, record.verify.end)
         yield (span := _child(request, "foredraft.round", time, counts(record, committed)))
         if draft:
-            yield _child(span, "foredraft.draft", draft, {})
+            yield from _draft_spans(span, draft, previous.remote)
         yield _child(span, "foredraft.verify", record.verify, {})
         previous = record
+
+
+def _draft_spans(parent: Span, time: Interval, remote: RemoteDraft | None) -> Iterator[Span]:
+    attributes: Attributes = {"foredraft.outcome": remote.outcome} if remote else {}
+    if not (remote and remote.outcome == "answered" and remote.drafter):
+        yield _child(parent, "foredraft.draft", time, attributes)
+        return
+    yield (
+        draft := _child(
+            parent, "foredraft.draft", time, attributes | {"foredraft.transfer_ns": remote.transfer_ns}
+        )
+    )
+    # Centred in the target's wait, so that it nests whatever the drafter's own clock says.
+    spent = remote.queue_ns + remote.compute_ns
+    start = time.start + max(time.end - time.start - spent, 0) // 2
+    times: Attributes = {"foredraft.queue_ns": remote.queue_ns, "foredraft.compute_ns": remote.compute_ns}
+    span = _child(draft, "foredraft.drafter", Interval(start, min(start + spent, time.end)), times)
+    span.drafter = (remote.drafter, remote.node)
+    yield span
+
+
+def by_resource(spans: Iterable[Span], own: Attributes) -> Iterator[tuple[Attributes, list[Span]]]:
+    """The spans, grouped under the replica that did their work."""
+    groups: dict[tuple[str, str] | None, list[Span]] = {}
+    for span in spans:
+        groups.setdefault(span.drafter, []).append(span)
+    for drafter, group in groups.items():
+        if drafter is None:
+            yield own, group
+        else:
+            service = f"{own['service.name']}-drafter"
+            yield {"service.name": service, "service.instance.id": drafter[0], "host.id": drafter[1]}, group

@@ -10,10 +10,10 @@ from tests.serving import free_port
 
 
 @contextlib.contextmanager
-def ray_cluster(nodes=(), dashboard=False):
+def ray_cluster(nodes):
     head = {
         "num_cpus": 2,
-        "include_dashboard": dashboard,
+        "include_dashboard": True,
         "dashboard_port": free_port(),
         "object_store_memory": 200 << 20,
     }

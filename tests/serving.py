@@ -24,11 +24,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=30, what="the condition"):
+def wait_for(condition, seconds=30, what="the condition", pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.2)
+        time.sleep(pause)
     return value
 
 
@@ -88,7 +88,7 @@ class ServeRun:
                 return all(httpx.get(f"{self.url}{prefix}/health").is_success for prefix in prefixes or [""])
             return False
 
-        wait_for(ready, seconds, f"the application; see {self._log}")
+        wait_for(ready, seconds, f"the application; see {self._log}", pause=1)
 
     def interrupt(self):
         """Press Ctrl-C, and return the processes that outlive it."""

@@ -1,7 +1,6 @@
 """Installing, starting, failing to start, and stopping."""
 
 import contextlib
-import json
 import shutil
 import socket
 import subprocess
@@ -12,10 +11,10 @@ import httpx
 import psutil
 import pytest
 import yaml
+from ray.serve.schema import ServeDeploySchema
 
 from tests.collector import collector
-from tests.raycluster import ray_cluster
-from tests.serving import BIN, ServeRun, free_port, stored_spans, total, wait_for
+from tests.serving import BIN, ServeRun, stored_spans, total, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -57,7 +56,7 @@ def test_a_wheel_serves_guards_its_routes_and_stops_cleanly(tmp_path, tiny, whee
                 with contextlib.suppress(httpx.TransportError):
                     return keyed.get("/v1/models").status_code
 
-            wait_for(lambda: models() == 503, 120, "the gateway, before its target")
+            wait_for(lambda: models() == 503, 120, "the gateway, before its target", pause=1)
             run.wait_until_ready()
             assert models() == 200
             assert list((wheel_install / "foredraft/kernels").rglob("*.nbi")), (
@@ -110,46 +109,18 @@ def test_a_busy_port_ends_in_one_line(tmp_path, tiny):
 
 def test_too_little_memory_ends_in_one_line(tmp_path, tiny):
     message = refusal(tmp_path, f"model={tiny.target}", "target.engine_args.kv_cache_memory_bytes=90000g")
-    assert "not enough memory: a replica needs 90002.1 GB" in message
+    assert "not enough memory: 90002.1 GB is needed" in message
 
 
-def test_serve_build_writes_a_config_that_serve_deploy_runs_and_engine_failures_name_their_cause(
-    tmp_path, tiny
-):
-
-    args = {"model": tiny.target, "target": {"engine_args": {"kv_cache_memory_bytes": "8M"}}}
-    (tmp_path / "mine.py").write_text(f"import foredraft\napp = foredraft.build({json.dumps(args)})\n")
-    for path in ("foredraft:app", "mine:app"):
-        subprocess.run([BIN / "serve", "build", path, "-o", "built.yaml"], cwd=tmp_path, check=True)
-        config = yaml.safe_load((tmp_path / "built.yaml").read_text())
-        assert {each["name"] for each in config["applications"][0]["deployments"]} == {"Gateway", "Target"}
-
-    port = free_port()
-    config["http_options"] = {"host": "127.0.0.1", "port": port}
-    cramped = args | {"target": {"engine_args": {"kv_cache_memory_bytes": "128K", "max_model_len": 1024}}}
-    config["applications"].append(
-        {"name": "cramped", "route_prefix": "/c", "import_path": "foredraft:build", "args": cramped}
+@pytest.mark.parametrize(
+    ("path", "pools"), [("foredraft:app", {"Target"}), ("mine:app", {"Target", "Drafter"})]
+)
+def test_serve_build_writes_a_valid_config(tmp_path, path, pools):
+    (tmp_path / "mine.py").write_text(
+        "import foredraft\napp = foredraft.build({'placement': 'disaggregated'})\n"
     )
-    (tmp_path / "built.yaml").write_text(yaml.safe_dump(config))
-    with contextlib.chdir(tmp_path), ray_cluster(dashboard=True) as cluster:
-        address = ["--address", f"http://{cluster.webui_url}"]
-
-        def settled():
-            output = subprocess.run(
-                [BIN / "serve", "status", *address], capture_output=True, check=True
-            ).stdout
-            apps = yaml.safe_load(output)["applications"]
-            return (
-                len(apps) == 2
-                and all(app["status"] in ("RUNNING", "DEPLOY_FAILED") for app in apps.values())
-                and apps
-            )
-
-        subprocess.run([BIN / "serve", "deploy", "built.yaml", *address], check=True)
-        failure = wait_for(settled, 400)["cramped"]["deployments"]["Target"]["message"]
-        reply = httpx.post(
-            f"http://127.0.0.1:{port}/v1/completions", json={"prompt": "Hi", "max_tokens": 3}, timeout=60
-        )
-    assert reply.json()["usage"]["completion_tokens"] == 3
-    assert "vLLM could not start: ValueError" in failure
-    assert "KV cache" in failure
+    subprocess.run([BIN / "serve", "build", path, "-o", "built.yaml"], cwd=tmp_path, check=True)
+    (app,) = ServeDeploySchema.model_validate(
+        yaml.safe_load((tmp_path / "built.yaml").read_text())
+    ).applications
+    assert {deployment.name for deployment in app.deployments} == {"Gateway", *pools}

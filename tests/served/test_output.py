@@ -21,7 +21,7 @@ QUESTIONS = [
     + "The harbour opens at six, and the first ferry leaves at seven. " * 8,  # several chunks
 ]
 CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
-GREEDY = {"max_tokens": 40, "temperature": 0}
+GREEDY = {"max_tokens": 32, "temperature": 0}
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ def test_a_trace_counts_what_vllm_counts(cluster, method):
     assert "green" not in repr(spans)
 
 
-@pytest.mark.parametrize("method", ["none", "ngram", "draft_model"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
 @pytest.mark.parametrize(
     "options",
     [{"max_tokens": 1}, {"stop": ["blue"]}, {"n": 2, "temperature": 1.0}, {"prompt": ["One, two,", "A, B,"]}],

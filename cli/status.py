@@ -1,0 +1,88 @@
+"""`foredraft status`."""
+
+from typing import Annotated, Any
+
+import httpx
+import typer
+from rich.table import Table
+
+from foredraft.cli.terminal import JsonFlag, fail, out, print_json, printable
+from foredraft.errors import ForedraftError
+from foredraft.results import Acceptance
+
+
+def _fetch(address: str, app: str | None, api_key: str | None) -> dict[str, Any]:
+    if not address.startswith(("http://", "https://")):
+        from foredraft.client import Client
+
+        return Client(address, app).status()
+    url = f"{address.rstrip('/').removesuffix('/v1')}/foredraft/status"
+    try:
+        response = httpx.get(
+            url, headers={"authorization": f"Bearer {api_key}"} if api_key else {}, timeout=15
+        )
+        if not response.is_success:
+            raise ForedraftError(f"{url} answered {response.status_code}: {response.text[:200]}")
+        return {"targets": response.json()["targets"], **response.json()}
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
+        raise ForedraftError(f"no Foredraft status at {url}: {error}") from None
+
+
+def _table(kind: str, headings: list[str], replicas: list[dict[str, Any]], details: Any) -> Table:
+    table = Table(kind, "state", "on", "node", *headings, box=None, pad_edge=False)
+    for replica in replicas:
+        share = f"{replica['gpus']:g}x " * bool(replica["gpus"])
+        place = (
+            replica["id"],
+            replica["state"].lower(),
+            share + replica["hardware"],
+            (replica["node"] or "-")[:6],
+        )
+        answered = "requests" in replica or "ongoing_requests" in replica
+        table.add_row(*map(printable, (*place, *(details(replica) if answered else ()))))
+    return table
+
+
+def _target_details(target: dict[str, Any]) -> tuple[Any, ...]:
+    counts = Acceptance(target["rounds"], target["proposed"], target["accepted"])
+    figures = (f"{counts.mean_accepted_length:.2f}", f"{counts.rate:.0%}") if counts.proposed else ("-", "-")
+    return target["ongoing_requests"], *figures, target["drafter"] or "-"
+
+
+def _drafter_details(drafter: dict[str, Any]) -> tuple[Any, ...]:
+    used = f"{drafter['kv_blocks_used'] / drafter['kv_blocks']:.0%}"
+    return drafter["requests"], len(drafter["targets"]), used, drafter["evictions"]
+
+
+def status(
+    address: Annotated[str, typer.Option(help="The Ray cluster, or the application's http:// URL.")] = "auto",
+    app: Annotated[str | None, typer.Option(help="Which application, if several are running.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="FOREDRAFT_API_KEY", help="For a URL.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a running application: its replicas, where they are, and what they wait for."""
+    try:
+        report = _fetch(address, app, api_key)
+    except ForedraftError as error:
+        fail(error)
+    if as_json:
+        print_json(report)
+        return
+    state = ("ready" if report["ready"] else "not ready") + ", rehearsed on the CPU" * report["rehearsal"]
+    drafting = f"{report['method']}, {report['placement']}, proposal length {report['proposal_length']}"
+    out.print(printable(f"{report['app']}: {state}\n{report['model']} ({drafting})\n"))
+    out.print(
+        _table("target", ["requests", "length", "accepted", "drafter"], report["targets"], _target_details)
+    )
+    if report["drafters"]:
+        out.print()
+        out.print(
+            _table(
+                "drafter",
+                ["requests", "targets", "KV used", "evictions"],
+                report["drafters"],
+                _drafter_details,
+            )
+        )
+    for line in (*report["waiting"], *report["failures"]):
+        out.print(printable(line))

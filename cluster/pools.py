@@ -1,0 +1,62 @@
+"""The deployments of model replicas that a configuration asks for."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from foredraft.cluster.config import Config, Pool
+from foredraft.cluster.hardware import CPU, Hardware, Node, resolve
+
+TARGET, DRAFTER = "Target", "Drafter"
+BUSY_REQUESTS = 32  # on one target, past which its pool should grow
+
+
+@dataclass(frozen=True)
+class Demand:
+    name: str  # the Serve deployment's
+    hardware: Hardware
+    gpus: float  # for each replica, on one node; 0 on a CPU
+    pool: Pool
+
+    @property
+    def is_drafter(self) -> bool:
+        return self.name == DRAFTER
+
+    def needs(self) -> str:
+        if self.hardware == CPU:
+            return f"{self.pool.cpus} cores on one node" if self.pool.cpus else "a node"
+        share = f"{self.gpus:g} of a GPU" if self.gpus < 1 else f"{self.gpus:g} GPU{'s' * (self.gpus > 1)}"
+        return f"{share} on one {self.hardware.name} node"
+
+
+def demands(config: Config, nodes: Sequence[Node]) -> list[Demand]:
+    """One target pool for each kind of hardware, then the drafters if they are disaggregated."""
+    kinds = [resolve(name, nodes) for name in config.hardware]
+    found = [
+        Demand(
+            TARGET if len(kinds) == 1 else f"{TARGET}-{kind.name}",
+            kind,
+            config.target.ranks * (kind != CPU),
+            config.target,
+        )
+        for kind in kinds
+    ]
+    if config.placement == "disaggregated":
+        kind = resolve(config.drafter.hardware, nodes) if config.drafter.hardware else kinds[0]
+        found.append(Demand(DRAFTER, kind, config.drafter.gpus * (kind != CPU), config.drafter))
+    return found
+
+
+def choose_pool(ongoing: Mapping[str, int], running: Mapping[str, int], asleep: Collection[str]) -> str:
+    """The target pool with the fewest requests a running replica.
+
+    A pool that is `asleep` has scaled to zero, and wakes only if it is sent a request, so it gets one when
+    the others are busy. A pool that is starting or has failed is the last resort.
+    """
+
+    def load(name: str) -> float:
+        if running.get(name):
+            return (ongoing[name] + 1) / running[name]
+        return BUSY_REQUESTS if name in asleep and not ongoing[name] else math.inf
+
+    return min(ongoing, key=load)

@@ -1,0 +1,81 @@
+"""The Drafter deployment: one draft model, shared by several targets over a socket of its own."""
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray import serve
+
+from foredraft.cluster.errors import DeployError
+from foredraft.deployments.replica import Launch, prepare_replica
+from foredraft.engine.startup import without_collection
+
+if TYPE_CHECKING:
+    from foredraft.drafters.server import DraftServer
+
+_DRAIN_SECONDS = 5
+_HUNG_SECONDS = 120
+
+logger = logging.getLogger(__name__)
+
+
+class Drafter:
+    async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]  # Serve awaits it
+        self._launch = launch
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._host, self._node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
+        prepare_replica(launch)
+        started = concurrent.futures.Future["DraftServer"]()
+        self._thread = threading.Thread(
+            target=self._run, args=(started,), name="foredraft-drafter", daemon=True
+        )
+        self._thread.start()
+        self._server = await asyncio.wrap_future(started)
+
+    def _run(self, started: "concurrent.futures.Future[DraftServer]") -> None:
+        """The model is built and used on this one thread, which leaves Serve's loop free."""
+        launch = self._launch
+        try:
+            with without_collection():
+                from foredraft.drafters.server import DraftServer
+                from foredraft.engine.drafting import load_drafter  # imports vLLM
+
+                model = load_drafter(launch.config, launch.on_cpu, launch.base)
+            server = DraftServer(model, self._host, launch.secret, self._id, self._node)
+        except Exception as error:
+            logger.exception("The drafter failed to start.")
+            started.set_exception(
+                DeployError(f"the drafter could not start: {type(error).__name__}: {error}")
+            )
+            return
+        started.set_result(server)
+        server.serve()
+
+    async def status(self) -> dict[str, Any]:
+        """Also how targets find this replica."""
+        return {
+            "id": self._id,
+            "node": self._node,
+            "host": self._host,
+            "port": self._server.port,
+            **self._server.status(),
+        }
+
+    async def check_health(self) -> None:
+        if not self._thread.is_alive():
+            raise RuntimeError("the drafter's loop has ended; its log has the cause")
+        if self._server.seconds_in_pass > _HUNG_SECONDS:
+            raise RuntimeError(f"a forward pass has run for over {_HUNG_SECONDS} seconds")
+
+    def __del__(self) -> None:
+        """Serve does not drain our socket, so give the targets a moment to move to another drafter."""
+        if server := getattr(self, "_server", None):
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            while server.status()["targets"] and time.monotonic() < deadline:
+                time.sleep(0.1)
+            server.stop()
+            self._thread.join(_DRAIN_SECONDS)

@@ -1,0 +1,74 @@
+"""The live picture of an application: what `/foredraft/status` answers."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.pools import Demand
+from foredraft.deployments.discovery import ask_replicas
+from foredraft.deployments.overview import Overview
+
+
+def _replicas(application: dict[str, Any], demand: Demand) -> list[dict[str, Any]]:
+    replicas: list[dict[str, Any]] = (
+        application.get("deployments", {}).get(demand.name, {}).get("replicas", [])
+    )
+    return replicas
+
+
+def waiting_for(application: dict[str, Any], wanted: Sequence[Demand]) -> list[str]:
+    """A sentence for each deployment that has replicas to which Ray has given no node."""
+    lines = []
+    for demand in wanted:
+        if count := sum(
+            not r.get("node_id") and r["state"] == "STARTING" for r in _replicas(application, demand)
+        ):
+            lines.append(f"{demand.name}: {count} replica{'s' * (count > 1)} waiting for {demand.needs()}")
+    return lines
+
+
+async def describe(
+    config: Config, wanted: Sequence[Demand], pools: Mapping[str, Any], overview: Overview
+) -> dict[str, Any]:
+    application, running = await overview.application(), await overview.running()
+    answers = await asyncio.gather(*(ask_replicas(pools[d.name]) for d in wanted if running.get(d.name)))
+    reports = {name: report for pool in answers for name, report in pool.items()}
+
+    def rows(drafters: bool) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": replica["replica_id"],
+                "deployment": demand.name,
+                "state": replica["state"],
+                "hardware": demand.hardware.name,
+                "gpus": demand.gpus,
+                "node": replica.get("node_id"),
+                "host": replica.get("node_ip"),
+                "pid": replica.get("pid"),
+                **reports.get(replica["replica_id"], {}),
+            }
+            for demand in wanted
+            if demand.is_drafter == drafters
+            for replica in _replicas(application, demand)
+        ]
+
+    deployments = application.get("deployments", {})
+    return {
+        "app": overview.app_name,
+        "ready": await overview.can_serve(),
+        "model": config.model,
+        "placement": config.placement,
+        "rehearsal": config.rehearsal,
+        "method": config.speculation.method,
+        "drafter_model": config.speculation.checkpoint,
+        "proposal_length": config.speculation.length,
+        "targets": rows(drafters=False),
+        "drafters": rows(drafters=True),
+        "waiting": waiting_for(application, wanted),
+        "failures": [
+            f"{name}: {each['message'].strip().splitlines()[-1]}"
+            for name, each in deployments.items()
+            if each["status"] in ("DEPLOY_FAILED", "UNHEALTHY") and each["message"].strip()
+        ],
+    }

@@ -1,0 +1,121 @@
+"""Turn the asks of several targets into forward passes, and the passes into answers."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+
+from foredraft.drafters.connection import Frame
+from foredraft.drafters.features import from_payload
+from foredraft.drafters.protocol import Answer, Ask, ProtocolError
+from foredraft.drafters.state import Capacity, DraftRequest, DraftState
+
+Work = Sequence[tuple[DraftRequest, int]]  # each request, and how much of its backlog the pass takes
+_CATCH_UP_TOKENS = 512  # in one pass: a target's deadline allows for no more work that is not its own
+
+
+class Model(Protocol):
+    capacity: Capacity
+    device: torch.device
+
+    def draft(self, work: Work, length: int) -> list[list[int]]:
+        """Compute the work, then draft `length` tokens after each request's next token."""
+
+
+@dataclass(slots=True)
+class _Pending:
+    """An ask that is yet to be answered."""
+
+    ask: Ask
+    arrived_ns: int
+    proposals: list[Any]
+    waiting: dict[DraftRequest, int] = field(default_factory=dict)  # to its place in `proposals`
+    started_ns: int = 0
+
+
+class Batcher:
+    """A target waits for at most one pass's worth of its own tokens.
+
+    Requests that are further behind, and prompts that want no drafts yet, get an empty proposal at once and
+    catch up in the room that later passes leave, or while the targets are verifying.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.state = DraftState(model.capacity)
+        self.passes = self.shared_passes = self.feature_rows = 0
+        self._model = model
+        self._pending: dict[object, _Pending] = {}
+
+    def accept(self, target: object, frame: Frame) -> None:
+        ask, capacity = frame.message, self.state.capacity
+        if not isinstance(ask, Ask) or target in self._pending:
+            raise ProtocolError("expected one ask at a time")
+        if len({update.request for update in ask.updates}) < len(ask.updates):
+            raise ProtocolError("an ask names a request twice")
+        if any(max(u.tokens) >= capacity.vocab or u.feature_rows >= len(u.tokens) for u in ask.updates):
+            raise ProtocolError("an ask has a token outside the vocabulary, or more features than tokens")
+        rows = sum(update.feature_rows for update in ask.updates)
+        features = from_payload(ask.features, frame.payload, rows, self._model.device)
+        self.feature_rows += rows
+        for request in ask.finished:
+            self.state.release((target, request))
+
+        pending, now, row = _Pending(ask, frame.arrived_ns, []), time.monotonic(), 0
+        wanting = []
+        for index, update in enumerate(ask.updates):
+            outcome = self.state.apply((target, update.request), update, now)
+            pending.proposals.append(outcome if isinstance(outcome, int) else [])
+            if not isinstance(outcome, int):
+                outcome.features = None if features is None else (features, row, update.feature_rows)
+                if update.wants_drafts and ask.length:
+                    wanting.append((outcome.backlog, index, outcome))
+            row += update.feature_rows
+        room = capacity.pass_tokens
+        for backlog, index, waiting in sorted(wanting):
+            if (room := room - backlog - 1) >= 0:
+                pending.waiting[waiting], waiting.awaited = index, True
+        if ask.updates:
+            self._pending[target] = pending
+
+    def forget(self, target: object) -> None:
+        self._pending.pop(target, None)
+        self.state.release_target(target)
+
+    def run_pass(self) -> None:
+        """Run one forward pass, if there is work: awaited requests first, in the order of their asks."""
+        room, work, served = self.state.capacity.pass_tokens, [], []
+        for pending in self._pending.values():
+            if pending.waiting and (cost := sum(request.backlog + 1 for request in pending.waiting)) <= room:
+                room -= cost
+                work += [(request, request.backlog) for request in pending.waiting]
+                served.append(pending)
+        if len(served) == sum(bool(pending.waiting) for pending in self._pending.values()):
+            room = min(room, _CATCH_UP_TOKENS)
+            for request in self.state.behind:
+                if not request.awaited and room > 1:
+                    work.append((request, count := min(request.backlog, room - 1)))
+                    room -= count + 1
+        if not work:
+            return
+        started_ns = time.time_ns()
+        length = min(max((pending.ask.length for pending in served), default=0), self.state.capacity.length)
+        drafts = iter(self._model.draft(work, length))
+        for request, count in work:
+            self.state.advance(request, count)
+        for pending in served:
+            for request, index in pending.waiting.items():
+                pending.proposals[index], request.awaited = next(drafts)[: pending.ask.length], False
+            pending.waiting.clear()
+            pending.started_ns = started_ns
+        self.passes += 1
+        self.shared_passes += len(served) > 1
+
+    def answers(self) -> Iterator[tuple[Any, Answer]]:
+        """The answers that are complete, each with its target."""
+        for target in [target for target, pending in self._pending.items() if not pending.waiting]:
+            pending, now = self._pending.pop(target), time.time_ns()
+            started = pending.started_ns or now
+            times = (max(started - pending.arrived_ns, 0), max(now - started, 0))
+            yield target, Answer(pending.ask.serial, pending.proposals, *times)

@@ -1,0 +1,115 @@
+"""The target's side of remote drafting: what each request holds, and how much of it the drafter has."""
+
+import itertools
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.drafters.connection import Connection
+from foredraft.drafters.features import to_payload
+from foredraft.drafters.link import Link
+from foredraft.drafters.protocol import LOST, REFUSED, TOO_LONG, Ask, Update
+from foredraft.drafters.steps import Progress
+from foredraft.telemetry.records import RemoteDraft
+
+_TOKENS_PER_DEADLINE = 512  # a step that carries prompts may take a deadline longer for each this many
+_MOST_TOKENS = 1 << 20  # in one ask; the other requests wait for the next
+_STEPS_UNTIL_RETRY = {LOST: 0, REFUSED: 64, TOO_LONG: sys.maxsize}
+
+
+@dataclass(slots=True)
+class _Request:
+    number: int
+    tokens: list[int]
+    sent: int = 0  # the drafter has been told of the target computing `tokens[:sent]`
+    resume_at: int = 0
+
+
+class Session:
+    def __init__(self, link: Link, eight_bit: bool = False) -> None:
+        self._link, self._eight_bit = link, eight_bit
+        self._requests: dict[str, _Request] = {}
+        self._finished: list[int] = []
+        self._numbers = (n % 2**31 for n in itertools.count())
+        self._connection: Connection | None = None
+        self._step = 0
+
+    def add(self, name: str, tokens: Iterable[int]) -> None:
+        """A new request, or one that resumes after preemption and keeps what the drafter has of it."""
+        tokens = list(tokens)
+        if (known := self._requests.get(name)) and known.tokens[: known.sent] == tokens[: known.sent]:
+            known.tokens = tokens
+        else:
+            self._requests[name] = _Request(known.number if known else next(self._numbers), tokens)
+
+    def finish(self, names: Iterable[str]) -> None:
+        ended = (self._requests.pop(name, None) for name in names)
+        self._finished += [request.number for request in ended if request and request.sent]
+        if self._finished and not self._requests and self._connect():  # no step is coming to carry the news
+            self._link.exchange(self._ask(0, []), memoryview(b""))
+
+    def propose(
+        self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = ()
+    ) -> tuple[list[list[int]], RemoteDraft]:
+        """Each request's drafts, which may be none, and how the exchange went."""
+        self._step += 1
+        proposals: list[list[int]] = [[] for _ in batch]
+        connected, room = self._connect(), _MOST_TOKENS
+        updates, asked, rows = [], [], list[int]()
+        for index, (name, start, kept, sampled, row) in enumerate(batch):
+            request, end = self._requests[name], start + len(kept)
+            if sampled is not None:
+                request.tokens[start:] = kept
+                request.tokens.append(sampled)
+            first = min(request.sent, end - 1)
+            news = end > request.sent or sampled is not None
+            if connected and news and self._step >= request.resume_at and end - first < room:
+                feature_rows = end - max(first, start) if hidden_states else 0
+                updates.append(
+                    Update(
+                        request.number,
+                        first,
+                        request.tokens[first : end + 1],
+                        sampled is not None,
+                        feature_rows,
+                    )
+                )
+                asked.append((index, request))
+                rows += range(row + len(kept) - feature_rows, row + len(kept))
+                request.sent, room = end, room - (end - first)
+        if not updates:
+            return proposals, RemoteDraft("answered" if connected else "unavailable")
+        assert self._connection is not None
+        assert self._connection.peer is not None
+        drafter = self._connection.peer
+
+        began, ask, payload = time.time_ns(), self._ask(length, updates), memoryview(b"")
+        if rows:
+            ask.features, payload = to_payload(hidden_states, rows, self._eight_bit)
+        answer = self._link.exchange(ask, payload, 1 + min(_MOST_TOKENS - room, 8192) // _TOKENS_PER_DEADLINE)
+        if isinstance(answer, str):
+            return proposals, RemoteDraft(answer, drafter.replica, drafter.node)
+        for (index, request), drafts in zip(asked, answer.proposals, strict=True):
+            if isinstance(drafts, list):
+                proposals[index] = drafts
+            else:
+                request.sent, request.resume_at = 0, self._step + _STEPS_UNTIL_RETRY[drafts]
+        transfer_ns = max(time.time_ns() - began - answer.queue_ns - answer.compute_ns, 0)
+        return proposals, RemoteDraft(
+            "answered", drafter.replica, drafter.node, transfer_ns, answer.queue_ns, answer.compute_ns
+        )
+
+    def _connect(self) -> bool:
+        connection = self._link.ready()
+        if connection not in (None, self._connection):  # a new connection holds nothing of ours
+            self._connection = connection
+            self._finished.clear()
+            for request in self._requests.values():
+                request.sent = request.resume_at = 0
+        return connection is not None
+
+    def _ask(self, length: int, updates: list[Update]) -> Ask:
+        finished, self._finished = self._finished, []
+        return Ask(self._step % 2**31, length, updates, finished)

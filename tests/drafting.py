@@ -1,0 +1,102 @@
+"""Drafters for tests, outside Ray."""
+
+import contextlib
+import multiprocessing
+import threading
+from pathlib import Path
+
+import torch
+
+from foredraft.drafters.server import DraftServer
+from foredraft.drafters.state import Capacity
+
+SECRET = b"s" * 32
+
+
+def _serve(config, pipe):
+    from foredraft.engine.drafting import load_drafter
+
+    server = DraftServer(load_drafter(config, True, Path()), "127.0.0.1", SECRET, "drafter", "node")
+    threading.Thread(
+        target=lambda: [pipe.send(server.status()) for _ in iter(pipe.recv, None)], daemon=True
+    ).start()
+    pipe.send(server.port)
+    server.serve()
+
+
+class DrafterProcess:
+    """The real drafter, on vLLM, in a process of its own."""
+
+    def __init__(self, config):
+        self._pipe, theirs = multiprocessing.Pipe()
+        self.process = multiprocessing.get_context("forkserver").Process(target=_serve, args=(config, theirs))
+        self.process.start()
+        theirs.close()
+        self.port = self._pipe.recv()
+
+    def status(self):
+        self._pipe.send(True)
+        return self._pipe.recv()
+
+    def close(self):
+        self.process.kill()
+        self.process.join()
+
+
+def continuation(tokens, length):
+    """What `SumModel` drafts: each token depends on the value and the place of every token before it."""
+    tokens = list(tokens)
+    for _ in range(length):
+        tokens.append(sum(place * token for place, token in enumerate(tokens, 1)) % 97)
+    return tokens[len(tokens) - length :]
+
+
+class SumModel:
+    """Its paged cache holds the tokens themselves, so a wrong or shared block shows in its drafts."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, **limits):
+        sizes = {
+            "slots": 8,
+            "blocks": 64,
+            "block_size": 4,
+            "context": 200,
+            "vocab": 97,
+            "length": 3,
+            "pass_tokens": 32,
+        }
+        self.capacity = Capacity(**sizes | limits)
+        self.passes, self.features = [], []
+        self.may_run = threading.Event()
+        self.may_run.set()
+        self._cache = {}
+
+    def draft(self, work, length):
+        self.may_run.wait()
+        self.passes.append([count for _, count in work])
+        assert sum(count + 1 for _, count in work) <= self.capacity.pass_tokens
+        drafts = []
+        for request, count in work:
+            size, end = self.capacity.block_size, request.computed + count + 1
+            cells = [(block, offset) for block in request.blocks for offset in range(size)]
+            self._cache.update(
+                zip(cells[request.computed : end], request.tokens[request.computed : end], strict=True)
+            )
+            drafts.append(continuation([self._cache[cell] for cell in cells[:end]], length))
+            self._cache.update(zip(cells[end : end + length], drafts[-1], strict=True))
+            self.features.append(request.features)
+        return drafts
+
+
+@contextlib.contextmanager
+def serving(model):
+    server = DraftServer(model, "127.0.0.1", SECRET, "drafter", "node")
+    thread = threading.Thread(target=server.serve, daemon=True)
+    thread.start()
+    try:
+        yield server
+    finally:
+        model.may_run.set()
+        server.stop()
+        thread.join()

@@ -1,0 +1,151 @@
+"""A rehearsal on a Ray cluster of several nodes, which declare MI300X and MI355X GPUs in both ways."""
+
+import asyncio
+import contextlib
+import json
+import subprocess
+from collections import Counter
+
+import httpx
+import pytest
+import ray
+import yaml
+from ray import serve
+
+import foredraft
+from tests.raycluster import ray_cluster
+from tests.serving import BIN, free_port, read_trace, wait_for
+
+pytestmark = pytest.mark.engine
+
+NODES = [
+    {"num_gpus": 2, "labels": {"foredraft/hardware": "mi300x"}},
+    {"num_gpus": 3, "resources": {"accelerator_type:AMD-Instinct-MI300X-OAM": 1}},
+    {"num_gpus": 2, "labels": {"ray.io/accelerator-type": "AMD-Instinct-MI355X-OAM"}},
+]
+SMALL = {"engine_args": {"kv_cache_memory_bytes": "8M"}}
+
+
+class Fleet:
+    def __init__(self, cluster, folder, tiny):
+        self.cluster, self.folder, self.port = cluster, folder, free_port()
+        self.args = {
+            "model": tiny.target,
+            "hardware": ["mi300x", "mi355x"],
+            "placement": "disaggregated",
+            "rehearsal": True,
+            "speculation": {"model": tiny.drafter},
+            "target": {"tensor_parallel_size": 2, **SMALL},
+            "drafter": {"hardware": "mi300x", "gpus": 0.5, "deadline_ms": 20_000, **SMALL},
+            "tracing": {"directory": str(folder)},
+        }
+
+    def deploy(self, drafters=1, **others):
+        apps = [
+            {"name": "llm", "args": self.args, "deployments": [{"name": "Drafter", "num_replicas": drafters}]}
+        ]
+        apps += [{"name": name, "args": args} for name, args in others.items()]
+        config = {
+            "proxy_location": "HeadOnly",
+            "http_options": {"host": "127.0.0.1", "port": self.port},
+            "applications": [
+                {"import_path": "foredraft:build", "route_prefix": f"/{a['name']}", **a} for a in apps
+            ],
+        }
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
+        dashboard = f"http://{self.cluster.webui_url}"
+        subprocess.run([BIN / "serve", "deploy", self.folder / "config.yaml", "-a", dashboard], check=True)
+
+    def status(self, app="llm"):
+        with contextlib.suppress(httpx.HTTPError):
+            url = f"http://127.0.0.1:{self.port}/{app}/foredraft/status"
+            return httpx.get(url, timeout=30).raise_for_status().json()
+        return {"targets": [], "waiting": [], "failures": []}
+
+    def wait_for_pairs(self, drafters):
+        def paired():
+            status = self.status()
+            assert not status["failures"]
+            used = {target.get("drafter") for target in status["targets"]}
+            running = {drafter["id"] for drafter in status.get("drafters", ())}
+            return len(status["targets"]) == 2 and used == running and len(used) == drafters and status
+
+        return wait_for(paired, 500, "the targets to pair with the drafters", pause=2)
+
+    def command(self, *words):
+        return subprocess.run(
+            [BIN / "foredraft", *words, "--address", self.cluster.address], capture_output=True, text=True
+        )
+
+    def ask(self):
+        async def together():
+            client = foredraft.AsyncClient(app="llm")
+            return await asyncio.gather(
+                *(client.generate([1, 2, 3], max_tokens=60, temperature=0) for _ in range(8))
+            )
+
+        replies = asyncio.run(together())
+        assert len({tuple(reply.token_ids) for reply in replies}) == 1
+        assert all(reply.acceptance.accepted for reply in replies)
+        return replies
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, tiny):
+    with ray_cluster(NODES) as cluster:
+        ray.init(cluster.address, log_to_driver=False)
+        fleet = Fleet(cluster, tmp_path_factory.mktemp("fleet"), tiny)
+        fleet.deploy()
+        fleet.wait_for_pairs(drafters=1)
+        yield fleet
+        serve.shutdown()
+
+
+def test_replicas_land_where_the_plan_says(fleet):
+    plan = json.loads(fleet.command("plan", fleet.folder / "config.yaml", "--json").stdout)
+    status = json.loads(fleet.command("status", "--json").stdout)
+    landed = Counter(
+        (replica["deployment"], replica["node"]) for replica in status["targets"] + status["drafters"]
+    )
+    assert landed == Counter((replica["deployment"], replica["node"]) for replica in plan["replicas"])
+    declared = {node["NodeID"]: node for node in ray.nodes()}
+    where = {name: declared[node] for name, node in landed}
+    assert where["Drafter"]["Resources"]["GPU"] == 3  # the one GPU that no pair of ranks could use
+    assert "MI355X" in where["Target-mi355x"]["Labels"]["ray.io/accelerator-type"]
+    assert ray.available_resources()["GPU"] == 2.5
+
+
+def test_two_targets_behind_one_gateway_share_one_drafter(fleet):
+    spans = read_trace(fleet.folder, fleet.ask()[0].trace_id)
+    status = fleet.status()
+    (drafter,) = status["drafters"]
+    assert drafter["targets"].keys() == {target["id"] for target in status["targets"] if target["accepted"]}
+    assert len(drafter["targets"]) == 2
+    assert "drafter" in {span.name for span in spans}
+    picture = fleet.command("status").stdout
+    assert "rehearsed on the CPU" in picture
+    assert picture.count(drafter["id"]) == 3
+
+
+def test_targets_follow_the_pool_and_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
+    model = {
+        "model": tiny.target,
+        "hardware": "mi300x",
+        "target": {"env": {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}},
+    }
+    fleet.deploy(drafters=2, huge=model | {"target": {"tensor_parallel_size": 8}}, real=model)
+    status = fleet.wait_for_pairs(drafters=2)
+    fleet.ask()
+    assert len({drafter["node"] for drafter in status["drafters"]}) == 1
+    assert all(drafter["passes"] for drafter in fleet.status()["drafters"])
+
+    assert wait_for(lambda: fleet.status("huge")["waiting"]) == [
+        "Target: 1 replica waiting for 8 GPUs on one mi300x node"
+    ]
+    assert httpx.get(f"http://127.0.0.1:{fleet.port}/huge/v1/models").status_code == 503
+    (failure,) = wait_for(lambda: fleet.status("real")["failures"], 120, pause=1)
+    assert "set `rehearsal: true`" in failure
+
+    fleet.deploy(drafters=1)
+    fleet.wait_for_pairs(drafters=1)
+    fleet.ask()
