@@ -56,15 +56,19 @@ def _cpu_threads(config: Config, demand: Demand, wanted: list[Demand], nodes: Se
 def _actor_options(demand: Demand, order: list[Node]) -> dict[str, Any]:
     """One actor holds all of a replica's GPUs, which keeps its ranks on one node."""
     options: dict[str, Any] = {"num_cpus": demand.pool.cpus or 0, "num_gpus": demand.gpus}
-    known = [node.id for node in order if node.id]
-    choices = [{_NODE_LABEL: node} for node in known[:_MOST_PREFERENCES]]
-    choices += [{_NODE_LABEL: f"in({','.join(known)})"}] * (len(known) > _MOST_PREFERENCES)
-    choices += selectors(demand.hardware) or ([{}] if choices else [])
-    if choices:
-        options["label_selector"] = choices[0]
-    if choices[1:]:
-        options["fallback_strategy"] = [{"label_selector": choice} for choice in choices[1:]]
-    return options
+    if not demand.gpus:
+        return options
+    known, of_its_kind = [node.id for node in order if node.id], selectors(demand.hardware) or [{}]
+    # Ray fails a replica, where it should wait, if its first selector names a node that is gone or too
+    # small. So the first one names the other nodes, to exclude them.
+    first = of_its_kind[0] | ({_NODE_LABEL: f"!in({','.join(known[1:])})"} if known[1:] else {})
+    fallbacks = [{_NODE_LABEL: node} for node in known[:_MOST_PREFERENCES]]
+    fallbacks += [{_NODE_LABEL: f"in({','.join(known)})"}] * (len(known) > _MOST_PREFERENCES)
+    fallbacks += of_its_kind
+    return options | {
+        "label_selector": first,
+        "fallback_strategy": [{"label_selector": each} for each in fallbacks],
+    }
 
 
 def _scaling(demand: Demand) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -32,6 +33,7 @@ class _Pending:
     arrived_ns: int
     proposals: list[Any]
     waiting: dict[DraftRequest, int] = field(default_factory=dict)  # to its place in `proposals`
+    tokens: int = 0  # the rows that `waiting` takes in a pass
     started_ns: int = 0
 
 
@@ -49,35 +51,48 @@ class Batcher:
         self._pending: dict[object, _Pending] = {}
 
     def accept(self, target: object, frame: Frame) -> None:
-        ask, capacity = frame.message, self.state.capacity
+        ask = frame.message
         if not isinstance(ask, Ask) or target in self._pending:
             raise ProtocolError("expected one ask at a time")
-        if len({update.request for update in ask.updates}) < len(ask.updates):
-            raise ProtocolError("an ask names a request twice")
-        if any(max(u.tokens) >= capacity.vocab or u.feature_rows >= len(u.tokens) for u in ask.updates):
-            raise ProtocolError("an ask has a token outside the vocabulary, or more features than tokens")
-        rows = sum(update.feature_rows for update in ask.updates)
-        features = from_payload(ask.features, frame.payload, rows, self._model.device)
-        self.feature_rows += rows
-        for request in ask.finished:
-            self.state.release((target, request))
+        features = self._check(ask, frame.payload)
+        for number in ask.finished:
+            self.state.release((target, number))
 
         pending, now, row = _Pending(ask, frame.arrived_ns, []), time.monotonic(), 0
-        wanting = []
+        waiting = pending.waiting
         for index, update in enumerate(ask.updates):
-            outcome = self.state.apply((target, update.request), update, now)
-            pending.proposals.append(outcome if isinstance(outcome, int) else [])
-            if not isinstance(outcome, int):
-                outcome.features = None if features is None else (features, row, update.feature_rows)
+            request = self.state.apply((target, update.request), update, now)
+            if isinstance(request, int):
+                pending.proposals.append(request)
+            else:
+                pending.proposals.append([])
+                request.features = None if features is None else (features, row, update.feature_rows)
                 if update.wants_drafts and ask.length:
-                    wanting.append((outcome.backlog, index, outcome))
+                    waiting[request], request.awaited = index, True
+                    pending.tokens += request.backlog + 1
             row += update.feature_rows
-        room = capacity.pass_tokens
-        for backlog, index, waiting in sorted(wanting):
-            if (room := room - backlog - 1) >= 0:
-                pending.waiting[waiting], waiting.awaited = index, True
+        while pending.tokens > self.state.capacity.pass_tokens:
+            furthest_behind = max(waiting, key=lambda request: request.backlog)
+            del waiting[furthest_behind]
+            furthest_behind.awaited = False
+            pending.tokens -= furthest_behind.backlog + 1
         if ask.updates:
             self._pending[target] = pending
+
+    def _check(self, ask: Ask, payload: memoryview) -> torch.Tensor | None:
+        """Raise for an ask that would corrupt the state or fault the model. Returns its features."""
+        if len({update.request for update in ask.updates}) < len(ask.updates):
+            raise ProtocolError("an ask names a request twice")
+        if (
+            max(chain.from_iterable([update.tokens for update in ask.updates]), default=0)
+            >= self.state.capacity.vocab
+        ):
+            raise ProtocolError("an ask has a token outside the vocabulary")
+        rows = sum([update.feature_rows for update in ask.updates])
+        if rows and any(update.feature_rows >= len(update.tokens) for update in ask.updates):
+            raise ProtocolError("an ask has more features than tokens")
+        self.feature_rows += rows
+        return from_payload(ask.features, payload, rows, self._model.device)
 
     def forget(self, target: object) -> None:
         self._pending.pop(target, None)
@@ -87,8 +102,8 @@ class Batcher:
         """Run one forward pass, if there is work: awaited requests first, in the order of their asks."""
         room, work, served = self.state.capacity.pass_tokens, [], []
         for pending in self._pending.values():
-            if pending.waiting and (cost := sum(request.backlog + 1 for request in pending.waiting)) <= room:
-                room -= cost
+            if pending.waiting and pending.tokens <= room:
+                room -= pending.tokens
                 work += [(request, request.backlog) for request in pending.waiting]
                 served.append(pending)
         if len(served) == sum(bool(pending.waiting) for pending in self._pending.values()):

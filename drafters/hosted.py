@@ -89,7 +89,8 @@ class HostedSpeculator:
         for count in (size for size in sizes if size <= longest):
             blocks = [0] * -(-(count + capacity.length + 2) // capacity.block_size)
             self.draft(
-                [(DraftRequest((None, 0), 0, [0] * (count + 1), blocks=blocks), count)], capacity.length
+                [(DraftRequest((None, 0), 0, [0] * (count + 1), backlog=count, blocks=blocks), count)],
+                capacity.length,
             )
 
     def _lay_out(self, work: Work, widths: list[int]) -> tuple[Any, Tensor, Tensor]:

@@ -63,21 +63,15 @@ class Session:
             if sampled is not None:
                 request.tokens[start:] = kept
                 request.tokens.append(sampled)
-            first = min(request.sent, end - 1)
-            news = end > request.sent or sampled is not None
+            first = request.sent if request.sent < end else end - 1
+            news = sampled is not None or end > request.sent
             if connected and news and self._step >= request.resume_at and end - first < room:
-                feature_rows = end - max(first, start) if hidden_states else 0
-                updates.append(
-                    Update(
-                        request.number,
-                        first,
-                        request.tokens[first : end + 1],
-                        sampled is not None,
-                        feature_rows,
-                    )
-                )
+                update = Update(request.number, first, request.tokens[first : end + 1], sampled is not None)
+                if hidden_states:
+                    update.feature_rows = end - max(first, start)
+                    rows += range(row + len(kept) - update.feature_rows, row + len(kept))
+                updates.append(update)
                 asked.append((index, request))
-                rows += range(row + len(kept) - feature_rows, row + len(kept))
                 request.sent, room = end, room - (end - first)
         if not updates:
             return proposals, RemoteDraft("answered" if connected else "unavailable")

@@ -29,16 +29,13 @@ class DraftRequest:
     slot: int
     tokens: list[int] = field(default_factory=list)
     computed: int = 0
+    backlog: int = 0  # the tokens after those, but for the last, from which drafting starts
     blocks: list[int] = field(default_factory=list)
     blocks_mapped: int = 0  # how many the model's block table already has
     # Of the last tokens that the target computed: a tensor [sources, rows, width], a first row and a count.
     features: tuple[Any, int, int] | None = None
     heard_at: float = 0
     awaited: bool = False  # a target is waiting for its drafts
-
-    @property
-    def backlog(self) -> int:
-        return len(self.tokens) - 1 - self.computed
 
 
 class DraftState:
@@ -61,29 +58,36 @@ class DraftState:
 
     def apply(self, key: Key, update: Update, now: float) -> DraftRequest | int:
         """The updated request, or why it has been dropped."""
-        capacity, request = self.capacity, self.requests.get(key)
-        if update.start > (len(request.tokens) if request else 0):
+        request, start = self.requests.get(key), update.start
+        if start > (len(request.tokens) if request else 0):
             self.release(key)
             return LOST
-        reach = update.start + len(update.tokens) + capacity.length
-        if request is not None:
-            request.heard_at = now
-            self.requests.move_to_end(key)
-        needed = -(-reach // capacity.block_size) - (len(request.blocks) if request else 0)
-        if reach > capacity.context or not self._make_room(needed, request is None, now):
+        end = start + len(update.tokens)
+        reach = end + self.capacity.length
+        if reach > self.capacity.context:
             self.release(key)
-            return TOO_LONG if reach > capacity.context else REFUSED
+            return TOO_LONG
         if request is None:
-            request = self.requests[key] = DraftRequest(key, self._free_slots.pop(), heard_at=now)
-        for _ in range(needed):
-            request.blocks.append(self._free_blocks.pop())
-        request.tokens[update.start :] = update.tokens
-        request.computed = min(request.computed, update.start)
+            if not self._make_room(0, True, now):
+                return REFUSED
+            request = self.requests[key] = DraftRequest(key, self._free_slots.pop())
+        request.heard_at = now
+        self.requests.move_to_end(key)
+        if (needed := -(-reach // self.capacity.block_size) - len(request.blocks)) > 0:
+            if not self._make_room(needed, False, now):
+                self.release(key)
+                return REFUSED
+            request.blocks += [self._free_blocks.pop() for _ in range(needed)]
+        request.tokens[start:] = update.tokens
+        if start < request.computed:
+            request.computed = start
+        request.backlog = end - 1 - request.computed
         self.behind[request] = None
         return request
 
     def advance(self, request: DraftRequest, count: int) -> None:
         request.computed += count
+        request.backlog -= count
         if not request.backlog:
             request.features = None
             del self.behind[request]
@@ -104,7 +108,7 @@ class DraftState:
             if (
                 oldest is None
                 or oldest.awaited
-                or now - oldest.heard_at < IDLE_SECONDS
+                or now - oldest.heard_at <= IDLE_SECONDS
                 or blocks > self.capacity.blocks
             ):
                 return False
