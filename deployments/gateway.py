@@ -16,7 +16,7 @@ from foredraft.cluster.pools import Demand, choose_pool
 from foredraft.deployments.http import API_KEY_VARIABLE, build_http_app, key_digest
 from foredraft.deployments.messages import CHAT, Call, Head, error_body
 from foredraft.deployments.overview import Overview
-from foredraft.deployments.status import describe, waiting_for
+from foredraft.deployments.status import describe, failures, waiting_for
 from foredraft.telemetry.context import start_trace
 
 _PATIENCE_SECONDS = 15  # a replica that has a node still takes a moment to report it
@@ -92,18 +92,19 @@ class Gateway:
         return choose_pool(self._ongoing, await self._overview.running(), asleep)
 
     async def _announce(self) -> None:
-        """Say what the application waits for, whenever that changes, and say once when it is ready."""
-        announced, previous, said, since = False, list[str](), list[str](), 0.0
+        """Say once when the application is ready, and say what stops it whenever that changes."""
+        announced, said, since = False, set[str](), dict[str, float]()
         while True:
             if not announced and await self.can_serve():
                 announced = True
                 await self._say_ready()
-            waiting = waiting_for(await self._overview.application(), self._wanted)
-            since = since if waiting == previous else time.monotonic()
-            if waiting != said and time.monotonic() - since > _PATIENCE_SECONDS:
-                for line in (said := waiting):
-                    logger.warning("%s; `foredraft plan` shows what fits.", line)
-            previous = waiting
+            application, now = await self._overview.application(), time.monotonic()
+            since = {line: since.get(line, now) for line in waiting_for(application, self._wanted)}
+            stuck = {line for line, start in since.items() if now - start > _PATIENCE_SECONDS}
+            news = {f"{line}; `foredraft plan` shows what fits." for line in stuck} | {*failures(application)}
+            for line in sorted(news - said):
+                logger.warning(line)
+            said = news
             await asyncio.sleep(5 if announced else 0.5)
 
     async def _say_ready(self) -> None:

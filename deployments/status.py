@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.errors import DeployError
 from foredraft.cluster.pools import Demand
 from foredraft.deployments.discovery import ask_replicas
 from foredraft.deployments.overview import Overview
@@ -25,6 +26,16 @@ def waiting_for(application: dict[str, Any], wanted: Sequence[Demand]) -> list[s
             not r.get("node_id") and r["state"] == "STARTING" for r in _replicas(application, demand)
         ):
             lines.append(f"{demand.name}: {count} replica{'s' * (count > 1)} waiting for {demand.needs()}")
+    return lines
+
+
+def failures(application: dict[str, Any]) -> list[str]:
+    """Each failed deployment's cause, without the traceback that Serve wraps around it."""
+    lines = []
+    for name, each in application.get("deployments", {}).items():
+        if each["status"] in ("DEPLOY_FAILED", "UNHEALTHY") and (message := each["message"].strip()):
+            _, ours, cause = message.rpartition(f"{DeployError.__name__}: ")
+            lines.append(f"{name}: {cause if ours else message.splitlines()[-1]}")
     return lines
 
 
@@ -53,7 +64,6 @@ async def describe(
             for replica in _replicas(application, demand)
         ]
 
-    deployments = application.get("deployments", {})
     return {
         "app": overview.app_name,
         "ready": await overview.can_serve(),
@@ -66,9 +76,5 @@ async def describe(
         "targets": rows(drafters=False),
         "drafters": rows(drafters=True),
         "waiting": waiting_for(application, wanted),
-        "failures": [
-            f"{name}: {each['message'].strip().splitlines()[-1]}"
-            for name, each in deployments.items()
-            if each["status"] in ("DEPLOY_FAILED", "UNHEALTHY") and each["message"].strip()
-        ],
+        "failures": failures(application),
     }
