@@ -2,10 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-# Report no usage, and keep a Ray that starts here on loopback.
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
-export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
 # A strict editable install links each file, so it is redone when the list of files changes.
 SOURCES := $(sort $(shell find api cli cluster deployments drafters engine kernels telemetry -type f ! -path '*/__pycache__/*'))
@@ -50,8 +48,9 @@ format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
+# The variable keeps Ray on loopback. `serve` must not set it: a client without it could not connect.
 bench: install
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/python -m benchmarks.speed $(ARGS)
 
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
