@@ -9,7 +9,7 @@ export VLLM_NO_USAGE_STATS := 1
 SOURCES := $(sort $(shell find api cli cluster deployments drafters engine kernels telemetry -type f ! -path '*/__pycache__/*'))
 LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install serve test test-quick check format bench constraints
+.PHONY: install serve test test-quick check format bench checkpoints constraints
 
 install: .venv/compiled
 
@@ -51,6 +51,11 @@ format: install
 # The variable keeps Ray on loopback. `serve` must not set it: a client without it could not connect.
 bench: install
 	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/python -m benchmarks.speed $(ARGS)
+
+# `speculators` needs an older transformers than ours, so both go in a folder of their own.
+checkpoints: install
+	$(INSTALL) --no-deps --target .venv/training -r tests/training.txt
+	PYTHONPATH=.venv/training OMP_NUM_THREADS=1 $(BIN)/python -m tests.train $(ARGS)
 
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt

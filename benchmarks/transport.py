@@ -8,12 +8,14 @@ import multiprocessing
 import random
 import statistics
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from foredraft.cli.terminal import print_json
+from foredraft.drafters.batcher import Drafts
 from foredraft.drafters.dialer import Address, Dialer
 from foredraft.drafters.link import Link
 from foredraft.drafters.server import DraftServer
@@ -38,13 +40,15 @@ class InstantModel:
     )
     device = torch.device("cpu")
 
-    def draft(self, work: Any, length: int) -> list[list[int]]:
-        return [[VOCAB - 1] * length for _ in work]
+    def draft(self, work: Any, length: int) -> Drafts:
+        return Drafts([[VOCAB - 1] * length for _ in work])
 
 
-def serve(pipe: Any) -> None:
+def serve(pipe: Any, features: bool) -> None:
     torch.set_num_threads(1)
-    server = DraftServer(InstantModel(), "127.0.0.1", SECRET, "drafter", "node")
+    model = InstantModel()
+    model.capacity = replace(model.capacity, feature_width=WIDTH * features)
+    server = DraftServer(model, "127.0.0.1", SECRET, "drafter", "node")
     pipe.send(server.port)
     server.serve()
 
@@ -67,7 +71,9 @@ def measure(port: int, batch_size: int, features: bool) -> dict[str, Any]:
         sampled, last = torch.randint(1, rows + 1, (batch_size,)).int(), torch.randint(VOCAB, (batch_size, 1))
         rejected, computed = rows - sampled, computed + sampled
         started = time.perf_counter()
-        proposals, _ = session.propose(read_progress(batch, sampled, rejected, last), LENGTH, hidden_states)
+        (proposals, _), _ = session.propose(
+            read_progress(batch, sampled, rejected, last), LENGTH, hidden_states
+        )
         to_slots(proposals, LENGTH, InstantModel.device)
         times.append(1e3 * (time.perf_counter() - started))
         if not all(proposals):
@@ -84,10 +90,15 @@ def measure(port: int, batch_size: int, features: bool) -> dict[str, Any]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True).start()
-    port = ours.recv()
-    print_json([measure(port, batch_size, features) for features in (False, True) for batch_size in (1, 64)])
+    results = []
+    for features in (False, True):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("spawn").Process(
+            target=serve, args=(theirs, features), daemon=True
+        ).start()
+        port = ours.recv()
+        results += [measure(port, batch_size, features) for batch_size in (1, 64)]
+    print_json(results)
 
 
 if __name__ == "__main__":

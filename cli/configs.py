@@ -1,13 +1,18 @@
 """Read a Foredraft configuration from a Serve config file."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 import yaml
 
 from foredraft.cluster.config import Config, parse_config
 from foredraft.cluster.errors import DeployError
 
+ConfigArgument = Annotated[
+    Path, typer.Argument(help="A Serve config, or a file of Foredraft's arguments alone.")
+]
+AppOption = Annotated[str | None, typer.Option(help="Which application, if the config has several.")]
 _BUILDERS = ("foredraft:build", "foredraft.build", "foredraft:app", "foredraft.app")
 
 

@@ -9,7 +9,7 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from foredraft.cli.configs import read_config
+from foredraft.cli.configs import AppOption, ConfigArgument, read_config
 from foredraft.cli.terminal import JsonFlag, fail, out, print_json, printable
 from foredraft.cluster.errors import DeployError, suggest
 from foredraft.cluster.hardware import CPU, NAMED, Node
@@ -120,13 +120,13 @@ def _draw(plan: "Plan", nodes: list[Node]) -> None:
 
 
 def plan(
-    config: Annotated[Path, typer.Argument(help="A Serve config, or a file of Foredraft's arguments alone.")],
+    config: ConfigArgument,
     nodes: Annotated[
         str | None,
         typer.Option(help="Such as mi300x:2,mi355x:1, with 8 GPUs a node. Default: the live cluster."),
     ] = None,
     address: Annotated[str, typer.Option(help="The Ray cluster.")] = "auto",
-    app: Annotated[str | None, typer.Option(help="Which application, if the config has several.")] = None,
+    app: AppOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show where a config's replicas would go, and how their memory divides."""

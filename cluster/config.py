@@ -18,6 +18,7 @@ from pydantic import (
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.hardware import NAMED
+from foredraft.cluster.presets import with_preset
 from foredraft.cluster.section import Section, as_mapping, describe, one_of, option_name
 from foredraft.cluster.speculation import Speculation
 
@@ -40,7 +41,6 @@ _SET_ELSEWHERE = {
 
 _ONLY_COLOCATED = {
     "draft_sample_method": "greedy",
-    "enable_adaptive_verification": False,
     "draft_tensor_parallel_size": 1,
 }
 
@@ -115,6 +115,7 @@ class DrafterPool(Pool):
     min_replicas: PositiveInt = 1
     gpus: float = Field(default=1, ge=0.01, le=1)
     deadline_ms: PositiveFloat | None = None
+    eight_bit_features: bool = False
     overlap: bool = False
 
 
@@ -144,6 +145,7 @@ class Tracing(Section):
 
 
 class Config(Section):
+    preset: str | None = None
     model: str = Field(default=DEFAULT_TARGET, min_length=1)
     hardware: tuple[HardwareName, ...] = Field(default=("auto",), min_length=1)
     placement: Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])] = (
@@ -158,6 +160,7 @@ class Config(Section):
 
     @classmethod
     def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
+        data = with_preset(data)
         speculation = data.get("speculation")
         if speculation is False or (isinstance(speculation, str) and "{" not in speculation):
             speculation = {"method": speculation or "none"}
@@ -186,9 +189,9 @@ class Config(Section):
 
     def _check_remote_drafting(self) -> None:
         method, options = self.speculation.method, self.speculation.options
-        if method != "draft_model":
+        if self.speculation.trims and method != "dspark":
             raise ValueError(
-                f"placement: disaggregated runs draft_model, not {method}; use `placement: colocated`"
+                "speculation.enable_adaptive_verification: only dspark has it when disaggregated"
             )
         if self.target.ranks != self.target.tensor_parallel_size:
             raise ValueError(

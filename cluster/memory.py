@@ -18,9 +18,8 @@ class ModelSize:
     context: int
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], weight_bytes: int) -> "ModelSize":
-        """From a `config.json`, for a 16-bit cache. Every layer counts as full attention."""
-        text = config.get("text_config") or config
+    def from_config(cls, text: Mapping[str, Any], weight_bytes: int) -> "ModelSize":
+        """From a decoder's configuration, for a 16-bit cache. Every layer counts as full attention."""
         layers, heads = text["num_hidden_layers"], text["num_attention_heads"]
         limits = (heads, text.get("max_position_embeddings") or 0)
         if rank := text.get("kv_lora_rank"):  # latent attention: one vector a token, on every rank

@@ -17,10 +17,15 @@ class Demand:
     hardware: Hardware
     gpus: float  # for each replica, on one node; 0 on a CPU
     pool: Pool
+    rehearsed: bool = False
 
     @property
     def is_drafter(self) -> bool:
         return self.name == DRAFTER
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.rehearsed or self.hardware == CPU
 
     def needs(self) -> str:
         if self.hardware == CPU:
@@ -38,12 +43,15 @@ def demands(config: Config, nodes: Sequence[Node]) -> list[Demand]:
             kind,
             config.target.ranks * (kind != CPU),
             config.target,
+            config.rehearsal,
         )
         for kind in kinds
     ]
     if config.placement == "disaggregated":
         kind = resolve(config.drafter.hardware, nodes) if config.drafter.hardware else kinds[0]
-        found.append(Demand(DRAFTER, kind, config.drafter.gpus * (kind != CPU), config.drafter))
+        found.append(
+            Demand(DRAFTER, kind, config.drafter.gpus * (kind != CPU), config.drafter, config.rehearsal)
+        )
     return found
 
 

@@ -26,6 +26,14 @@ def option_name(key: Any) -> str:
     return head.replace("-", "_") + dot + rest
 
 
+def human_number(value: Any) -> int:
+    """As vLLM reads it: `2g` is 2e9 and `2G` is 2 GiB. Anything else gives 0, and vLLM's parser judges it."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt]?)", str(value), re.IGNORECASE):
+        number, unit = match.groups()
+        return int(float(number) * (1024 if unit.isupper() else 1000) ** " kmgt".index(unit.lower() or " "))
+    return 0
+
+
 def one_of(names: Iterable[str]) -> BeforeValidator:
     """Accept a name in any case and with any punctuation, such as `EAGLE-3`."""
     by_letters = {name.replace("_", ""): name for name in names}

@@ -1,22 +1,20 @@
-"""The `speculation` section: vLLM's `--speculative-config`, with a default length for each method."""
+"""The `speculation` section: vLLM's `--speculative-config`. `drafters/methods/` has the methods."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, field_validator, model_validator
 
 from foredraft.cluster.section import Section, one_of
 
-DEFAULT_LENGTHS = {
-    "none": 0,
-    "ngram": 4,
-    "suffix": 4,
-    "draft_model": 4,
-    "mtp": 3,
-    "eagle3": 3,
-    "dflash": 7,
-    "dspark": 7,
+METHOD_NAMES = ("none", "ngram", "suffix", "draft_model", "mtp", "gemma4_mtp", "eagle3", "dflash", "dspark")
+_MARKS = {
+    "dspark": "dspark",
+    "dflash": "dflash",
+    "eagle3": "eagle3",
+    "eagle-3": "eagle3",
+    "assistant": "gemma4_mtp",
 }
-_NEED_A_CHECKPOINT = ("draft_model", "eagle3", "dflash", "dspark")
 _LOSSLESS_VERIFIERS = ("standard", "block")
 
 _VLLM_KEYS = """
@@ -35,13 +33,19 @@ class Speculation(Section):
     model_config = ConfigDict(extra="allow")
     passed_on = frozenset(_VLLM_KEYS.split())
 
-    method: Annotated[str, one_of(DEFAULT_LENGTHS)]
+    method: Annotated[str, one_of(METHOD_NAMES)]
     model: str | None = None
     num_speculative_tokens: int | Literal["auto"] = "auto"
 
     @classmethod
     def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
-        return {"method": "draft_model" if data.get("model") else "suffix"} | data
+        """Without `method`, go by the drafter's name, as vLLM does."""
+        name = str(data.get("model") or "").lower().rstrip("/").rpartition("/")[2]
+        guess = next((method for mark, method in _MARKS.items() if mark in name), "draft_model")
+        data = {"method": guess if name else "suffix"} | data
+        if re.fullmatch(r"(?!gemma)\w+[-_ ]mtp", str(data["method"]).lower()):  # native_mtp, deepseek_mtp
+            data["method"] = "mtp"
+        return data
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod
@@ -55,10 +59,6 @@ class Speculation(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.method in _NEED_A_CHECKPOINT and not self.model:
-            raise ValueError(f"method {self.method} needs `model`, the drafter's hub name or folder")
-        if self.method in ("ngram", "suffix") and self.model:
-            raise ValueError(f"method {self.method} takes no `model`; remove it, or use draft_model")
         verifier = self.options.get("rejection_sample_method", "standard")
         if verifier not in _LOSSLESS_VERIFIERS:
             raise ValueError(
@@ -72,10 +72,9 @@ class Speculation(Section):
         return self.model_extra or {}
 
     @property
-    def length(self) -> int:
-        """The longest proposal; 0 means plain decoding."""
-        chosen = self.num_speculative_tokens
-        return DEFAULT_LENGTHS[self.method] if chosen == "auto" or self.method == "none" else chosen
+    def trims(self) -> bool:
+        """Whether proposals are shortened, request by request, by how sure the drafter is."""
+        return str(self.options.get("enable_adaptive_verification")).lower() == "true"
 
     @property
     def checkpoint(self) -> str | None:

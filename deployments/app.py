@@ -11,7 +11,7 @@ from ray.serve.config import HTTPOptions
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
-from foredraft.cluster.hardware import CPU, Node, selectors
+from foredraft.cluster.hardware import Node, selectors
 from foredraft.cluster.placement import Placement, place
 from foredraft.cluster.pools import BUSY_REQUESTS, Demand, demands
 from foredraft.deployments import preflight
@@ -22,6 +22,8 @@ from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.nodes import running_cluster, this_machine, under_serve_run
 from foredraft.deployments.replica import Launch
 from foredraft.deployments.target import Target
+from foredraft.drafters.pair import Pair
+from foredraft.drafters.review import Review, method_and_placement, review
 
 _NODE_LABEL = "ray.io/node-id"
 _MOST_PREFERENCES = 64
@@ -31,23 +33,20 @@ def _check_this_machine(config: Config, wanted: list[Demand], placement: Placeme
     """Fail before Ray starts. Replicas check again, each on its own node."""
     if placement.problems:  # a cluster that `serve run` starts never grows
         raise DeployError("\n".join(placement.problems))
-    for demand in wanted:
-        for model in preflight.checkpoints(config, Path.cwd(), demand.is_drafter):
-            preflight.check_model(*model, token=(config.target.env | demand.pool.env).get("HF_TOKEN"))
-    on_cpu = [d for d in wanted if config.rehearsal or d.hardware == CPU for _ in range(d.pool.min_replicas)]
-    preflight.check_memory(config, Path.cwd(), on_cpu)
+    review(pair := Pair.open(config, Path.cwd())).require()
+    preflight.check_memory(pair, [d for d in wanted if d.on_cpu for _ in range(d.pool.min_replicas)])
     http = HTTPOptions()
     preflight.check_port(http.host, http.port)
 
 
-def _cpu_threads(config: Config, demand: Demand, wanted: list[Demand], nodes: Sequence[Node]) -> int | None:
+def _cpu_threads(demand: Demand, wanted: list[Demand], nodes: Sequence[Node]) -> int | None:
     """Unless cores are reserved, the ranks on a machine split them. None for a replica that uses a GPU."""
-    if demand.hardware != CPU and not config.rehearsal:
+    if not demand.on_cpu:
         return None
     if demand.pool.cpus:
         return max(1, demand.pool.cpus // demand.pool.ranks)
     # A drafter runs while its target waits, but idle threads spin, so it needs cores of its own too.
-    ranks = sum(d.pool.max_replicas * d.pool.ranks for d in wanted if config.rehearsal or d.hardware == CPU)
+    ranks = sum(d.pool.max_replicas * d.pool.ranks for d in wanted if d.on_cpu)
     machines = len({node.name for node in nodes if node.cpus})
     cores = min((node.cpus for node in nodes if node.cpus), default=1)
     return max(1, cores // max(-(-ranks // max(machines, 1)), demand.pool.ranks))
@@ -82,6 +81,7 @@ def _scaling(demand: Demand) -> dict[str, Any]:
 
 
 def build_app(config: Config) -> Any:
+    Review().run(Pair.open(config, Path.cwd(), offline=True), method_and_placement).require()
     cluster = running_cluster()
     nodes = cluster or [this_machine()]
     wanted = demands(config, nodes)
@@ -94,7 +94,7 @@ def build_app(config: Config) -> Any:
     secret = secrets.token_bytes(32)
 
     def bind(kind: type, demand: Demand, *others: Any) -> Any:
-        launch = Launch(config, demand, _cpu_threads(config, demand, wanted, nodes), Path.cwd(), secret)
+        launch = Launch(config, demand, _cpu_threads(demand, wanted, nodes), Path.cwd(), secret)
         return serve.deployment(
             kind,
             name=demand.name,

@@ -28,7 +28,7 @@ class Drafter:
         self._launch = launch
         self._id = serve.get_replica_context().replica_id.unique_id
         self._host, self._node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
-        prepare_replica(launch)
+        self._pair = prepare_replica(launch)
         started = concurrent.futures.Future["DraftServer"]()
         self._thread = threading.Thread(
             target=self._run, args=(started,), name="foredraft-drafter", daemon=True
@@ -44,7 +44,7 @@ class Drafter:
                 from foredraft.drafters.server import DraftServer
                 from foredraft.engine.drafting import load_drafter  # imports vLLM
 
-                model = load_drafter(launch.config, launch.on_cpu, launch.base)
+                model = load_drafter(self._pair, launch.on_cpu)
             server = DraftServer(model, self._host, launch.secret, self._id, self._node)
         except Exception as error:
             logger.exception("The drafter failed to start.")

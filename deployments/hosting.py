@@ -10,10 +10,11 @@ from typing import Any
 
 import msgspec
 
-from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.deployments.asgi import call_app
 from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head
+from foredraft.drafters.methods import longest_proposal
+from foredraft.drafters.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
 from foredraft.engine.options import target_options
@@ -25,17 +26,17 @@ from foredraft.telemetry.tracer import Tracer
 
 
 class HostedTarget:
-    def __init__(self, config: Config, replica: Attributes, private_directory: Path) -> None:
-        self._config, self._ongoing = config, 0
+    def __init__(self, pair: Pair, replica: Attributes, private_directory: Path) -> None:
+        self._pair, self._config, self._ongoing = pair, pair.config, 0
         self._resources = ExitStack()
-        self._tracer = Tracer(config.tracing, replica)
+        self._tracer = Tracer(self._config.tracing, replica)
         self._resources.callback(self._tracer.close)
         reader = RoundReader(private_directory, self._tracer.on_rounds)
         self._resources.callback(reader.close)
         os.environ[ADDRESS_VARIABLE] = reader.address
         os.environ[failures.FILE_VARIABLE] = str(private_directory / "failure")
 
-    async def start(self, on_cpu: bool, base: Path) -> None:
+    async def start(self, on_cpu: bool) -> None:
         try:
             with without_collection():
                 if on_cpu:
@@ -43,7 +44,7 @@ class HostedTarget:
                 from foredraft.engine.frontend import start_frontend  # imports vLLM
 
                 self.engine, self._app = await start_frontend(
-                    target_options(self._config, on_cpu, base), self._tracer
+                    target_options(self._pair, on_cpu), self._tracer
                 )
                 self._resources.callback(self.engine.shutdown)
                 await self._warm_up()
@@ -102,6 +103,7 @@ class HostedTarget:
         return {
             "max_model_len": self.engine.model_config.max_model_len,
             "async_scheduling": self.engine.vllm_config.scheduler_config.async_scheduling,
+            "proposal_length": longest_proposal(self._pair),
             "ongoing_requests": self._ongoing,
             **msgspec.structs.asdict(self._tracer.totals),
             "dropped_spans": self._tracer.dropped_spans,

@@ -9,9 +9,11 @@ from foredraft.cluster.hardware import Node
 from foredraft.cluster.memory import UTILISATION, Memory, ModelSize, divide
 from foredraft.cluster.placement import Placement, place
 from foredraft.cluster.pools import Demand, demands
-from foredraft.deployments.preflight import checkpoints
-from foredraft.drafters.checkpoints import model_size
-from foredraft.engine.options import human_number
+from foredraft.cluster.section import human_number
+from foredraft.drafters.methods.checks import heads_over_ranks
+from foredraft.drafters.pair import Pair
+from foredraft.drafters.review import Review, method_and_placement
+from foredraft.drafters.sizes import drafter_size
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def make_plan(config: Config, nodes: Sequence[Node], base: Path) -> Plan:
     wanted = demands(config, nodes)
     placement = place(wanted, nodes)
     plan = Plan(wanted, placement, {}, list(placement.problems), [])
-    sizes: dict[str, ModelSize | None] = {}
+    pair = Pair.open(config, base)
     for demand in wanted:
         if (room := placement.room[demand.name]) in range(
             max(demand.pool.min_replicas, 1), demand.pool.max_replicas
@@ -38,23 +40,22 @@ def make_plan(config: Config, nodes: Sequence[Node], base: Path) -> Plan:
         if demand.hardware.gpu_bytes is None:
             plan.notes.append(f"{demand.name}: memory is not checked on {demand.hardware.name}.")
             continue
-        models = checkpoints(config, base, demand.is_drafter)
-        for _, name, revision in models:
-            if name not in sizes:
-                sizes[name] = model_size(
-                    name, revision, (config.target.env | demand.pool.env).get("HF_TOKEN")
-                )
-                if sizes[name] is None:
-                    plan.notes.append(f"Cannot read the size of {name}, so its memory is not checked.")
-        ranks = getattr(demand.pool, "tensor_parallel_size", 1)
-        for field, name, _ in models:
-            if (size := sizes[name]) and size.heads % ranks:
-                fix = "lower it" if field == "model" else "lower it, or use `placement: disaggregated`"
-                plan.problems.append(
-                    f"{field}: its {size.heads} heads do not divide by tensor_parallel_size {ranks}; {fix}"
-                )
-        if len(known := [size for _, name, _ in models if (size := sizes[name])]) == len(models):
-            _check_memory(plan, demand, known, ranks, demand.hardware.gpu_bytes * min(demand.gpus, 1))
+        models = {each.name: each.size() for each in pair.loaded_by(demand.is_drafter)}
+        if demand.is_drafter:
+            models = {pair.drafter.name: drafter_size(pair)}
+        unread = [
+            f"Cannot read the size of {name}, so its memory is not checked."
+            for name in models
+            if not models[name]
+        ]
+        plan.notes.extend(note for note in unread if note not in plan.notes)
+        if not unread:
+            ranks = 1 if demand.is_drafter else config.target.tensor_parallel_size
+            gpu_bytes = demand.hardware.gpu_bytes * min(demand.gpus, 1)
+            _check_memory(plan, demand, [size for size in models.values() if size], ranks, gpu_bytes)
+    plan.problems.extend(Review().run(pair, method_and_placement).problems)
+    if all(each.size() for each in pair.loaded_by(is_drafter=False)):
+        plan.problems.extend(Review().run(pair, heads_over_ranks).problems)
     return plan
 
 

@@ -9,7 +9,8 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.pools import Demand
 from foredraft.deployments import preflight
-from foredraft.drafters.checkpoints import read_ahead
+from foredraft.drafters.pair import Pair
+from foredraft.drafters.review import review
 from foredraft.engine.options import SECRET_VARIABLE
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
@@ -31,24 +32,24 @@ class Launch:
         return self.cpu_threads is not None
 
 
-def prepare_replica(launch: Launch) -> None:
-    """Set the environment, and raise if the models cannot be loaded here."""
+def prepare_replica(launch: Launch) -> Pair:
+    """Set the environment, and raise if the models cannot be loaded here or do not fit each other."""
     logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
     _set_environment(launch)
-    demand, models = (
-        launch.demand,
-        preflight.checkpoints(launch.config, launch.base, launch.demand.is_drafter),
-    )
-    for model in models:
-        preflight.check_model(*model)
+    demand, pair = launch.demand, Pair.open(launch.config, launch.base)
+    (findings := review(pair)).require()
+    for advice in findings.advice:
+        logger.warning("%s", advice)
+    loaded = pair.loaded_by(demand.is_drafter)
     if launch.on_cpu:
-        preflight.check_memory(launch.config, launch.base, [demand])
-        for _, name, revision in models:
-            read_ahead(name, revision)
+        preflight.check_memory(pair, [demand])
+        for checkpoint in loaded:
+            checkpoint.read_ahead()
     else:
         _require_gpu(demand)
     where = f"{demand.hardware.name}{' (rehearsed on the CPU)' * (launch.on_cpu and demand.gpus > 0)}"
-    logger.info("Loading %s on %s.", " and ".join(name for _, name, _ in models), where)
+    logger.info("Loading %s on %s.", " and ".join(each.name for each in loaded) or "the MTP head", where)
+    return pair
 
 
 def _set_environment(launch: Launch) -> None:

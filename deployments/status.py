@@ -72,7 +72,7 @@ async def describe(
         "rehearsal": config.rehearsal,
         "method": config.speculation.method,
         "drafter_model": config.speculation.checkpoint,
-        "proposal_length": config.speculation.length,
+        "proposal_length": config.speculation.num_speculative_tokens,
         "targets": rows(drafters=False),
         "drafters": rows(drafters=True),
         "waiting": waiting_for(application, wanted),

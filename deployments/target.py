@@ -24,14 +24,14 @@ class Target:
             serve.get_replica_context().replica_id.unique_id,
             ray.get_runtime_context().get_node_id(),
         )
-        prepare_replica(launch)
+        pair = prepare_replica(launch)
         private = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-")))
         replica = {"service.instance.id": self._id, "host.name": socket.gethostname(), "host.id": node}
         self._hosted = HostedTarget(
-            launch.config, {**replica, "foredraft.hardware": launch.demand.hardware.name}, private
+            pair, {**replica, "foredraft.hardware": launch.demand.hardware.name}, private
         )
         self._resources.callback(self._hosted.close)
-        await self._hosted.start(launch.on_cpu, launch.base)
+        await self._hosted.start(launch.on_cpu)
         self._finder = (
             None if drafters is None else DrafterFinder(drafters, self._hosted.engine, self._id, node)
         )

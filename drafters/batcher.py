@@ -4,24 +4,30 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from foredraft.drafters.connection import Frame
 from foredraft.drafters.features import from_payload
-from foredraft.drafters.protocol import Answer, Ask, ProtocolError
-from foredraft.drafters.state import Capacity, DraftRequest, DraftState
+from foredraft.drafters.protocol import REFUSED, Answer, Ask, ProtocolError
+from foredraft.drafters.state import Capacity, DraftRequest, DraftState, Rows
 
 Work = Sequence[tuple[DraftRequest, int]]  # each request, and how much of its backlog the pass takes
 _CATCH_UP_TOKENS = 512  # in one pass: a target's deadline allows for no more work that is not its own
+_BACKLOG_PASSES = 4  # how many passes' worth of features may wait in memory
+
+
+class Drafts(NamedTuple):
+    tokens: list[list[int]]
+    confidences: list[list[float]] | None = None
 
 
 class Model(Protocol):
     capacity: Capacity
     device: torch.device
 
-    def draft(self, work: Work, length: int) -> list[list[int]]:
+    def draft(self, work: Work, length: int) -> Drafts:
         """Compute the work, then draft `length` tokens after each request's next token."""
 
 
@@ -35,6 +41,7 @@ class _Pending:
     waiting: dict[DraftRequest, int] = field(default_factory=dict)  # to its place in `proposals`
     tokens: int = 0  # the rows that `waiting` takes in a pass
     started_ns: int = 0
+    confidences: list[list[float]] | None = None
 
 
 class Batcher:
@@ -46,7 +53,7 @@ class Batcher:
 
     def __init__(self, model: Model) -> None:
         self.state = DraftState(model.capacity)
-        self.passes = self.shared_passes = self.feature_rows = 0
+        self.passes = self.shared_passes = self.feature_rows = self.feature_bytes = 0
         self._model = model
         self._pending: dict[object, _Pending] = {}
 
@@ -59,14 +66,21 @@ class Batcher:
             self.state.release((target, number))
 
         pending, now, row = _Pending(ask, frame.arrived_ns, []), time.monotonic(), 0
-        waiting = pending.waiting
+        waiting, state = pending.waiting, self.state
+        swamped = features is not None and (
+            sum(request.backlog for request in state.behind) > _BACKLOG_PASSES * state.capacity.pass_tokens
+        )
         for index, update in enumerate(ask.updates):
-            request = self.state.apply((target, update.request), update, now)
+            key, rows = (target, update.request), Rows(features, row, update.feature_rows)
+            if swamped and not update.wants_drafts:
+                state.release(key)
+                request: DraftRequest | int = REFUSED
+            else:
+                request = state.apply(key, update, now, rows if rows.count else None)
             if isinstance(request, int):
                 pending.proposals.append(request)
             else:
                 pending.proposals.append([])
-                request.features = None if features is None else (features, row, update.feature_rows)
                 if update.wants_drafts and ask.length:
                     waiting[request], request.awaited = index, True
                     pending.tokens += request.backlog + 1
@@ -89,8 +103,12 @@ class Batcher:
         ):
             raise ProtocolError("an ask has a token outside the vocabulary")
         rows = sum([update.feature_rows for update in ask.updates])
-        if rows and any(update.feature_rows >= len(update.tokens) for update in ask.updates):
-            raise ProtocolError("an ask has more features than tokens")
+        wanted, layout = self.state.capacity.feature_width, ask.features
+        if ask.updates and (width := layout.sources * layout.width if layout and rows else 0) != wanted:
+            raise ProtocolError(f"an ask has {width} features a token, and this drafter takes {wanted}")
+        if wanted and not all(0 < update.feature_rows < len(update.tokens) for update in ask.updates):
+            raise ProtocolError("an update has no features, or more than it has tokens")
+        self.feature_bytes += len(payload)
         self.feature_rows += rows
         return from_payload(ask.features, payload, rows, self._model.device)
 
@@ -116,12 +134,17 @@ class Batcher:
             return
         started_ns = time.time_ns()
         length = min(max((pending.ask.length for pending in served), default=0), self.state.capacity.length)
-        drafts = iter(self._model.draft(work, length))
+        drafts, row = self._model.draft(work, length), 0
         for request, count in work:
             self.state.advance(request, count)
         for pending in served:
+            if drafts.confidences:
+                pending.confidences = [[] for _ in pending.proposals]
             for request, index in pending.waiting.items():
-                pending.proposals[index], request.awaited = next(drafts)[: pending.ask.length], False
+                pending.proposals[index], request.awaited = drafts.tokens[row][: pending.ask.length], False
+                if pending.confidences and drafts.confidences:
+                    pending.confidences[index] = drafts.confidences[row][: pending.ask.length]
+                row += 1
             pending.waiting.clear()
             pending.started_ns = started_ns
         self.passes += 1
@@ -133,4 +156,4 @@ class Batcher:
             pending, now = self._pending.pop(target), time.time_ns()
             started = pending.started_ns or now
             times = (max(started - pending.arrived_ns, 0), max(now - started, 0))
-            yield target, Answer(pending.ask.serial, pending.proposals, *times)
+            yield target, Answer(pending.ask.serial, pending.proposals, *times, pending.confidences)

@@ -1,4 +1,7 @@
-"""What can be learnt about a checkpoint, by folder or hub name, without loading it."""
+"""What can be learnt about a checkpoint, by folder or hub name, without loading it.
+
+The hub's library is imported late, since it reads its environment as it is imported.
+"""
 
 import contextlib
 import json
@@ -6,79 +9,228 @@ import math
 import re
 import threading
 from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from foredraft.cluster.errors import DeployError
 from foredraft.cluster.memory import ModelSize
 
-
-def weight_files(model: str, revision: str | None) -> list[Path]:
-    """The safetensors files that are on this machine already."""
-    from huggingface_hub import try_to_load_from_cache  # late: it reads its environment on import
-
-    if Path(model).is_dir():
-        return sorted(Path(model).glob("*.safetensors"))
-    with contextlib.suppress(ValueError):  # not a hub name
-        if isinstance(config := try_to_load_from_cache(model, "config.json", revision=revision), str):
-            return sorted(Path(config).parent.glob("*.safetensors"))
-    return []
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
-def weights_by_dtype(model: str, revision: str | None, token: str | None = None) -> Counter[str]:
-    """How many weights the checkpoint has of each safetensors dtype. Empty if its headers cannot be read."""
-    from huggingface_hub import get_safetensors_metadata
-
-    counts = Counter[str]()
-    try:
-        if not (files := weight_files(model, revision)):
-            return Counter(
-                get_safetensors_metadata(model, revision=revision, token=token, timeout=20).parameter_count
-            )
-        for path in files:
-            with path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            header.pop("__metadata__", None)
-            for tensor in header.values():
-                counts[tensor["dtype"]] += math.prod(tensor["shape"])
-    except Exception:  # another format, no access or a damaged file: vLLM says which when it loads
-        counts.clear()
-    return counts
+class UnreadError(Exception):
+    """The fact cannot be learnt here, which says nothing against the checkpoint."""
 
 
-def weight_bytes(model: str, revision: str | None, token: str | None = None) -> int:
-    """On a GPU, where vLLM loads float32 weights as 16 bits. 0 if unknown."""
-    total = 0
-    for dtype, count in weights_by_dtype(model, revision, token).items():
-        bits = 16 if dtype == "F32" else int(match[0]) if (match := re.search(r"\d+", dtype)) else 8
-        total += count * bits // 8
-    return total
+class Stored(NamedTuple):
+    file: str
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
 
 
-def model_size(model: str, revision: str | None, token: str | None = None) -> ModelSize | None:
-    from huggingface_hub import hf_hub_download
+@dataclass(frozen=True)
+class Checkpoint:
+    """Reading raises `DeployError` if it is absent or damaged, and `UnreadError` if that cannot be told."""
 
-    try:
-        is_folder = Path(model).is_dir()
-        path = (
-            f"{model}/config.json"
-            if is_folder
-            else hf_hub_download(model, "config.json", revision=revision, token=token)
-        )
-        size = ModelSize.from_config(
-            json.loads(Path(path).read_bytes()), weight_bytes(model, revision, token)
-        )
-    except Exception:  # no access, or a configuration of an unfamiliar shape
+    key: str  # the configuration's, for messages
+    name: str
+    revision: str | None = None
+    cache_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+    offline: bool = False
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def error(self, message: str) -> DeployError:
+        return DeployError(f"{self.key}: {message}")
+
+    def file(self, name: str) -> Path | None:
+        """The file, downloaded if need be, or None if the checkpoint has none of that name."""
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        if self.is_folder:
+            return path if (path := Path(self.name, name)).is_file() else None
+        with self._asking_the_hub():
+            if known := try_to_load_from_cache(self.name, name, self.cache_dir, self.revision):
+                return Path(known) if isinstance(known, str) else None
+            self._require_download()
+            with contextlib.suppress(RemoteEntryNotFoundError):
+                options: dict[str, Any] = {"cache_dir": self.cache_dir, "token": self.token}
+                return Path(hf_hub_download(self.name, name, revision=self.revision, **options))
         return None
-    return size if size.weight_bytes else None
 
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if (config := self._json("config.json")) is not None:
+            return config
+        if self.is_folder and not self.file("params.json"):
+            raise self.error(f"the folder {self.name!r} holds no config.json")
+        raise UnreadError(f"{self.name} has no config.json")
 
-def read_ahead(model: str, revision: str | None) -> None:
-    """Bring the weights into the page cache in the background, while vLLM is being imported."""
+    @property
+    def text(self) -> dict[str, Any]:
+        """The configuration of its decoder, which multimodal and `speculators` checkpoints nest."""
+        nested = (self.config.get(key) for key in ("text_config", "transformer_layer_config", "llm_config"))
+        return next(filter(None, nested), self.config)
 
-    def read() -> None:
-        buffer = bytearray(64 << 20)
-        for path in weight_files(model, revision):
-            with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
-                while file.readinto(buffer):
-                    pass
+    @property
+    def architecture(self) -> str:
+        return str(next(iter(self.config.get("architectures") or ()), "model of no named architecture"))
 
-    threading.Thread(target=read, name="foredraft-read-ahead", daemon=True).start()
+    def setting(self, *keys: str) -> Any:
+        """The first of these that is set, wherever a published format keeps it, or None."""
+        places = (self.config.get("dflash_config"), self.config.get("eagle_config"), self.config, self.text)
+        found = (place.get(key) for key in keys for place in places if place)
+        return next((value for value in found if value is not None), None)
+
+    def number(self, *keys: str) -> int:
+        if not isinstance(value := next(filter(None, map(self.text.get, keys)), None), int):
+            raise UnreadError(f"{self.name} does not state its {keys[0]}")
+        return value
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """Each ordinary token's id. Added tokens are left out, since fine-tuning renames them."""
+        if not (tokenizer := self._json("tokenizer.json")):
+            raise UnreadError(f"{self.name} has no tokenizer.json")
+        tokens = tokenizer["model"]["vocab"]
+        ids = tokens if isinstance(tokens, dict) else {entry[0]: index for index, entry in enumerate(tokens)}
+        added = {token["id"] for token in tokenizer.get("added_tokens", ())}
+        return {token: index for token, index in ids.items() if index not in added}
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        """From the safetensors headers alone."""
+        if not (files := self._local_files()) and not self.is_folder:
+            return self._hub_tensors()
+        if not files:
+            if any(path.suffix in (".bin", ".pt", ".pth", ".gguf") for path in Path(self.name).iterdir()):
+                raise UnreadError(f"{self.name} is not in the safetensors format")
+            raise self.error(f"the folder {self.name!r} holds no weights; download its *.safetensors files")
+        found = {name: stored for path in files for name, stored in self._header(path)}
+        index = self._json(_INDEX) if (files[0].parent / _INDEX).exists() else None
+        if absent := sorted((index or {}).get("weight_map", {}).keys() - found.keys()):
+            raise self.error(f"its index lists {absent[0]}, which no file holds; download it again")
+        return found
+
+    def weights_by_dtype(self, wanted: Callable[[str], bool] = bool) -> Counter[str]:
+        """Of the tensors whose names are `wanted`. Empty if its headers cannot be read."""
+        counts = Counter[str]()
+        with contextlib.suppress(UnreadError, DeployError):
+            for name in filter(wanted, self.tensors):
+                counts[self.tensors[name].dtype] += math.prod(self.tensors[name].shape)
+        return counts
+
+    def weight_bytes(self, wanted: Callable[[str], bool] = bool) -> int:
+        """On a GPU, where vLLM loads float32 weights as 16 bits. 0 if unknown."""
+        total = 0
+        for dtype, count in self.weights_by_dtype(wanted).items():
+            bits = 16 if dtype == "F32" else int(match[0]) if (match := re.search(r"\d+", dtype)) else 8
+            total += count * bits // 8
+        return total
+
+    def size(self) -> ModelSize | None:
+        with contextlib.suppress(UnreadError, DeployError, KeyError, TypeError):
+            return ModelSize.from_config(self.text, weights) if (weights := self.weight_bytes()) else None
+        return None
+
+    def read_ahead(self) -> None:
+        """Bring the weights into the page cache in the background, while vLLM is being imported."""
+
+        def read() -> None:
+            buffer = bytearray(64 << 20)
+            with contextlib.suppress(OSError, DeployError, UnreadError):
+                for path in self._local_files():
+                    with path.open("rb", buffering=0) as file:
+                        while file.readinto(buffer):
+                            pass
+
+        threading.Thread(target=read, name="foredraft-read-ahead", daemon=True).start()
+
+    def _json(self, name: str) -> dict[str, Any] | None:
+        try:
+            return {**json.loads(path.read_bytes())} if (path := self.file(name)) else None
+        except DeployError:
+            raise
+        except (OSError, ValueError, TypeError) as error:
+            raise self.error(f"cannot read {name} of {self.name!r}: {error}") from None
+
+    def _local_files(self) -> list[Path]:
+        """Its safetensors files, or none if the hub has yet to send some."""
+        if not (config := self.file("config.json")):
+            return []
+        folder = config.parent
+        if not (folder / _INDEX).exists():
+            return sorted(folder.glob("*.safetensors" if self.is_folder else _SINGLE))
+        files = [
+            folder / name for name in sorted({*(self._json(_INDEX) or {}).get("weight_map", {}).values()})
+        ]
+        return files if self.is_folder or all(map(Path.exists, files)) else []
+
+    def _header(self, path: Path) -> list[tuple[str, Stored]]:
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 100 << 20)))
+                room = path.stat().st_size - file.tell()
+            header.pop("__metadata__", None)
+            if any(entry.get("data_offsets", (0, 0))[1] > room for entry in header.values()):
+                raise ValueError
+            return [(name, Stored(path.name, e["dtype"], tuple(e["shape"]))) for name, e in header.items()]
+        except FileNotFoundError:
+            raise self.error(f"{path} is missing; download it") from None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise self.error(f"{path} is cut short or damaged; download it again") from None
+
+    def _hub_tensors(self) -> dict[str, Stored]:
+        from huggingface_hub import get_safetensors_metadata
+
+        self._require_download()
+        try:
+            stored = get_safetensors_metadata(self.name, revision=self.revision, token=self.token, timeout=20)
+        except Exception as error:  # another format, most often
+            raise UnreadError(
+                f"the hub gave no tensor list for {self.name}: {type(error).__name__}"
+            ) from None
+        return {
+            name: Stored(file, tensor.dtype, tuple(tensor.shape))
+            for file, header in stored.files_metadata.items()
+            for name, tensor in header.tensors.items()
+        }
+
+    def _require_download(self) -> None:
+        if self.offline:
+            raise UnreadError(f"{self.name} is not downloaded")
+
+    @contextlib.contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+        if "://" in self.name or Path(self.name).is_file() or re.fullmatch(r"[^/]+/[^/]+:\w+", self.name):
+            raise UnreadError(f"{self.name} is in a place or format that only vLLM resolves")
+        try:
+            validate_repo_id(self.name)
+            yield
+        except UnreadError:
+            raise
+        except HFValidationError:
+            raise self.error(
+                f"{self.name!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B"
+            ) from None
+        except Exception as error:  # the hub's HTTP library raises its own kinds
+            refusal = next((e for e in (error, error.__cause__) if isinstance(e, HfHubHTTPError)), None)
+            if refusal is None:
+                raise self.error(
+                    f"{self.name!r} is not a folder, and the hub is unreachable: {error}"
+                ) from None
+            raise self.error(
+                f"{self.name!r} is not a folder, and the Hugging Face hub answered "
+                f"{refusal.response.status_code}; check the spelling, and set HF_TOKEN if it is gated or "
+                "private"
+            ) from None

@@ -23,7 +23,7 @@ def to_payload(sources: Sequence[Tensor], rows: list[int], eight_bit: bool) -> t
 def from_payload(
     layout: Features | None, payload: memoryview, rows: int, device: torch.device
 ) -> Tensor | None:
-    """[sources, rows, width], or None if the frame has no features."""
+    """[rows, sources * width], or None if the frame has no features."""
     if not rows and not payload:
         return None
     if layout is None:
@@ -31,4 +31,5 @@ def from_payload(
     shape = (layout.sources, layout.width, getattr(torch, layout.dtype), layout.eight_bit)
     if len(payload) != rows * transfer.packed_row_bytes(*shape):
         raise ProtocolError(f"a payload of {len(payload)} bytes is not {rows} rows of {layout}")
-    return transfer.unpack(torch.frombuffer(payload, dtype=torch.uint8).view(rows, -1).to(device), *shape)
+    sources = transfer.unpack(torch.frombuffer(payload, dtype=torch.uint8).view(rows, -1).to(device), *shape)
+    return sources.transpose(0, 1).flatten(1)

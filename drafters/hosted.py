@@ -2,14 +2,12 @@
 
 vLLM's engine core loads the drafter, sizes its KV cache and captures its graphs. Its scheduler then stays
 idle: each pass here lays out the batch that the target's runner would have handed to `propose`. Relies on
-the fields of `InputBatch`, and on the speculator finding its blocks in the runner's block tables.
+the speculator finding its blocks in the runner's block tables.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm.model_executor.models import ModelRegistry
@@ -18,10 +16,24 @@ from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from foredraft.drafters.absent_target import AbsentTarget
-from foredraft.drafters.batcher import Work
-from foredraft.drafters.state import Capacity, DraftRequest
+from foredraft.drafters.batcher import Drafts, Work
+from foredraft.drafters.confidence import use_confidence_head
+from foredraft.drafters.layout import lay_out
+from foredraft.drafters.projection import is_projected
+from foredraft.drafters.state import Capacity, DraftRequest, Rows
 
 ModelRegistry.register_model(AbsentTarget.__name__, AbsentTarget)
+
+
+class DrafterExtension:
+    """Runs in vLLM's worker before the speculator loads or captures anything."""
+
+    def init_worker_extension(self: Any) -> None:
+        speculator = self.model_runner.speculator
+        speculator.can_reuse_target_attn_metadata = False  # no target builds any
+        speculator._aux_staging = None  # else DFlash's graphs would combine features that arrive combined
+        if self.vllm_config.additional_config.get("foredraft", {}).get("confidence"):
+            use_confidence_head(speculator)
 
 
 class HostedSpeculator:
@@ -36,40 +48,50 @@ class HostedSpeculator:
                 "speculation.model: a recurrent drafter cannot roll back remotely; use `placement: colocated`"
             )
         self.device: torch.device = runner.device
+        speculator, speculation = runner.speculator, vllm_config.speculative_config
+        self._combines = speculation.uses_aux_hidden_states and not is_projected(vllm_config)
+        width = speculator.hidden_size * speculation.uses_target_hidden_states
+        if self._combines:
+            width = len(runner.model.read_layers) * vllm_config.model_config.get_hidden_size()
         self.capacity = Capacity(
-            slots=runner.max_num_reqs,
+            slots=vllm_config.scheduler_config.max_num_active_seqs or runner.max_num_reqs,
             blocks=runner.kv_cache_config.num_blocks - 1,
             block_size=group.block_size,
             context=runner.max_model_len,
             vocab=min(runner.vocab_size, runner.speculator.vocab_size),
             length=runner.num_speculative_steps,
             pass_tokens=runner.max_num_tokens,
+            feature_width=width,
         )
-        self._has_graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        self._pads_requests = graphs and not speculation.speculator_config.parallel_drafting
+        # EAGLE-3 and MTP take their first step on the target's batch, so that must have a graph's shape.
+        self._graphs = getattr(speculator, "prefill_cudagraph_manager", None) if width else None
         self._greedy = torch.zeros(runner.max_num_reqs, device=self.device)
         self._seeds = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=self.device)
 
     @torch.inference_mode()
-    def draft(self, work: Work, length: int) -> list[list[int]]:
+    def draft(self, work: Work, length: int) -> Drafts:
         runner = self._runner
         counts = [count for _, count in work]
         # Graphs exist for batches in which every request has a whole proposal, so pad with "rejected" rows.
         whole = self.capacity.length + 1
         padded = (
-            self._has_graphs and max(counts) <= whole and len(work) * (whole + 1) <= self.capacity.pass_tokens
+            self._pads_requests
+            and max(counts) <= whole
+            and len(work) * (whole + 1) <= self.capacity.pass_tokens
         )
         widths = [whole] * len(work) if padded else counts
-        batch, following, rejected = self._lay_out(work, widths)
+        batch, following, rejected = lay_out(work, widths, whole, runner.input_buffers, self._graphs)
         runner.req_states.last_sampled_tokens[batch.idx_mapping, 0] = following
-        self._map_blocks(work, batch.idx_mapping)
-        hidden_states = self._features(work, widths)
+        self._map_blocks(work, batch)
         with runner.draft_context():
             drafts = runner.speculator.propose(
                 input_batch=batch,
                 attn_metadata=None,
                 slot_mappings=None,
-                last_hidden_states=hidden_states[-1] if hidden_states else None,
-                aux_hidden_states=hidden_states or None,
+                last_hidden_states=self._features(work, widths, batch.num_tokens_after_padding),
+                aux_hidden_states=None,
                 num_sampled=torch.ones_like(rejected),
                 num_rejected=rejected,
                 last_sampled=runner.req_states.last_sampled_tokens,
@@ -79,7 +101,11 @@ class HostedSpeculator:
                 num_speculative_tokens=length,
             )
         # Reading the whole tensor waits for the device even at length 0, before its inputs are used again.
-        return [row[:length] for row in drafts.tolist()]
+        tokens = [row[:length] for row in drafts.tolist()]
+        if not (length and getattr(runner.speculator, "use_confidence_head", False)):
+            return Drafts(tokens)
+        confidences = runner.speculator.draft_token_confidence_probs[: len(work), :length]
+        return Drafts(tokens, confidences.nan_to_num().clamp(0, 1).tolist())
 
     def warm_up(self) -> None:
         """Compile and capture now, and not against a target's deadline. Block 0 holds nothing."""
@@ -88,94 +114,39 @@ class HostedSpeculator:
         sizes = (1,) if self.device.type == "cpu" else (1, 14, 30, 62, 126, 254, 510)
         for count in (size for size in sizes if size <= longest):
             blocks = [0] * -(-(count + capacity.length + 2) // capacity.block_size)
-            self.draft(
-                [(DraftRequest((None, 0), 0, [0] * (count + 1), backlog=count, blocks=blocks), count)],
-                capacity.length,
-            )
+            request = DraftRequest((None, 0), 0, [0] * (count + 1), backlog=count, blocks=blocks)
+            request.features = [
+                Rows(torch.zeros(count, capacity.feature_width, device=self.device), 0, count)
+            ]
+            self.draft([(request, count)], capacity.length)
 
-    def _lay_out(self, work: Work, widths: list[int]) -> tuple[Any, Tensor, Tensor]:
-        """The batch, each request's next token, and its number of padding rows."""
-        from vllm.v1.worker.gpu.input_batch import InputBatch  # after the worker has set its platform up
-
-        def column(name: str) -> Iterator[int]:
-            return (getattr(request, name) for request, _ in work)
-
-        tokens, positions = list[int](), list[int]()
-        for (request, count), width in zip(work, widths, strict=True):
-            tokens += request.tokens[request.computed : request.computed + count] + [0] * (width - count)
-            positions += range(request.computed, request.computed + width)
-        slots, computed, sizes = (
-            np.fromiter(column("slot"), np.intp),
-            np.fromiter(column("computed"), np.int32),
-            np.array(widths, np.int32),
-        )
-        starts, lengths = np.array([0, *accumulate(widths)], np.int32), computed + sizes
-        following = [request.tokens[request.computed + count] for request, count in work]
-        rejected = [width - count for (_, count), width in zip(work, widths, strict=True)]
-        columns = (tokens, positions, slots, starts, lengths, following, rejected)
-        on_device = torch.from_numpy(np.fromiter(chain(*columns), np.int64)).to(self.device)  # one copy
-        ids, places, indices, boundaries, ends, upcoming, padding = on_device.split([len(c) for c in columns])
-
-        requests, prefilling = len(work), sizes > self.capacity.length + 1
-        batch = InputBatch(
-            req_ids=[str(slot) for slot in slots],
-            num_reqs=requests,
-            num_reqs_after_padding=requests,
-            idx_mapping=indices.clone(),  # Triton compiles again for a view that is aligned otherwise
-            idx_mapping_np=slots,
-            num_scheduled_tokens=sizes,
-            num_tokens=len(tokens),
-            num_tokens_after_padding=len(tokens),
-            query_start_loc=boundaries.int(),
-            query_start_loc_np=starts,
-            seq_lens=ends.int(),
-            seq_lens_cpu_upper_bound=torch.from_numpy(lengths),
-            num_computed_tokens_np=computed,
-            is_prefilling_np=prefilling,
-            has_prefill=bool(prefilling.any()),
-            decode_graph_eligible=not prefilling.any(),
-            input_ids=ids.int(),
-            positions=places.clone(),
-            num_draft_tokens=0,
-            **dict.fromkeys(_FOR_SAMPLING),
-        )
-        return batch, upcoming, padding.int()
-
-    def _map_blocks(self, work: Work, slots: Tensor) -> None:
+    def _map_blocks(self, work: Work, batch: Any) -> None:
         tables = self._runner.block_tables
         for request, _ in work:
             if fresh := request.blocks[request.blocks_mapped :]:
                 tables.append_block_ids(request.slot, (fresh,), overwrite=not request.blocks_mapped)
                 request.blocks_mapped = len(request.blocks)
         tables.apply_staged_writes()
-        tables.gather_block_tables(slots, len(work))
+        tables.gather_block_tables(batch.idx_mapping, batch.num_reqs_after_padding)
+        if self._graphs is not None:
+            rows = (batch.query_start_loc, batch.positions, batch.num_tokens_after_padding)
+            tables.compute_slot_mappings(batch.idx_mapping, *rows)
 
-    def _features(self, work: Work, widths: list[int]) -> list[Tensor]:
-        """The target's hidden states, each [tokens, width], with zeros where it sent none."""
-        out = None
-        for (request, count), row in zip(work, accumulate(widths, initial=0), strict=False):
-            if request.features is not None:
-                features, first, rows = request.features
-                if out is None:
-                    out = features.new_zeros(len(features), sum(widths), features.shape[2])
-                missing, skipped = max(request.backlog - rows, 0), max(rows - request.backlog, 0)
-                if missing < count and features.shape[::2] == out.shape[::2]:
-                    out[:, row + missing : row + count] = features[:, first + skipped :][:, : count - missing]
-        return [] if out is None else list(out)
-
-
-# Fields that only the target's own sampling reads.
-_FOR_SAMPLING = [
-    "expanded_idx_mapping",
-    "expanded_local_pos",
-    "num_draft_tokens_per_req",
-    "dcp_local_seq_lens",
-    "prefill_len_np",
-    "num_computed_prefill_tokens_np",
-    "is_padding",
-    "logits_indices",
-    "cu_num_logits",
-    "cu_num_logits_np",
-    "has_structured_output_reqs",
-    "prompt_lens",
-]
+    def _features(self, work: Work, widths: list[int], total: int) -> Tensor | None:
+        """[total, the drafter's width], in one gather however many requests there are."""
+        if not self.capacity.feature_width:
+            return None
+        sources = {id(run.tensor): run.tensor for request, _ in work for run in request.features}
+        offsets = dict(zip(sources, accumulate(map(len, sources.values()), initial=0), strict=False))
+        index = list[int]()
+        for (request, count), width in zip(work, widths, strict=True):
+            end = len(index) + count
+            for tensor, first, rows in request.features:
+                first += offsets[id(tensor)]
+                index += range(first, first + min(rows, end - len(index)))
+            index += [0] * (width - count)
+        index += [0] * (total - len(index))
+        speculator = self._runner.speculator
+        joined = torch.cat(list(sources.values())) if len(sources) > 1 else sources.popitem()[1]
+        features = joined[torch.tensor(index).to(self.device)].to(speculator.dtype)
+        return speculator.model.combine_hidden_states(features) if self._combines else features

@@ -74,6 +74,10 @@ class Link:
                 len(ask.updates),
             ):
                 raise ProtocolError("its answer does not belong to the ask")
+            if answer.confidences and (
+                len(answer.confidences) != len(ask.updates) or max(map(len, answer.confidences)) > ask.length
+            ):
+                raise ProtocolError("its confidences do not match its proposals")
             for drafts in answer.proposals:
                 if (
                     drafts

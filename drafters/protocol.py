@@ -31,6 +31,7 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     tokens: Annotated[list[Count], msgspec.Meta(min_length=2)]
     wants_drafts: bool
     feature_rows: Count = 0  # how many of the last computed tokens have a row in the payload
+    scope: int = 0  # requests share cached blocks only within one: a digest of cache salt, adapter and media
 
 
 class Features(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -62,6 +63,9 @@ class Answer(msgspec.Struct, array_like=True, tag=1, gc=False):
     proposals: list[list[Count] | Literal[1, 2, 3]]  # for each update: its drafts, or why it was dropped
     queue_ns: Nanoseconds
     compute_ns: Nanoseconds
+    # From a confidence head: for each update, each draft's chance of acceptance if those before it are
+    # accepted.
+    confidences: list[list[Annotated[float, msgspec.Meta(ge=0, le=1)]]] | None = None
 
 
 class Hello(msgspec.Struct, array_like=True, tag=2):

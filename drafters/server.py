@@ -51,6 +51,9 @@ class DraftServer:
             "passes": batcher.passes,
             "shared_passes": batcher.shared_passes,
             "feature_rows": batcher.feature_rows,
+            "feature_bytes": batcher.feature_bytes,
+            "cached_tokens": state.cached_tokens,
+            "skipped_tokens": state.skipped_tokens,
         }
 
     @property

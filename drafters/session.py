@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from foredraft.drafters.batcher import Drafts
 from foredraft.drafters.connection import Connection
 from foredraft.drafters.features import to_payload
 from foredraft.drafters.link import Link
@@ -23,6 +24,7 @@ _STEPS_UNTIL_RETRY = {LOST: 0, REFUSED: 64, TOO_LONG: sys.maxsize}
 class _Request:
     number: int
     tokens: list[int]
+    scope: int
     sent: int = 0  # the drafter has been told of the target computing `tokens[:sent]`
     resume_at: int = 0
 
@@ -36,13 +38,13 @@ class Session:
         self._connection: Connection | None = None
         self._step = 0
 
-    def add(self, name: str, tokens: Iterable[int]) -> None:
+    def add(self, name: str, tokens: Iterable[int], scope: int = 0) -> None:
         """A new request, or one that resumes after preemption and keeps what the drafter has of it."""
         tokens = list(tokens)
         if (known := self._requests.get(name)) and known.tokens[: known.sent] == tokens[: known.sent]:
             known.tokens = tokens
         else:
-            self._requests[name] = _Request(known.number if known else next(self._numbers), tokens)
+            self._requests[name] = _Request(known.number if known else next(self._numbers), tokens, scope)
 
     def finish(self, names: Iterable[str]) -> None:
         ended = (self._requests.pop(name, None) for name in names)
@@ -52,7 +54,7 @@ class Session:
 
     def propose(
         self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = ()
-    ) -> tuple[list[list[int]], RemoteDraft]:
+    ) -> tuple[Drafts, RemoteDraft]:
         """Each request's drafts, which may be none, and how the exchange went."""
         self._step += 1
         proposals: list[list[int]] = [[] for _ in batch]
@@ -67,6 +69,8 @@ class Session:
             news = sampled is not None or end > request.sent
             if connected and news and self._step >= request.resume_at and end - first < room:
                 update = Update(request.number, first, request.tokens[first : end + 1], sampled is not None)
+                if not first:
+                    update.scope = request.scope
                 if hidden_states:
                     update.feature_rows = end - max(first, start)
                     rows += range(row + len(kept) - update.feature_rows, row + len(kept))
@@ -74,7 +78,7 @@ class Session:
                 asked.append((index, request))
                 request.sent, room = end, room - (end - first)
         if not updates:
-            return proposals, RemoteDraft("answered" if connected else "unavailable")
+            return Drafts(proposals), RemoteDraft("answered" if connected else "unavailable")
         assert self._connection is not None
         assert self._connection.peer is not None
         drafter = self._connection.peer
@@ -84,14 +88,18 @@ class Session:
             ask.features, payload = to_payload(hidden_states, rows, self._eight_bit)
         answer = self._link.exchange(ask, payload, 1 + min(_MOST_TOKENS - room, 8192) // _TOKENS_PER_DEADLINE)
         if isinstance(answer, str):
-            return proposals, RemoteDraft(answer, drafter.replica, drafter.node)
+            return Drafts(proposals), RemoteDraft(answer, drafter.replica, drafter.node)
         for (index, request), drafts in zip(asked, answer.proposals, strict=True):
             if isinstance(drafts, list):
                 proposals[index] = drafts
             else:
                 request.sent, request.resume_at = 0, self._step + _STEPS_UNTIL_RETRY[drafts]
         transfer_ns = max(time.time_ns() - began - answer.queue_ns - answer.compute_ns, 0)
-        return proposals, RemoteDraft(
+        confidences: list[list[float]] | None = None
+        if answer.confidences:
+            by_index = {index: each for (index, _), each in zip(asked, answer.confidences, strict=True)}
+            confidences = [by_index.get(index, []) for index in range(len(batch))]
+        return Drafts(proposals, confidences), RemoteDraft(
             "answered", drafter.replica, drafter.node, transfer_ns, answer.queue_ns, answer.compute_ns
         )
 

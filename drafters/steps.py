@@ -36,9 +36,9 @@ def read_progress(
     ]
 
 
-def to_slots(proposals: list[list[int]], slots: int, device: torch.device) -> Tensor:
-    """[requests, slots], with EMPTY after a shorter proposal."""
+def to_slots(proposals: list[list[Any]], slots: int, device: torch.device, empty: float = EMPTY) -> Tensor:
+    """[requests, slots], with `empty` after a shorter proposal, in int64 or float32 as `empty` is."""
     rows = [
-        drafts if len(drafts) == slots else drafts + [EMPTY] * (slots - len(drafts)) for drafts in proposals
+        drafts if len(drafts) == slots else drafts + [empty] * (slots - len(drafts)) for drafts in proposals
     ]
-    return torch.from_numpy(np.array(rows, np.int64)).to(device)
+    return torch.from_numpy(np.array(rows, np.int64 if isinstance(empty, int) else np.float32)).to(device)

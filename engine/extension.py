@@ -4,16 +4,24 @@ from typing import Any
 
 from vllm.distributed import get_pp_group, get_tp_group
 
+from foredraft.drafters.confidence import trim_by_confidence, use_confidence_head
+from foredraft.engine.slots import allow_empty_slots, skip_empty_slots
 from foredraft.engine.timing import StepTimer
 
 
 class WorkerExtension:
     def init_worker_extension(self: Any) -> None:
         runner = self.model_runner
-        if hasattr(runner.speculator, "use_drafter"):
-            from foredraft.engine.remote import allow_empty_slots
-
+        is_remote, on_cpu = hasattr(runner.speculator, "use_drafter"), runner.device.type == "cpu"
+        trims = on_cpu and self.vllm_config.additional_config["foredraft"]["confidence"]
+        if trims and not is_remote:
+            use_confidence_head(runner.speculator)
+        if trims:
+            trim_by_confidence(runner.speculator)
+        if is_remote or trims:
             allow_empty_slots(runner)
+            if on_cpu:
+                skip_empty_slots(runner)
         if get_pp_group().is_last_rank and get_tp_group().rank_in_group == 0:
             StepTimer(runner)
 

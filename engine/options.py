@@ -1,14 +1,16 @@
 """The `vllm serve` options that a configuration amounts to. Nothing here imports vLLM."""
 
-import re
-from pathlib import Path
 from typing import Any
 
 from foredraft.cluster.config import Config, Pool
 from foredraft.cluster.memory import UTILISATION
-from foredraft.cluster.speculation import Speculation
+from foredraft.cluster.section import as_mapping, human_number
+from foredraft.drafters.methods import longest_proposal, method_of
+from foredraft.drafters.methods.method import Method
+from foredraft.drafters.pair import Pair, outruns_drafter
 
-REMOTE_METHOD = "foredraft_remote"
+OUTRUN_METHOD = "foredraft_outrun_draft_model"
+BORROWING_LOADER, CPU_LOADER = "foredraft_borrowed", "foredraft_cpu"
 SECRET_VARIABLE = "FOREDRAFT_DRAFTER_SECRET"  # not an option, since vLLM logs those
 
 CPU_DEFAULTS: dict[str, Any] = {
@@ -21,7 +23,14 @@ CPU_DEFAULTS: dict[str, Any] = {
 _TARGET_CACHE_BYTES = 1792 << 20  # on a CPU: a context of over 4,096 tokens for the default pair
 _DRAFTER_CACHE_BYTES = 512 << 20
 
-_VERIFIER_KEYS = ("rejection_sample_method", "num_speculative_tokens_per_batch_size")
+_VERIFIER_KEYS: tuple[str, ...] = (
+    "num_speculative_tokens",
+    "num_speculative_tokens_per_batch_size",
+    "rejection_sample_method",
+    "enable_adaptive_verification",
+)
+_DRAFTER_CHECKPOINT_KEYS = ("model", "revision", "code_revision", "quantization")
+_GPU_ONLY_SPECULATION = ("enable_adaptive_verification", "attention_backend", "moe_backend")
 _SHARED_WITH_THE_DRAFTER = (
     "trust_remote_code",
     "revision",
@@ -41,20 +50,6 @@ _GPU_ONLY = (
 )
 
 
-def locate(model: str, base: Path) -> str:
-    """A folder relative to `base` as a full path; a hub name as it is."""
-    folder = base / Path(model).expanduser()
-    return str(folder) if folder.is_dir() else model
-
-
-def human_number(value: Any) -> int:
-    """As vLLM reads it: `2g` is 2e9 and `2G` is 2 GiB. Anything else gives 0, and vLLM's parser judges it."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt]?)", str(value), re.IGNORECASE):
-        number, unit = match.groups()
-        return int(float(number) * (1024 if unit.isupper() else 1000) ** " kmgt".index(unit.lower() or " "))
-    return 0
-
-
 def cpu_cache_bytes(pool: Pool, is_drafter: bool) -> int:
     """The KV cache of one CPU rank."""
     default = _DRAFTER_CACHE_BYTES if is_drafter else _TARGET_CACHE_BYTES
@@ -66,38 +61,55 @@ def _engine_args(config: Config, pool: Pool) -> dict[str, Any]:
     return {name: value for name, value in pool.engine_args.items() if name.partition(".")[0] not in skipped}
 
 
-def _colocated(speculation: Speculation, base: Path) -> dict[str, Any] | None:
-    if speculation.method == "none":
-        return None
-    config = {
-        "method": speculation.method,
-        "num_speculative_tokens": speculation.length,
-        **speculation.options,
-    }
-    if speculation.model:
-        config["model"] = locate(speculation.model, base)
-    if speculation.method == "ngram" and not config.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:
+def _speculation(pair: Pair, on_cpu: bool) -> dict[str, Any]:
+    """As vLLM would take it to draft in place."""
+    method, options = method_of(pair), pair.config.speculation.options
+    config = {"method": method.vllm_name, "num_speculative_tokens": longest_proposal(pair), **options}
+    if pair.separate:
+        config["model"] = pair.separate.name
+    if method.name == "ngram" and not config.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:
         # vLLM verifies a full proposal even without a match, so a short match can only help.
         config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
+    if on_cpu:  # vLLM's adaptive verification needs graphs; `drafters.confidence` stands in for it
+        config = {key: value for key, value in config.items() if key not in _GPU_ONLY_SPECULATION}
     return config
 
 
-def _remote(config: Config, on_cpu: bool) -> dict[str, Any]:
-    options = config.speculation.options
-    drafts_on_cpu = on_cpu or (config.drafter.hardware or config.hardware[0]) == "cpu"
-    deadline = config.drafter.deadline_ms or (2000 if drafts_on_cpu else 100)
+def _target_speculation(pair: Pair, on_cpu: bool) -> dict[str, Any] | None:
+    method = method_of(pair)
+    if not longest_proposal(pair):
+        return None
+    config = _speculation(pair, on_cpu)
+    if not pair.is_remote:
+        return config | (
+            {"method": OUTRUN_METHOD} if method.name == "draft_model" and outruns_drafter(pair) else {}
+        )
+    kept = _VERIFIER_KEYS + (() if method.takes == "tokens" else _DRAFTER_CHECKPOINT_KEYS)
     return {
-        "method": REMOTE_METHOD,
-        "num_speculative_tokens": config.speculation.length,
-        "speculator_options": {"deadline_ms": deadline, **(options.get("speculator_options") or {})},
-        **{key: options[key] for key in _VERIFIER_KEYS if key in options},
+        "method": remote_method(method),
+        **{key: value for key, value in config.items() if key in kept},
+        **({} if method.takes == "tokens" else {"draft_tensor_parallel_size": 1}),
     }
 
 
-def target_options(config: Config, on_cpu: bool, base: Path) -> dict[str, Any]:
+def remote_method(method: Method) -> str:
+    return f"foredraft_remote_{method.vllm_name}"
+
+
+def _settings(pair: Pair, on_cpu: bool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's `additional_config`, with a section for the parts of Foredraft that run inside it."""
+    config = pair.config
+    ours: dict[str, Any] = {"confidence": config.speculation.trims and config.speculation.method == "dspark"}
+    if pair.is_remote:
+        drafts_on_cpu = on_cpu or (config.drafter.hardware or config.hardware[0]) == "cpu"
+        ours["deadline_ms"] = config.drafter.deadline_ms or (2000 if drafts_on_cpu else 100)
+        ours["eight_bit"] = config.drafter.eight_bit_features
+    return {**as_mapping(arguments.get("additional_config")), "foredraft": ours}
+
+
+def target_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
     """On a GPU, vLLM's own defaults stand: its platform, graphs and asynchronous scheduling."""
-    remote = config.placement == "disaggregated"
-    speculation = _remote(config, on_cpu) if remote else _colocated(config.speculation, base)
+    config, speculation = pair.config, _target_speculation(pair, on_cpu)
     return {
         **(CPU_DEFAULTS | {"kv_cache_memory_bytes": _TARGET_CACHE_BYTES} if on_cpu else {}),
         "served_model_name": config.model,
@@ -105,21 +117,21 @@ def target_options(config: Config, on_cpu: bool, base: Path) -> dict[str, Any]:
         "per_request_spec_decode_metrics": "summary" if speculation else None,
         "distributed_executor_backend": "mp" if config.target.ranks > 1 else None,
         **_engine_args(config, config.target),
-        "model": locate(config.model, base),
+        "model": pair.target.name,
         "tensor_parallel_size": config.target.tensor_parallel_size,
         "speculative_config": speculation,
         "worker_extension_cls": "foredraft.engine.extension.WorkerExtension",
+        "additional_config": _settings(pair, on_cpu, config.target.engine_args),
     }
 
 
-def drafter_options(config: Config, on_cpu: bool, base: Path) -> dict[str, Any]:
+def drafter_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
     """An engine whose target is absent, so that only its speculator loads. See `drafters.hosted`."""
-    speculation = _colocated(config.speculation, base) or {}
-    speculation.pop("speculator_options", None)
+    config, speculation = pair.config, _speculation(pair, on_cpu)
+    speculation.pop("enable_adaptive_verification", None)  # the target does that
+    sizes: dict[str, Any] = {"max_num_seqs": 1024, "dtype": config.target.engine_args.get("dtype")}
     if on_cpu:
         sizes = CPU_DEFAULTS | {"kv_cache_memory_bytes": _DRAFTER_CACHE_BYTES, "max_num_seqs": 256}
-    else:
-        sizes = {"max_num_seqs": 1024, "dtype": config.target.engine_args.get("dtype")}
     own = _engine_args(config, config.drafter)
     share = float(own.get("gpu_memory_utilization", UTILISATION))  # of the drafter's part of the GPU
     shared = {
@@ -128,20 +140,27 @@ def drafter_options(config: Config, on_cpu: bool, base: Path) -> dict[str, Any]:
     chunk = human_number(config.target.engine_args.get("max_num_batched_tokens")) or (
         512 if on_cpu else 16_384
     )
+    # A pass holds a target's whole step, or a whole proposal for every request.
+    rows = max(chunk + sizes["max_num_seqs"], sizes["max_num_seqs"] * (longest_proposal(pair) + 2))
+    inside_target = pair.separate is None  # a native head, which is quantised as its target is
+    loader = BORROWING_LOADER if inside_target else CPU_LOADER if on_cpu else "auto"
     return {
         **sizes,
         "max_model_len": -1,
-        "max_num_batched_tokens": chunk + sizes["max_num_seqs"],  # a target's whole step fits in one pass
+        "max_num_batched_tokens": rows,
         **shared,
         **own,
         "gpu_memory_utilization": None if on_cpu else share * config.drafter.gpus,
-        "model": locate(config.model, base),
-        "hf_overrides": {"architectures": ["AbsentTarget"], "quantization_config": None},
-        "load_format": "dummy",
+        "model": pair.target.name,
+        "hf_overrides": {"architectures": ["AbsentTarget"]}
+        | ({} if inside_target else {"quantization_config": None}),
+        "load_format": BORROWING_LOADER,
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
         "disable_hybrid_kv_cache_manager": True,
         "async_scheduling": False,
         "distributed_executor_backend": "uni",
-        "speculative_config": {"draft_load_config": {"load_format": "auto"}, **speculation},
+        "speculative_config": {"draft_load_config": {"load_format": loader}, **speculation},
+        "worker_extension_cls": "foredraft.drafters.hosted.DrafterExtension",
+        "additional_config": _settings(pair, on_cpu, own),
     }

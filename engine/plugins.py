@@ -19,9 +19,15 @@ def register() -> None:
         hide_warnings(EXPECTED)
         from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
-        from foredraft.engine.options import REMOTE_METHOD
+        from foredraft.drafters.methods import METHODS
+        from foredraft.engine.options import OUTRUN_METHOD, remote_method
 
-        register_speculative_method(REMOTE_METHOD, "foredraft.engine.remote_config.RemoteConfig")
+        register_speculative_method(OUTRUN_METHOD, "foredraft.engine.speculators.OutrunDraftModel")
+        for method in METHODS.values():
+            if not method.why_colocated:
+                register_speculative_method(
+                    remote_method(method), f"foredraft.engine.speculators.{method.name}"
+                )
     if cpu_platform():
         from foredraft.engine.cpu.models import prefer_native_models
 

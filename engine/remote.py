@@ -8,8 +8,10 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from foredraft.drafters.batcher import Drafts
 from foredraft.drafters.dialer import Address, Dialer
 from foredraft.drafters.link import Link
+from foredraft.drafters.projection import Projection, checkpoint_of, is_projected
 from foredraft.drafters.session import Session
 from foredraft.drafters.steps import read_progress, to_slots
 from foredraft.engine.options import SECRET_VARIABLE
@@ -20,15 +22,27 @@ _WARM_UP = "_warmup_"
 
 class RemoteSpeculator(BaseSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        options = vllm_config.speculative_config.speculator_options
+        speculation, model = vllm_config.speculative_config, vllm_config.model_config
+        settings = vllm_config.additional_config["foredraft"]
         self.last_exchange: RemoteDraft | None = None
-        self._length, self._device = vllm_config.speculative_config.num_speculative_tokens, device
-        self._sends_features = options.get("send_features", False)
+        # vLLM's adaptive verification reads these two.
+        self.enable_adaptive_verification = speculation.enable_adaptive_verification
+        self.draft_token_confidence_probs = torch.empty(0)
+        self._length, self._device = speculation.num_speculative_tokens, device
+        self._sends_features, self._has_confidences = (
+            speculation.uses_target_hidden_states,
+            settings["confidence"],
+        )
         self._session: Session | None = None
+        self._project: Projection | None = None
         if get_tp_group().rank_in_group == 0:
             dialer = Dialer(bytes.fromhex(os.environ[SECRET_VARIABLE]))
-            self._link = Link(dialer, vllm_config.model_config.get_vocab_size(), options["deadline_ms"] / 1e3)
-            self._session = Session(self._link, options.get("eight_bit", False))
+            self._link = Link(dialer, model.get_vocab_size(), settings["deadline_ms"] / 1e3)
+            self._session = Session(self._link, settings["eight_bit"])
+            if is_projected(vllm_config):
+                draft = speculation.draft_model_config
+                checkpoint = checkpoint_of(vllm_config, draft)
+                self._project = Projection(checkpoint, draft.hf_config.rms_norm_eps, model.dtype, device)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         pass
@@ -46,7 +60,9 @@ class RemoteSpeculator(BaseSpeculator):
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         if self._session and not new_req_data.req_id.startswith(_WARM_UP):
-            self._session.add(new_req_data.req_id, new_req_data.prefill_token_ids)
+            self._session.add(
+                new_req_data.req_id, new_req_data.prefill_token_ids, new_req_data.foredraft_scope
+            )
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         if self._session:
@@ -67,36 +83,21 @@ class RemoteSpeculator(BaseSpeculator):
         num_speculative_tokens: int | None = None,
         **options: Any,
     ) -> Tensor:  # [requests, length]
+        features = (aux_hidden_states or [last_hidden_states]) if self._sends_features else []
+        if self._project:  # in vLLM's profiling runs too, so that it sets the memory aside
+            features = [self._project(features)]
         shape = (input_batch.num_reqs, self._length)
         if dummy_run or input_batch.req_ids[0].startswith(_WARM_UP):
+            self.draft_token_confidence_probs = torch.ones(shape, device=self._device)
             return torch.zeros(shape, dtype=torch.int64, device=self._device)
-        proposals: list[list[int]] = [[]] * input_batch.num_reqs
+        nothing: list[list[Any]] = [[]] * input_batch.num_reqs
+        drafts = Drafts(nothing)
         if self._session:
             length = self._length if num_speculative_tokens is None else num_speculative_tokens
-            hidden_states = (aux_hidden_states or [last_hidden_states]) if self._sends_features else []
             batch = read_progress(input_batch, num_sampled, num_rejected, last_sampled)
-            proposals, self.last_exchange = self._session.propose(batch, length, hidden_states)
-        result: Tensor = get_tp_group().broadcast(to_slots(proposals, self._length, self._device), src=0)
+            drafts, self.last_exchange = self._session.propose(batch, length, features)
+        if self._has_confidences:
+            confidences = to_slots(drafts.confidences or nothing, self._length, self._device, 0.0)
+            self.draft_token_confidence_probs = get_tp_group().broadcast(confidences, src=0)
+        result: Tensor = get_tp_group().broadcast(to_slots(drafts.tokens, self._length, self._device), src=0)
         return result
-
-
-def allow_empty_slots(runner: Any) -> None:
-    """Let a proposal be shorter than its slots, so that a missing draft is neither accepted nor counted.
-
-    vLLM's verifier and statistics understand -1, but its embedding does not. Relies on the forward pass
-    reading `input_ids` after `prepare_inputs`, and on the verifier reading them again in `sample`.
-    """
-    prepare_inputs, sample = runner.prepare_inputs, runner.sample
-    marked = torch.empty_like(runner.input_buffers.input_ids)
-
-    def hide(*args: Any, **kwargs: Any) -> Any:
-        batch = prepare_inputs(*args, **kwargs)
-        marked[: len(batch.input_ids)] = batch.input_ids
-        batch.input_ids.clamp_(min=0)
-        return batch
-
-    def restore(hidden_states: Tensor, batch: Any, *args: Any) -> Any:
-        batch.input_ids.copy_(marked[: len(batch.input_ids)])
-        return sample(hidden_states, batch, *args)
-
-    runner.prepare_inputs, runner.sample = hide, restore

@@ -4,6 +4,7 @@ Relies on `update_from_output` seeing every step once, on a request having no ou
 prefill ends, and on attributes of a SchedulerOutput travelling with it to the workers.
 """
 
+import hashlib
 import itertools
 import os
 from typing import Any
@@ -13,6 +14,15 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import StepCounts
+
+
+def _scope(request: Any) -> int:
+    """What, beside its tokens, decides whether a request may use another's cached blocks on a drafter."""
+    media = [item.identifier for item in request.mm_features]
+    parts = (request.cache_salt, request.lora_request and request.lora_request.lora_name, media)
+    if request.prompt_embeds is not None:
+        parts = (request.request_id, None, [])
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) if any(parts) else 0
 
 
 class RecordingScheduler(Scheduler):
@@ -25,6 +35,8 @@ class RecordingScheduler(Scheduler):
         scheduled = super().schedule(*args, **kwargs)
         if scheduled.total_num_scheduled_tokens:
             scheduled.foredraft_step = next(self._steps)
+        for new in scheduled.scheduled_new_reqs:
+            new.foredraft_scope = _scope(self.requests[new.req_id])
         return scheduled
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:

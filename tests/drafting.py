@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from foredraft.drafters.batcher import Drafts
+from foredraft.drafters.pair import Pair
 from foredraft.drafters.server import DraftServer
 from foredraft.drafters.state import Capacity
 
@@ -16,7 +18,9 @@ SECRET = b"s" * 32
 def _serve(config, pipe):
     from foredraft.engine.drafting import load_drafter
 
-    server = DraftServer(load_drafter(config, True, Path()), "127.0.0.1", SECRET, "drafter", "node")
+    server = DraftServer(
+        load_drafter(Pair.open(config, Path()), True), "127.0.0.1", SECRET, "drafter", "node"
+    )
     threading.Thread(
         target=lambda: [pipe.send(server.status()) for _ in iter(pipe.recv, None)], daemon=True
     ).start()
@@ -85,8 +89,9 @@ class SumModel:
             )
             drafts.append(continuation([self._cache[cell] for cell in cells[:end]], length))
             self._cache.update(zip(cells[end : end + length], drafts[-1], strict=True))
-            self.features.append(request.features)
-        return drafts
+            runs = [tensor[first : first + rows] for tensor, first, rows in request.features]
+            self.features += [torch.cat(runs)[:count]] if runs else []
+        return Drafts(drafts)
 
 
 @contextlib.contextmanager

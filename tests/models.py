@@ -1,6 +1,7 @@
 """A tiny random target, and a drafter that agrees with it often but not always."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -13,7 +14,18 @@ SMALL_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(frozen=True)
 class Pair:
     target: str
-    drafter: str
+    drafter: str | None
+
+
+CHECKPOINTS = Path(__file__).parent / "checkpoints"  # made by train.py
+TRAINED = {
+    "mtp": Pair(str(CHECKPOINTS / "mtp"), None),
+    "gemma4_mtp": Pair(str(CHECKPOINTS / "gemma4"), str(CHECKPOINTS / "gemma4_assistant")),
+    **{
+        name: Pair(str(CHECKPOINTS / "target"), str(CHECKPOINTS / name))
+        for name in ("eagle3", "dflash", "dspark")
+    },
+}
 
 
 def byte_tokenizer():

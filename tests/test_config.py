@@ -61,7 +61,7 @@ def test_a_configuration_survives_being_written_out():
         ),
         ({"hardware": "mi300"}, "hardware: unknown value 'mi300'; did you mean 'mi300x'"),
         ({"hardware": ["auto", "cpu"]}, "auto only alone"),
-        ({"model": "m", "speculation": "draft_model"}, "needs `model`"),
+        ({"preset": "qwen-8b"}, "did you mean 'qwen3-8b'"),
         (
             {"speculation": {"num_speculative_tokens": 0}},
             "speculation.num_speculative_tokens: expected auto or a number",

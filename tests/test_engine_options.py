@@ -12,6 +12,7 @@ import pytest
 from foredraft.cluster.config import parse_config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.speculation import Speculation
+from foredraft.drafters.pair import Pair
 from foredraft.engine.options import target_options
 from foredraft.engine.plugins import cpu_environment
 
@@ -23,7 +24,9 @@ def parse():
     with patch.dict(os.environ, cpu_environment(1)):
         from foredraft.engine.arguments import parse_arguments
 
-        yield lambda args, on_cpu=False: parse_arguments(target_options(parse_config(args), on_cpu, Path()))
+        yield lambda args, on_cpu=False: parse_arguments(
+            target_options(Pair.open(parse_config(args), Path(), offline=True), on_cpu)
+        )
 
 
 def test_a_gpu_target_keeps_vllms_graphs_scheduler_and_memory_defaults(parse):

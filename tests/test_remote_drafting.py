@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from foredraft.drafters import protocol, state
-from foredraft.drafters.connection import Connection
+from foredraft.drafters.batcher import Batcher
+from foredraft.drafters.connection import Connection, Frame
 from foredraft.drafters.dialer import Address, Dialer
+from foredraft.drafters.features import to_payload
 from foredraft.drafters.link import Link
 from foredraft.drafters.protocol import HEADER, LOST, REFUSED, Answer, Ask, Features, ProtocolError, Update
 from foredraft.drafters.session import Session
@@ -54,9 +56,9 @@ class Target:
             self.computed[name] = start + chunk if sampled is None else len(tokens) - 1
             batch.append(Progress(name, start, tokens[start : self.computed[name]], sampled, row))
             row += len(batch[-1].kept) + 1  # as if one draft had been rejected
-        proposals, exchange = self.session.propose(batch, 3, hidden_states)
+        (proposals, _), exchange = self.session.propose(batch, 3, hidden_states)
         self.drafts = dict(zip(self.tokens, proposals, strict=True))
-        for name, drafts in self.drafts.items():
+        for name, drafts in self.drafts.items() if not hidden_states else ():
             assert drafts in ([], continuation(self.tokens[name], 3))
         return exchange
 
@@ -207,14 +209,63 @@ def test_a_bad_answer_gives_no_drafts(reply):
 @pytest.mark.parametrize("eight_bit", [False, True])
 def test_the_hidden_states_of_the_kept_rows_reach_the_model(eight_bit):
     hidden_states = torch.randn(2, 12, 50_000).bfloat16()  # more than a socket's buffer holds
-    with serving(model := SumModel()) as server:
+    with serving(model := SumModel(feature_width=100_000)) as server:
         target = Target(server.port, eight_bit=eight_bit)
         target.add("a", 4)
         target.add("cached", 20, cached=15)
         target.step(hidden_states=list(hidden_states))
-    for (features, first, count), rows in zip(model.features, (slice(0, 4), slice(5, 10)), strict=True):
+    for features, rows in zip(model.features, (slice(0, 4), slice(5, 10)), strict=True):
         tolerance = {"rtol": 0.07, "atol": 1e-4} if eight_bit else {"rtol": 0, "atol": 0}
-        torch.testing.assert_close(features[:, first : first + count], hidden_states[:, rows], **tolerance)
+        torch.testing.assert_close(features, torch.cat([*hidden_states[:, rows]], 1), **tolerance)
+
+
+def test_a_repeated_prompt_is_computed_once_and_only_within_its_scope():
+    prompt = list(range(18))
+    with serving(model := SumModel()) as server, connected(server.port) as peer:
+        for number, scope in enumerate((0, 0, 7)):
+            assert ask(peer, Update(number, 0, prompt, True, scope=scope)) == [continuation(prompt, 3)]
+        assert model.passes == [[17], [1], [17]]
+        assert ask(peer, Update(0, 3, [5, 5], True)) == [LOST]  # it would write to a shared block
+        assert ask(peer, Update(1, 17, [17, 4], True)) == [continuation([*prompt, 4], 3)]
+
+
+def test_cached_blocks_give_way_to_new_requests():
+    with serving(SumModel(blocks=6)) as server, connected(server.port) as peer:
+        for first in (1, 2, 1, 3, 3):
+            prompt = [first] * 18
+            assert ask(peer, Update(0, 0, prompt, True)) == [continuation(prompt, 3)]
+        assert server.status()["cached_tokens"] == 16
+
+
+def test_tokens_whose_features_never_came_are_cut_out_unless_their_blocks_are_cached():
+    features = [torch.ones(40, 4)]
+    with serving(SumModel(feature_width=4)) as server:
+        target = Target(server.port)
+        target.add("first", 22, cached=12)
+        target.step(hidden_states=features)
+        assert target.drafts["first"] == continuation(target.tokens["first"][12:], 3)
+        target.step(hidden_states=features)
+        assert target.drafts["first"] == continuation(target.tokens["first"][12:], 3)
+        target.add("whole", 14)
+        target.step(hidden_states=features)
+        target.tokens["again"] = target.tokens["whole"][:12] + [96] * 5
+        target.add("again", 0, cached=12)
+        target.step(hidden_states=features)
+        assert target.drafts["again"] == continuation(target.tokens["again"], 3)
+
+
+def test_features_wait_with_their_tokens_while_the_drafter_is_behind():
+    model = SumModel(feature_width=4, pass_tokens=8)
+    batcher, rows = Batcher(model), torch.arange(30.0)[:, None].expand(30, 4).contiguous()
+    for start in (0, 10, 20):
+        layout, payload = to_payload([rows], list(range(start, start + 10)), False)
+        update = Update(0, start, [1] * 11, False, 10)
+        batcher.accept("target", Frame(Ask(0, 3, [update], [], layout), payload, 0))
+        batcher.run_pass()
+        list(batcher.answers())
+    while batcher.state.behind:
+        batcher.run_pass()
+    assert torch.equal(torch.cat(model.features), rows)
 
 
 def is_dropped(connection):

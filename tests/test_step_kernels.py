@@ -347,5 +347,98 @@ def test_suffix_drafts_and_corpus(compare_runs):
         )
 
 
+def batch_inputs(b):
+    return SimpleNamespace(
+        num_reqs=4,
+        input_ids=b.ids,
+        positions=b.positions,
+        seq_lens=b.lengths,
+        idx_mapping=b.slots,
+        query_start_loc=b.starts,
+        num_scheduled_tokens=b.starts.diff().numpy(),
+    )
+
+
+@pytest.mark.parametrize("advance", [True, False])
+def test_building_a_heads_inputs_step_by_step(compare_runs, batch, advance):
+    def scenario():
+        module, buffers = vllm_module(name), vllm_module("input_batch").InputBuffers(SLOTS, 32, CPU)
+        rows, sources, step = torch.randint(9, (SLOTS,)), torch.randint(9, (SLOTS,)), torch.tensor(2)
+        inputs, rejected, seen = batch_inputs(batch), ints(2, 0, 0, 0), []
+
+        def note(*others):
+            state = (buffers.input_ids, buffers.positions, buffers.query_start_loc, buffers.seq_lens)
+            seen.append(copy.deepcopy([*state, rows, sources, step, *others]))
+
+        upcoming = random_ints(9, 1, SLOTS)
+        module.prepare_prefill_inputs(
+            rows, step, buffers, inputs, ints(2, 1, 0, 1), rejected, batch.last, upcoming, SLOTS
+        )
+        note()
+        speculator = SimpleNamespace(
+            draft_tokens=batch.drafts.clone(),
+            input_buffers=buffers,
+            sample_src_positions=sources,
+            max_model_len=22,
+            max_num_reqs=SLOTS,
+            advance_draft_positions=advance,
+        )
+        module.TargetDependentARSpeculator._prepare_decode_inputs(
+            speculator, inputs, rejected, 4, False, None
+        )
+        note()
+        for index in (1, 2):
+            out = (speculator.draft_tokens, torch.zeros(32, 8))
+            drafted = (torch.randint(VOCAB, (4,)), step.fill_(index), torch.randn(4, 8))
+            module.update_draft_inputs(
+                *drafted, *out, buffers, sources, 4, torch.tensor(22).int(), 3, advance
+            )
+            note(*out)
+        return seen
+
+    name = "spec_decode.target_dependent_ar.speculator"
+    kernels = ("prepare_prefill_inputs", "prepare_decode_inputs", "update_draft_inputs")
+    compare_runs(scenario, *(f"{name}._{kernel}_kernel" for kernel in kernels))
+
+
+@pytest.mark.parametrize("from_anchor", [True, False])
+def test_building_a_block_drafters_inputs(compare_runs, batch, from_anchor):
+    def scenario():
+        buffers = vllm_module("input_batch").InputBuffers(SLOTS, 32, CPU)
+        out = [*torch.randint(9, (3, 32)), *torch.randint(9, (3, SLOTS * 3)), torch.rand(SLOTS), -batch.seeds]
+        verified = (ints(2, 1, 0, 1), ints(2, 0, 0, 0), batch.last, random_ints(9, 1, SLOTS))
+        cache = (random_ints(5, SLOTS, 7), 4, 4, 0, 1, 1)
+        vllm_module("spec_decode.dflash.speculator").prepare_dflash_inputs(
+            buffers,
+            *out,
+            batch_inputs(batch),
+            *verified,
+            torch.rand(SLOTS),
+            batch.seeds,
+            *cache,
+            *(77, 4 - from_anchor, 3, SLOTS, 32, 24, from_anchor),
+        )
+        return out, [value for value in vars(buffers).values() if isinstance(value, torch.Tensor)]
+
+    compare_runs(scenario, "spec_decode.dflash.speculator._prepare_dflash_inputs_kernel")
+
+
+@pytest.mark.parametrize("is_neox", [True, False])
+def test_the_native_operators_match_vllms_reference_forms(is_neox):
+    from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+    from foredraft.engine.cpu import operators
+
+    positions, query, table = torch.randint(50, (7,)), torch.randn(7, 64), torch.randn(50, 16)
+    expected, _ = RotaryEmbedding.forward_static(positions, query.clone(), None, 32, 16, table, is_neox)
+    operators.rotary_embedding(positions, query, None, 32, table, is_neox)
+    torch.testing.assert_close(query, expected)
+    keys, weights = torch.randn(2, 7, 3, 32), torch.randn(2, 32)
+    operators.rms_norm(out := torch.empty_like(keys), keys, weights, 1e-6)
+    torch.testing.assert_close(
+        out[1], keys[1] * (keys[1].square().mean(-1, True) + 1e-6).rsqrt() * weights[1]
+    )
+
+
 def test_every_replacement_was_compared_above(replacements):
     assert checked == replacements.keys()

@@ -7,18 +7,17 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from foredraft.drafters.checkpoints import weights_by_dtype
+from foredraft.drafters.projection import checkpoint_of
 from foredraft.engine.cpu.layers import is_plain_linear
+from foredraft.engine.options import CPU_LOADER
 from foredraft.kernels.linear import empty_weight
 
-LOAD_FORMAT = "foredraft_cpu"
+
+def _stores_bfloat16(vllm_config: Any) -> bool:
+    return checkpoint_of(vllm_config, vllm_config.model_config).weights_by_dtype().keys() == {"BF16"}
 
 
-def _stores_bfloat16(model_config: Any) -> bool:
-    return weights_by_dtype(model_config.model, model_config.revision).keys() == {"BF16"}
-
-
-@register_model_loader(LOAD_FORMAT)
+@register_model_loader(CPU_LOADER)
 class NarrowLoader(DefaultModelLoader):
     """Halves the peak memory of loading. The float32 weights that it discards were never written to."""
 
@@ -28,7 +27,7 @@ class NarrowLoader(DefaultModelLoader):
     def create_model(self, vllm_config: Any, model_config: Any, **options: Any) -> Any:
         model = super().create_model(vllm_config=vllm_config, model_config=model_config, **options)
         # Drafters that borrow from a target read weights directly while they load, and expect float32.
-        if model_config is vllm_config.model_config and _stores_bfloat16(model_config):
+        if model_config is vllm_config.model_config and _stores_bfloat16(vllm_config):
             for layer in filter(is_plain_linear, model.modules()):
                 layer.weight.data = empty_weight(tuple(layer.weight.shape), torch.bfloat16)
         return model

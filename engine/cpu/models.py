@@ -1,12 +1,10 @@
-"""Which of vLLM's implementations of a model the CPU platform runs."""
+"""How the CPU platform finds a model's class. Relies on the registry's `_run_in_subprocess`."""
 
-from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models import ModelRegistry, registry
 
 
 def prefer_native_models() -> None:
-    """By default these run on Transformers, whose layers our kernels can neither replace nor replay."""
-    from vllm.model_executor.models.llama import LlamaForCausalLM
-
-    # Given a class rather than its name, vLLM need not import itself again in a subprocess to inspect it.
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
-    ModelRegistry.register_model("Qwen2ForCausalLM", "vllm.model_executor.models.qwen2:Qwen2ForCausalLM")
+    # By default Llama runs on Transformers, whose layers our kernels can neither replace nor replay.
+    ModelRegistry.register_model("LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM")
+    # vLLM imports itself again in a subprocess to inspect a class, so as not to start a GPU. There is none.
+    registry._run_in_subprocess = lambda inspect: inspect()

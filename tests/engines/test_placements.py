@@ -46,11 +46,10 @@ def test_greedy_output_is_the_same(lab, drafter, placement, ranks, overlapped):
 def test_remote_proposals_fare_exactly_as_colocated_ones_and_the_drafters_span_joins_the_trace(lab, drafter):
     with lab.engine("colocated") as engine:
         expected = [engine.generate([prompt], **GREEDY)[0].acceptance for prompt in lab.prompts]
-    with lab.engine("disaggregated", speculation={"speculator_options": {"send_features": True}}) as engine:
+    with lab.engine("disaggregated") as engine:
         engine.use(drafter)
         assert [engine.generate([prompt], **GREEDY)[0].acceptance for prompt in lab.prompts] == expected
         spans = read_trace(engine.traces, engine.last_trace)
-    assert drafter.status()["feature_rows"] >= sum(map(len, lab.prompts))
     drafts = {span.id: span for span in spans if span.name == "draft"}
     remote = [span for span in spans if span.name == "drafter"]
     assert len(remote) == len(drafts) == expected[-1].rounds

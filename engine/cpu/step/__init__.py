@@ -7,10 +7,10 @@ included. Kernels that are not listed keep running in the interpreter.
 
 from vllm.triton_utils.dispatcher import register_kernels
 
-from foredraft.engine.cpu.step import batch, blocks, logits, lookup, sampling
+from foredraft.engine.cpu.step import batch, blocks, heads, logits, lookup, sampling
 from foredraft.engine.cpu.step.registry import REPLACEMENTS
 
-__all__ = ["REPLACEMENTS", "batch", "blocks", "install", "logits", "lookup", "sampling"]
+__all__ = ["REPLACEMENTS", "batch", "blocks", "heads", "install", "logits", "lookup", "sampling"]
 
 
 def install() -> None:

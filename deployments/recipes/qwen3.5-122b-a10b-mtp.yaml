@@ -1,0 +1,9 @@
+http_options: {host: 127.0.0.1}
+applications:
+- name: llm
+  import_path: foredraft:build
+  args:
+    preset: qwen3.5-122b-a10b
+    speculation:
+      method: mtp
+      num_speculative_tokens: 7

@@ -1,0 +1,61 @@
+"""DFlash: the target's hidden states become keys and values, and one pass fills a block of masked tokens."""
+
+from collections.abc import Iterator
+
+from foredraft.drafters.checkpoints import Checkpoint
+from foredraft.drafters.methods import checks
+from foredraft.drafters.methods.method import Method
+from foredraft.drafters.pair import Pair
+
+
+def block_length(drafter: Checkpoint, anchor_drafts: bool) -> int | None:
+    """A block opens with the target's own token, the anchor, from which only some checkpoints draft."""
+    if (stated := drafter.setting("sample_from_anchor")) is not None:
+        anchor_drafts = bool(stated)
+    block = drafter.setting("block_size", "dspark_block_size")
+    return None if block is None else int(block) - (not anchor_drafts)
+
+
+def past_the_block(pair: Pair, longest: int | None) -> Iterator[str]:
+    if longest is not None and pair.asked_length > longest:
+        yield (
+            f"speculation.num_speculative_tokens: {pair.asked_length} is more than the {longest} that a "
+            "block of "
+            f"{pair.drafter.setting('block_size', 'dspark_block_size')} was trained to draft; use "
+            f"{longest} or less, or auto"
+        )
+
+
+def _longest(pair: Pair) -> int | None:
+    return block_length(pair.drafter, anchor_drafts=False)
+
+
+def block_size(pair: Pair) -> Iterator[str]:
+    yield from past_the_block(pair, _longest(pair))
+
+
+def mask_token(pair: Pair) -> Iterator[str]:
+    token = pair.drafter.setting("mask_token_id", "dspark_noise_token_id", "pard_token", "ptd_token_id")
+    if token not in range(pair.drafter.number("vocab_size")):
+        yield (
+            f"speculation.model: mask_token_id is {token}, which is no token of its vocabulary; "
+            "restore the config.json that it was trained with"
+        )
+
+
+def drafter_tensors(pair: Pair) -> Iterator[str]:
+    yield from checks.missing_from_head(pair.drafter)
+
+
+DFLASH = Method(
+    name="dflash",
+    vllm_name="dflash",
+    takes="layers",
+    checkpoint="needed",
+    default_length=7,
+    longest=_longest,
+    recognises=lambda checkpoint: (
+        "dflash" in checkpoint.architecture.lower() or "dflash_config" in checkpoint.config
+    ),
+    checks=(*checks.FOR_A_HEAD, block_size, mask_token, drafter_tensors),
+)

@@ -1,0 +1,22 @@
+"""A small language model with the target's tokenizer, drafting token by token."""
+
+from collections.abc import Iterator
+
+from foredraft.drafters.methods import checks
+from foredraft.drafters.methods.method import Method
+from foredraft.drafters.pair import Pair
+
+
+def drafter_tensors(pair: Pair) -> Iterator[str]:
+    yield from checks.whole_model(pair.drafter)
+
+
+DRAFT_MODEL = Method(
+    name="draft_model",
+    vllm_name="draft_model",
+    takes="tokens",
+    checkpoint="needed",
+    default_length=4,
+    recognises=lambda checkpoint: True,
+    checks=(checks.vocabulary_size, checks.tokenizer, checks.drafter_context, drafter_tensors),
+)

@@ -1,0 +1,16 @@
+"""The methods without a model: plain decoding, and drafts looked up in earlier text."""
+
+from dataclasses import replace
+
+from foredraft.drafters.methods.method import Method
+
+NGRAM = Method(
+    name="ngram",
+    vllm_name="ngram",
+    takes="tokens",
+    checkpoint="refused",
+    default_length=4,
+    why_colocated="it has no model to run elsewhere",
+)
+SUFFIX = replace(NGRAM, name="suffix", vllm_name="suffix")
+NONE = replace(NGRAM, name="none", vllm_name="none", checkpoint="optional", default_length=0)

@@ -1,0 +1,29 @@
+"""What each method's module declares."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from foredraft.drafters.checkpoints import Checkpoint
+from foredraft.drafters.pair import Pair
+
+
+class Advice(str):
+    """A finding that does not stop a deployment."""
+
+
+# Yields a sentence for each fault: the key, the cause, the fix. Its name is what `foredraft check` lists.
+Check = Callable[[Pair], Iterator[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    name: str
+    vllm_name: str
+    takes: Literal["tokens", "last hidden state", "layers"]  # from the target
+    checkpoint: Literal["needed", "optional", "refused"]  # `speculation.model`
+    default_length: int
+    longest: Callable[[Pair], int | None] = lambda pair: None  # if the checkpoint limits the length
+    recognises: Callable[[Checkpoint], bool] = lambda checkpoint: False
+    why_colocated: str | None = None  # None if it can draft remotely
+    checks: tuple[Check, ...] = ()

@@ -1,0 +1,48 @@
+"""Proposals that are shorter than their slots."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foredraft.drafters.steps import EMPTY
+
+
+def allow_empty_slots(runner: Any) -> None:
+    """Let a proposal be shorter than its slots, so that a missing draft is neither accepted nor counted.
+
+    vLLM's verifier and statistics understand -1, but its embedding does not. Relies on the forward pass
+    reading `input_ids` after `prepare_inputs`, and on the verifier reading them again in `sample`.
+    """
+    prepare_inputs, sample = runner.prepare_inputs, runner.sample
+    marked = torch.empty_like(runner.input_buffers.input_ids)
+
+    def hide(*args: Any, **kwargs: Any) -> Any:
+        batch = prepare_inputs(*args, **kwargs)
+        marked[: len(batch.input_ids)] = batch.input_ids
+        batch.input_ids.clamp_(min=0)
+        return batch
+
+    def restore(hidden_states: Tensor, batch: Any, *args: Any) -> Any:
+        batch.input_ids.copy_(marked[: len(batch.input_ids)])
+        return sample(hidden_states, batch, *args)
+
+    runner.prepare_inputs, runner.sample = hide, restore
+
+
+def skip_empty_slots(runner: Any) -> None:
+    """Tell the synchronous scheduler each proposal's true length, so that empty slots are not even computed.
+
+    Only for a CPU, where reading the drafts waits for nothing.
+    """
+    take, states = runner.take_draft_token_ids, runner.req_states
+
+    def take_filled() -> Any:
+        if drafts := take():
+            lengths = (states.draft_tokens != EMPTY).sum(1).tolist()
+            for name, tokens in zip(drafts.req_ids, drafts.draft_token_ids, strict=True):
+                if (slot := states.req_id_to_index.get(name)) is not None:
+                    del tokens[lengths[slot] :]
+        return drafts
+
+    runner.take_draft_token_ids = take_filled

@@ -1,0 +1,204 @@
+"""`foredraft check`, on the trained checkpoints and on copies of them with one thing wrong."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+import foredraft
+from foredraft.cli.main import app
+from foredraft.cluster.speculation import METHOD_NAMES
+from foredraft.drafters.methods import METHODS
+
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
+PAIRS = {
+    "mtp": ("mtp", None),
+    "gemma4_mtp": ("gemma4", "gemma4_assistant"),
+    "draft_model": ("target", "target"),
+    **{method: ("target", method) for method in ("eagle3", "dflash", "dspark")},
+}
+
+
+class Case:
+    def __init__(self, folder, method):
+        self.folder = folder
+        for copy, name in zip(("target", "drafter"), PAIRS[method], strict=True):
+            if name:
+                shutil.copytree(CHECKPOINTS / name, folder / copy)
+        self.speculation = {"method": method, "model": name and str(folder / "drafter")}
+        self.args = {"model": str(folder / "target"), "speculation": self.speculation}
+
+    def edit(self, which="drafter", **changes):
+        path = self.folder / which / "config.json"
+        config = json.loads(path.read_text())
+        nested = config.get("transformer_layer_config") or config.get("text_config") or config
+        for key, value in changes.items():
+            (config if key in config else nested)[key] = value
+        path.write_text(json.dumps(config))
+
+    def remove(self, part, which="drafter"):
+        path = self.folder / which / "model.safetensors"
+        data = path.read_bytes()
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        kept = {name: entry for name, entry in header.items() if part not in name and "shape" in entry}
+        save_file({name: np.zeros(entry["shape"], np.float16) for name, entry in kept.items()}, path)
+
+    def swap_tokens(self):
+        path = self.folder / "drafter/tokenizer.json"
+        tokenizer = json.loads(path.read_text())
+        ids = tokenizer["model"]["vocab"]
+        ids["a"], ids["b"] = ids["b"], ids["a"]
+        path.write_text(json.dumps(tokenizer))
+
+    def truncate(self):
+        path = self.folder / "drafter/model.safetensors"
+        path.write_bytes(path.read_bytes()[:-100])
+
+    def lose_a_shard(self):
+        index = {"weight_map": {"lm_head.weight": "model.safetensors", "x": "model-2.safetensors"}}
+        (self.folder / "target/model.safetensors.index.json").write_text(json.dumps(index))
+
+    def check(self, *flags):
+        (self.folder / "config.yaml").write_text(yaml.safe_dump(self.args))
+        return CliRunner().invoke(app, ["check", str(self.folder / "config.yaml"), *flags])
+
+
+def test_every_named_method_has_a_module():
+    assert set(METHOD_NAMES) == set(METHODS)
+
+
+@pytest.mark.parametrize("method", PAIRS)
+def test_a_matching_pair_passes_with_nothing_skipped(tmp_path, method):
+    case = Case(tmp_path, method)
+    case.args |= {"target": {"tensor_parallel_size": 2}}
+    case.args |= {} if method == "gemma4_mtp" else {"placement": "disaggregated"}
+    report = json.loads((result := case.check("--json")).stdout)
+    assert (result.exit_code, report["problems"], report["skipped"], report["advice"]) == (0, [], {}, [])
+
+
+YARN = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 128}
+MISMATCHES = [
+    (
+        "draft_model",
+        lambda c: c.edit(vocab_size=300),
+        "vocabulary of 300 tokens does not match the target's 256; use",
+    ),
+    ("draft_model", Case.swap_tokens, "tokenizer differs from the target's in 2 ids"),
+    (
+        "eagle3",
+        lambda c: c.edit(hidden_size=128),
+        "hidden size 128 does not match the target's 64; use a drafter",
+    ),
+    ("gemma4_mtp", lambda c: c.edit(backbone_hidden_size=96), "hidden size 96 does not match"),
+    ("gemma4_mtp", lambda c: c.edit("target", model_type="llama"), "reads a Gemma 4 cache"),
+    ("eagle3", lambda c: c.edit(eagle_aux_hidden_state_layer_ids=[1, 2, 5]), "layer ids [1, 2, 5] are not"),
+    ("dflash", lambda c: c.edit(aux_hidden_state_layer_ids=[1, 2]), "2 layer ids, but fc.weight takes 3"),
+    (
+        "dflash",
+        lambda c: c.speculation.update(num_speculative_tokens=5),
+        "a block of 5 was trained to draft; use 4",
+    ),
+    (
+        "dspark",
+        lambda c: c.speculation.update(num_speculative_tokens=5),
+        "a block of 4 was trained to draft; use 4",
+    ),
+    ("dflash", lambda c: c.edit(mask_token_id=256), "mask_token_id is 256"),
+    (
+        "eagle3",
+        lambda c: c.edit(max_position_embeddings=256, rope_parameters=YARN),
+        "max_model_len to 256, or use",
+    ),
+    (
+        "draft_model",
+        lambda c: c.speculation.update(max_model_len=2000),
+        "past the drafter's context of 1,024",
+    ),
+    ("mtp", lambda c: c.remove("mtp_layers", "target"), "has no MTP head among its tensors"),
+    ("eagle3", lambda c: c.speculation.update(method="mtp", model=None), "has no MTP head; use eagle3"),
+    (
+        "mtp",
+        lambda c: c.args.update(target={"tensor_parallel_size": 4}),
+        "tensor_parallel_size 4; set that to 1 or 2",
+    ),
+    (
+        "eagle3",
+        lambda c: (c.edit(num_attention_heads=1), c.args.update(target={"tensor_parallel_size": 2})),
+        "speculation.model: its 1 heads do not divide",
+    ),
+    ("eagle3", lambda c: c.remove("d2t"), "tensors are missing: d2t;"),
+    ("dflash", lambda c: c.remove("layers.1.mlp.down"), "missing: layers.1.mlp.down_proj;"),
+    ("dflash", lambda c: c.remove("fc."), "missing: fc;"),
+    ("dspark", lambda c: c.remove("markov_w2"), "missing: markov_head.markov_w2;"),
+    ("gemma4_mtp", lambda c: c.remove("post_projection"), "missing: post_projection;"),
+    ("draft_model", lambda c: c.remove("layers.3"), "missing: layers.3;"),
+    ("mtp", lambda c: c.remove("mtp_layers.0.mlp", "target"), "missing: model.mtp_layers.0.mlp.up_proj"),
+    ("eagle3", lambda c: c.remove("lm_head", "target"), "model: tensors are missing: lm_head;"),
+    ("eagle3", Case.truncate, "is cut short or damaged; download it again"),
+    ("eagle3", Case.lose_a_shard, "model-2.safetensors is missing"),
+    ("eagle3", lambda c: (c.folder / "drafter/config.json").write_text("{"), "cannot read config.json"),
+    ("dspark", lambda c: c.speculation.update(method="dflash"), "set `method: dspark`"),
+    ("dflash", lambda c: c.speculation.update(method="draft_model"), "set `method: dflash`"),
+    ("dflash", lambda c: c.speculation.update(model=None), "needs `model`"),
+    ("draft_model", lambda c: c.speculation.update(method="ngram"), "takes no `model`"),
+    (
+        "gemma4_mtp",
+        lambda c: (c.speculation.update(method="mtp"), c.args.update(placement="disaggregated")),
+        "its assistant reads the target's KV cache",
+    ),
+    (
+        "dspark",
+        lambda c: (
+            c.edit(enable_confidence_head=False),
+            c.speculation.update(enable_adaptive_verification=True),
+        ),
+        "has no confidence head",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("method", "spoil", "message"), MISMATCHES, ids=[case[2][:30] for case in MISMATCHES]
+)
+def test_a_mismatch_fails_with_its_cause_and_its_fix(tmp_path, method, spoil, message):
+    spoil(case := Case(tmp_path, method))
+    result = case.check()
+    assert result.exit_code == 1
+    assert message in result.stdout
+
+
+def test_every_mismatch_is_reported_at_once(tmp_path):
+    case = Case(tmp_path, "dflash")
+    case.edit(vocab_size=300, target_hidden_size=32, block_size=3)
+    case.speculation["num_speculative_tokens"] = 4
+    assert len(json.loads(case.check("--json").stdout)["problems"]) >= 3
+
+
+def test_a_short_drafter_that_cuts_no_request_is_only_noted(tmp_path):
+    case = Case(tmp_path, "draft_model")
+    case.edit(max_position_embeddings=256)
+    result = case.check()
+    assert result.exit_code == 0
+    assert "context of 256 tokens is less than the target's 1,024" in result.stdout
+
+
+def test_offline_it_checks_what_is_here_and_says_what_it_skipped(tmp_path):
+    case = Case(tmp_path, "dflash")
+    case.args["model"] = "nobody/never-downloaded"
+    report = json.loads(case.check("--offline", "--json").stdout)
+    assert report["ok"]
+    assert report["skipped"]["hidden size"] == "nobody/never-downloaded is not downloaded"
+    case.speculation["num_speculative_tokens"] = 9
+    assert "was trained to draft" in case.check("--offline").stdout
+
+
+@pytest.mark.engine
+def test_building_the_application_refuses_a_remote_gemma_assistant():
+    speculation = {"model": "google/gemma-4-31B-it-assistant"}
+    with pytest.raises(foredraft.DeployError, match="KV cache"):
+        foredraft.build({"preset": "gemma-4-31b", "placement": "disaggregated", "speculation": speculation})
