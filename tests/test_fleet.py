@@ -13,6 +13,8 @@ import yaml
 from ray import serve
 
 import foredraft
+from tests import language
+from tests.models import TRAINED
 from tests.raycluster import ray_cluster
 from tests.serving import BIN, free_port, read_trace, wait_for
 
@@ -27,14 +29,14 @@ SMALL = {"engine_args": {"kv_cache_memory_bytes": "8M"}}
 
 
 class Fleet:
-    def __init__(self, cluster, folder, tiny):
+    def __init__(self, cluster, folder):
         self.cluster, self.folder, self.port = cluster, folder, free_port()
         self.args = {
-            "model": tiny.target,
+            "model": TRAINED["dspark"].target,
             "hardware": ["mi300x", "mi355x"],
             "placement": "disaggregated",
             "rehearsal": True,
-            "speculation": {"model": tiny.drafter},
+            "speculation": {"model": TRAINED["dspark"].drafter},
             "target": {"tensor_parallel_size": 2, **SMALL},
             "drafter": {"hardware": "mi300x", "gpus": 0.5, "deadline_ms": 20_000, **SMALL},
             "tracing": {"directory": str(folder)},
@@ -81,20 +83,20 @@ class Fleet:
         async def together():
             client = foredraft.AsyncClient(app="llm")
             return await asyncio.gather(
-                *(client.generate([1, 2, 3], max_tokens=60, temperature=0) for _ in range(8))
+                *(client.generate("Aab", max_tokens=60, temperature=0) for _ in range(8))
             )
 
         replies = asyncio.run(together())
-        assert len({tuple(reply.token_ids) for reply in replies}) == 1
+        assert {"Aab" + reply.text for reply in replies} == {language.continued("Aab", 60)}
         assert all(reply.acceptance.accepted for reply in replies)
         return replies
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory, tiny):
+def fleet(tmp_path_factory):
     with ray_cluster(NODES) as cluster:
         ray.init(cluster.address, log_to_driver=False)
-        fleet = Fleet(cluster, tmp_path_factory.mktemp("fleet"), tiny)
+        fleet = Fleet(cluster, tmp_path_factory.mktemp("fleet"))
         fleet.deploy()
         fleet.wait_for_pairs(drafters=1)
         yield fleet

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing.forkserver
 import os
 import tempfile
 import time
@@ -13,9 +14,11 @@ from foredraft.cluster.config import parse_config
 from foredraft.deployments.hosting import HostedTarget
 from foredraft.deployments.messages import COMPLETIONS, Call
 from foredraft.drafters.pair import Pair
+from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.options import SECRET_VARIABLE
 from foredraft.engine.plugins import cpu_environment
 from foredraft.replies import Reply, make_call
+from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
 from tests.drafting import SECRET, DrafterProcess
 
@@ -98,4 +101,8 @@ class Lab:
 def open_lab(tiny, traces, threads=1):
     env = cpu_environment(threads) | {SECRET_VARIABLE: SECRET.hex(), "VLLM_LOGGING_LEVEL": "WARNING"}
     with patch.dict(os.environ, env), tempfile.TemporaryDirectory() as private:
+        multiprocessing.set_forkserver_preload(["tests.engines.preload"])
+        with patch.dict(os.environ, {"PYTHONPATH": str(Path(__file__).parents[2])}):
+            os.environ |= {ADDRESS_VARIABLE: f"ipc://{private}/rounds", FILE_VARIABLE: f"{private}/failure"}
+            multiprocessing.forkserver.ensure_running()
         yield Lab(tiny, Path(private), traces)
