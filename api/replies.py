@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry.propagate import inject
 
-from foredraft.deployments.messages import Call, Head
+from foredraft.deployments.messages import Call, Head, Part
 from foredraft.errors import ForedraftError, RequestError, UnavailableError
 from foredraft.results import Acceptance, Chunk, Generation
 
@@ -53,9 +53,11 @@ class Reply:
     def _trace_id(self) -> str:
         return self._head.headers.get("x-trace-id", "")
 
-    def feed(self, part: Head | bytes) -> Iterable[Chunk]:
+    def feed(self, part: Part) -> Iterable[Chunk]:
         if isinstance(part, Head):
             self._head = part
+            return ()
+        if not isinstance(part, bytes):
             return ()
         self._unread += part
         if not self._head.is_event_stream:

@@ -13,7 +13,8 @@ from rich.table import Table
 from typer import Argument, Option
 
 from foredraft.cli.load import Server, ServerError
-from foredraft.cli.prompts import Conversation, PromptFileError, built_in_prompts, read_prompts
+from foredraft.cli.prompts import Conversation, built_in_prompts, read_prompts
+from foredraft.cli.tables import FileError
 from foredraft.cli.terminal import JsonFlag, err, fail, out, print_json, printable
 
 
@@ -110,7 +111,7 @@ def bench(
         mixed = [prompt for prompt in chain.from_iterable(zip_longest(*files)) if prompt]
         server = Server(url, body, api_key, timeout)
         results = asyncio.run(_run(server, mixed, levels, requests))
-    except (PromptFileError, ServerError) as error:
+    except (FileError, ServerError) as error:
         fail(error)
     report = {"url": server.url, "model": server.body["model"], "max_tokens": max_tokens, "results": results}
     if as_json:

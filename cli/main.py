@@ -5,11 +5,13 @@ import typer
 from foredraft.cli.bench import bench
 from foredraft.cli.check import check
 from foredraft.cli.plan import plan
+from foredraft.cli.simulate import simulate
 from foredraft.cli.status import status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (check, plan, status, bench):
     app.command()(command)
+app.add_typer(simulate, name="simulate")
 
 
 @app.callback()

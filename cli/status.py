@@ -1,5 +1,6 @@
 """`foredraft status`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import httpx
@@ -54,6 +55,32 @@ def _drafter_details(drafter: dict[str, Any]) -> tuple[Any, ...]:
     return drafter["requests"], len(drafter["targets"]), used, drafter["evictions"]
 
 
+def _decisions(report: dict[str, Any]) -> Iterator[str]:
+    limits = {
+        "batch": "a full batch",
+        "tpot": "the TPOT objective",
+        "ttft": "the TTFT objective",
+        "unreachable": "latency, as even a lone request misses the SLO",
+    }
+    for target in report["targets"]:
+        if "length_reason" in target and report["method"] != "none":
+            yield f"{target['id']} proposes {target['proposal_length']}: {target['length_reason']}"
+        if (capacity := target.get("capacity")) and capacity["limit"] in limits:
+            yield (
+                f"{target['id']} is asked for {target['demand_tokens_per_second']:,.0f} of "
+                f"{capacity['tokens_per_second']:,.0f} tokens/s, limited at batch {capacity['batch']} by "
+                f"{limits[capacity['limit']]}"
+            )
+    for name, decision in report["scaling"].items():
+        yield (
+            f"{name} wants {decision['replicas']} replica{'s' * (decision['replicas'] != 1)}: "
+            f"{decision['reason']}"
+        )
+    if counts := report["routing"]["requests_by_reason"]:
+        reasons = ", ".join(f"{count:,} by {reason}" for reason, count in counts.items())
+        yield f"Routed {reasons}; the last by {report['routing']['last']}"
+
+
 def status(
     address: Annotated[str, typer.Option(help="The Ray cluster, or the application's http:// URL.")] = "auto",
     app: Annotated[str | None, typer.Option(help="Which application, if several are running.")] = None,
@@ -72,7 +99,9 @@ def status(
     drafting = f"{report['method']}, {report['placement']}, proposal length {report['proposal_length']}"
     out.print(printable(f"{report['app']}: {state}\n{report['model']} ({drafting})\n"))
     out.print(
-        _table("target", ["requests", "length", "accepted", "drafter"], report["targets"], _target_details)
+        _table(
+            "target", ["requests", "tokens/round", "accepted", "drafter"], report["targets"], _target_details
+        )
     )
     if report["drafters"]:
         out.print()
@@ -84,5 +113,8 @@ def status(
                 _drafter_details,
             )
         )
-    for line in (*report["waiting"], *report["failures"]):
+    out.print()
+    for line in _decisions(report):
+        out.print(printable(line), soft_wrap=True)
+    for line in (*(f"ALARM {alarm}" for alarm in report["alarms"]), *report["waiting"], *report["failures"]):
         out.print(printable(line))

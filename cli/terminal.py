@@ -1,11 +1,14 @@
 """Printing text that came from a user, a model or a server."""
 
 import json
-from typing import Annotated, Any, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 from rich.console import Console
+from rich.table import Table
 
+Item = TypeVar("Item")
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 out = Console(markup=False, emoji=False, highlight=False)
@@ -21,6 +24,23 @@ def printable(text: object) -> str:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is text, and the rest are figures."""
+    table = Table(box=None, pad_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(printable(heading), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    out.print(table)
+
+
+def track(items: Sequence[Item], description: str) -> Iterable[Item]:
+    """With a progress bar, if there is a terminal to show it."""
+    from rich import progress
+
+    return progress.track(items, description, console=err, transient=True, disable=not err.is_terminal)
 
 
 def fail(message: object) -> NoReturn:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -58,6 +59,8 @@ class Pool(Section):
 
     min_replicas: NonNegativeInt = 1
     max_replicas: PositiveInt = 1
+    upscale_delay_s: NonNegativeFloat = 5
+    downscale_delay_s: NonNegativeFloat = 60
     cpus: PositiveInt | None = None
     engine_args: dict[str, Any] = Field(default={})
     env: dict[str, str] = Field(default={}, repr=False)
@@ -114,6 +117,7 @@ class DrafterPool(Pool):
     hardware: HardwareName | None = None
     min_replicas: PositiveInt = 1
     gpus: float = Field(default=1, ge=0.01, le=1)
+    utilisation: float = Field(default=0.6, gt=0, le=1)
     deadline_ms: PositiveFloat | None = None
     eight_bit_features: bool = False
     overlap: bool = False
@@ -122,6 +126,11 @@ class DrafterPool(Pool):
 class Slo(Section):
     ttft_ms: PositiveFloat = 1000
     tpot_ms: PositiveFloat = 25
+    attainment: float = Field(default=0.95, gt=0, lt=1)
+
+    def is_met(self, ttft: float, decoding: float, tokens: int) -> bool:
+        """By a reply that took `ttft` seconds to its first token, and `decoding` more to its last."""
+        return ttft <= self.ttft_ms / 1e3 and (tokens < 2 or decoding <= (tokens - 1) * self.tpot_ms / 1e3)
 
 
 class Tracing(Section):

@@ -1,14 +1,12 @@
 """The deployments of model replicas that a configuration asks for."""
 
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft.cluster.config import Config, Pool
 from foredraft.cluster.hardware import CPU, Hardware, Node, resolve
 
 TARGET, DRAFTER = "Target", "Drafter"
-BUSY_REQUESTS = 32  # on one target, past which its pool should grow
 
 
 @dataclass(frozen=True)
@@ -53,18 +51,3 @@ def demands(config: Config, nodes: Sequence[Node]) -> list[Demand]:
             Demand(DRAFTER, kind, config.drafter.gpus * (kind != CPU), config.drafter, config.rehearsal)
         )
     return found
-
-
-def choose_pool(ongoing: Mapping[str, int], running: Mapping[str, int], asleep: Collection[str]) -> str:
-    """The target pool with the fewest requests a running replica.
-
-    A pool that is `asleep` has scaled to zero, and wakes only if it is sent a request, so it gets one when
-    the others are busy. A pool that is starting or has failed is the last resort.
-    """
-
-    def load(name: str) -> float:
-        if running.get(name):
-            return (ongoing[name] + 1) / running[name]
-        return BUSY_REQUESTS if name in asleep and not ongoing[name] else math.inf
-
-    return min(ongoing, key=load)

@@ -13,14 +13,16 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.hardware import Node, selectors
 from foredraft.cluster.placement import Placement, place
-from foredraft.cluster.pools import BUSY_REQUESTS, Demand, demands
+from foredraft.cluster.pools import Demand, demands
 from foredraft.deployments import preflight
+from foredraft.deployments.autoscaling import REPORT_SECONDS, ScalingPolicy
 from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway import Gateway
 from foredraft.deployments.http import API_KEY_VARIABLE, key_digest
 from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.nodes import running_cluster, this_machine, under_serve_run
 from foredraft.deployments.replica import Launch
+from foredraft.deployments.router import NamedReplicaRouter
 from foredraft.deployments.target import Target
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.review import Review, method_and_placement, review
@@ -70,14 +72,14 @@ def _actor_options(demand: Demand, order: list[Node]) -> dict[str, Any]:
     }
 
 
-def _scaling(demand: Demand) -> dict[str, Any]:
+def _scaling(config: Config, demand: Demand) -> dict[str, Any]:
     pool = demand.pool
-    if (
-        pool.min_replicas == pool.max_replicas or demand.is_drafter
-    ):  # Serve's policy cannot see a drafter's load
+    if pool.min_replicas == pool.max_replicas:
         return {"num_replicas": pool.min_replicas}
-    bounds = {"min_replicas": pool.min_replicas, "max_replicas": pool.max_replicas}
-    return {"autoscaling_config": bounds | {"target_ongoing_requests": BUSY_REQUESTS}}
+    policy = {"policy_function": ScalingPolicy, "policy_kwargs": {"attainment": config.slo.attainment}}
+    bounds = pool.model_dump(include={"min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s"})
+    timing = {"metrics_interval_s": REPORT_SECONDS, "look_back_period_s": 5 * REPORT_SECONDS}
+    return {"autoscaling_config": bounds | timing | {"policy": policy}}
 
 
 def build_app(config: Config) -> Any:
@@ -103,7 +105,8 @@ def build_app(config: Config) -> Any:
             max_constructor_retry_count=max(demand.pool.min_replicas, 1),
             graceful_shutdown_wait_loop_s=0.2,
             logging_config={"enable_access_log": False},
-            **_scaling(demand),
+            request_router_config={"request_router_class": NamedReplicaRouter},
+            **_scaling(config, demand),
         ).bind(launch, *others)
 
     drafters = next((bind(Drafter, demand) for demand in wanted if demand.is_drafter), None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message
 
-from foredraft.deployments.messages import MODELS, Call, Head
+from foredraft.deployments.messages import MODELS, Call, Head, Part
 
 
 def _scope(call: Call) -> dict[str, Any]:
@@ -27,9 +27,13 @@ def _scope(call: Call) -> dict[str, Any]:
     }
 
 
-async def call_app(app: ASGIApp, call: Call, context: Context) -> AsyncGenerator[Head | bytes]:
-    """Run the app in `context`. Closing the generator tells the app that its client has left."""
-    parts: asyncio.Queue[Head | bytes | None] = asyncio.Queue()
+async def call_app(
+    app: ASGIApp, call: Call, context: Context, parts: "asyncio.Queue[Part | None]"
+) -> AsyncGenerator[Part]:
+    """Run the app in `context`. Closing the generator tells the app that its client has left.
+
+    The reply passes through `parts`, to which the caller may add its own.
+    """
     requests = [{"type": "http.request", "body": call.body, "more_body": False}]
     left = asyncio.Event()
     answered = False
@@ -60,15 +64,15 @@ async def call_app(app: ASGIApp, call: Call, context: Context) -> AsyncGenerator
 
     task = asyncio.create_task(run(), context=context)
     try:
-        part = await parts.get()
-        if isinstance(part, Head):
-            yield part
-        while part is not None:
-            # Each item costs a message between processes, so send everything that is waiting as one.
+        waiting: list[Part | None] = []
+        while None not in waiting:
+            # Each item costs a message between processes, so send all the bytes that are waiting as one.
             waiting = [await parts.get(), *(parts.get_nowait() for _ in range(parts.qsize()))]
+            for part in waiting:
+                if part is not None and not isinstance(part, bytes):
+                    yield part
             if body := b"".join(piece for piece in waiting if isinstance(piece, bytes)):
                 yield body
-            part = waiting[-1]
         await task
     finally:
         left.set()

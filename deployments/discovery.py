@@ -15,11 +15,11 @@ _AVOID_SECONDS = 60
 logger = logging.getLogger(__name__)
 
 
-async def ask_replicas(handle: Any, seconds: float = 2) -> dict[str, dict[str, Any]]:
-    """The status of each replica of a deployment that answers in time, by its id."""
+async def ask_replicas(handle: Any, method: str = "status", seconds: float = 2) -> dict[str, dict[str, Any]]:
+    """The answer of each replica of a deployment that gives one in time, by its id."""
     with contextlib.suppress(Exception):  # there is no replica just now
         # Unlike `results_async`, this keeps the other answers when one replica is slow.
-        broadcast = handle.broadcast("status")
+        broadcast = handle.broadcast(method)
         answers = await asyncio.to_thread(broadcast.results, timeout_s=seconds, return_exceptions=True)
         return {answer["id"]: answer for answer in answers if isinstance(answer, dict)}
     return {}

@@ -5,11 +5,13 @@ import concurrent.futures
 import logging
 import threading
 import time
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
 
+from foredraft.cluster.capacity import DrafterMeter
 from foredraft.cluster.errors import DeployError
 from foredraft.deployments.replica import Launch, prepare_replica
 from foredraft.engine.startup import without_collection
@@ -25,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 class Drafter:
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]  # Serve awaits it
-        self._launch = launch
+        self._launch, began = launch, time.monotonic()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._host, self._node = ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
         self._pair = prepare_replica(launch)
@@ -35,6 +37,8 @@ class Drafter:
         )
         self._thread.start()
         self._server = await asyncio.wrap_future(started)
+        self._startup_seconds = time.monotonic() - began
+        self._meter = DrafterMeter(launch.config.drafter.utilisation, time.monotonic())
 
     def _run(self, started: "concurrent.futures.Future[DraftServer]") -> None:
         """The model is built and used on this one thread, which leaves Serve's loop free."""
@@ -64,6 +68,12 @@ class Drafter:
             "port": self._server.port,
             **self._server.status(),
         }
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        now = self._server.status()
+        memory = max(now["kv_blocks_used"] / now["kv_blocks"], now["requests"] / now["slots"])
+        load = self._meter.measure(time.monotonic(), now["busy_seconds"], memory, len(now["targets"]))
+        return asdict(load) | {"startup_seconds": self._startup_seconds}
 
     async def check_health(self) -> None:
         if not self._thread.is_alive():

@@ -12,10 +12,11 @@ from typing import Any
 from ray import serve
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.pools import Demand, choose_pool
+from foredraft.cluster.pools import Demand
 from foredraft.deployments.http import API_KEY_VARIABLE, build_http_app, key_digest
-from foredraft.deployments.messages import CHAT, Call, Head, error_body
+from foredraft.deployments.messages import CHAT, Call, Head, Prefilled, error_body
 from foredraft.deployments.overview import Overview
+from foredraft.deployments.router import Router
 from foredraft.deployments.status import describe, failures, waiting_for
 from foredraft.telemetry.context import start_trace
 
@@ -31,26 +32,29 @@ class Gateway:
     ) -> None:
         self._config, self._wanted, self._pools = config, wanted, pools
         self._streams = {d.name: pools[d.name].options(stream=True) for d in wanted if not d.is_drafter}
-        self._ongoing = dict.fromkeys(self._streams, 0)
         self._overview = Overview()
+        self._router = Router({name: pools[name] for name in self._streams}, self._overview)
         local_key = os.environ.get(API_KEY_VARIABLE)
         self._api_key_digest = api_key_digest or (key_digest(local_key) if local_key else None)
 
     async def __serve_build_asgi_app__(self) -> Any:
-        self._announcement = asyncio.create_task(self._announce())
+        self._tasks = [asyncio.create_task(work) for work in (self._announce(), self._router.follow())]
         return build_http_app(self, self._api_key_digest)
 
     async def relay(self, call: Call) -> AsyncGenerator[Head | bytes]:
         """A target's reply. If the target fails, the reply says so: it never just stops."""
         context = start_trace(call.headers, self._config.tracing.sample_ratio)
         traced = {"x-trace-id": context.trace_id}
-        pool = await self._choose_pool()
-        response = self._streams[pool].handle.remote(call, context)
-        self._ongoing[pool] += 1
+        tickets = contextlib.ExitStack()
+        ticket = tickets.enter_context(self._router.ticket(call.fields()))
+        response = self._streams[ticket.pool].handle.remote(call, context, replica=ticket.replica)
         head: Head | None = None
         streaming = finished = False
         try:
             async for part in response:
+                if isinstance(part, Prefilled):
+                    ticket.prefilled()
+                    continue
                 if isinstance(part, Head):
                     head = Head(part.status, part.headers | traced)
                     continue
@@ -72,7 +76,7 @@ class Gateway:
             elif head and head.is_event_stream:
                 yield b"data: " + body + b"\n\n"
         finally:
-            self._ongoing[pool] -= 1
+            tickets.close()
             if not finished:
                 with contextlib.suppress(Exception):  # raises again whatever ended the call
                     response.cancel()
@@ -81,15 +85,8 @@ class Gateway:
         return await self._overview.can_serve()
 
     async def status(self) -> dict[str, Any]:
-        return await describe(self._config, self._wanted, self._pools, self._overview)
-
-    async def _choose_pool(self) -> str:
-        """Serve then chooses a replica within it."""
-        if len(self._streams) == 1:
-            return next(iter(self._streams))
-        deployments = (await self._overview.application()).get("deployments", {})
-        asleep = [name for name, each in deployments.items() if not each["target_num_replicas"]]
-        return choose_pool(self._ongoing, await self._overview.running(), asleep)
+        picture = await describe(self._config, self._wanted, self._pools, self._overview)
+        return picture | {"routing": self._router.status()}
 
     async def _announce(self) -> None:
         """Say once when the application is ready, and say what stops it whenever that changes."""

@@ -3,38 +3,47 @@
 import asyncio
 import contextvars
 import os
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from foredraft.cluster.capacity import Load
 from foredraft.cluster.errors import DeployError
 from foredraft.deployments.asgi import call_app
-from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head
-from foredraft.drafters.methods import longest_proposal
+from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head, Part, Prefilled
 from foredraft.drafters.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
+from foredraft.engine.lengths import steered_lengths
 from foredraft.engine.options import target_options
+from foredraft.engine.plan import create_plan
 from foredraft.engine.startup import without_collection
+from foredraft.engine.steering import steering_for
 from foredraft.telemetry.channel import ADDRESS_VARIABLE, RoundReader
 from foredraft.telemetry.context import TraceContext, start_trace
+from foredraft.telemetry.records import Step
 from foredraft.telemetry.spans import Attributes, RequestTrace
 from foredraft.telemetry.tracer import Tracer
 
 
 class HostedTarget:
     def __init__(self, pair: Pair, replica: Attributes, private_directory: Path) -> None:
-        self._pair, self._config, self._ongoing = pair, pair.config, 0
+        self._pair, self._config, self.ongoing = pair, pair.config, 0
+        self._began = self._measured = time.monotonic()
+        self._load: Load | None = Load()
+        self._listeners = list[Callable[[Step], None]]()
         self._resources = ExitStack()
         self._tracer = Tracer(self._config.tracing, replica)
         self._resources.callback(self._tracer.close)
-        reader = RoundReader(private_directory, self._tracer.on_rounds)
+        reader = RoundReader(private_directory, self._on_step)
         self._resources.callback(reader.close)
         os.environ[ADDRESS_VARIABLE] = reader.address
         os.environ[failures.FILE_VARIABLE] = str(private_directory / "failure")
+        self._plan = create_plan(private_directory / "plan")
 
     async def start(self, on_cpu: bool) -> None:
         try:
@@ -44,10 +53,13 @@ class HostedTarget:
                 from foredraft.engine.frontend import start_frontend  # imports vLLM
 
                 self.engine, self._app = await start_frontend(
-                    target_options(self._pair, on_cpu), self._tracer
+                    target_options(self._pair, on_cpu), self._tracer, steered_lengths(self._pair)
                 )
                 self._resources.callback(self.engine.shutdown)
+                self.steering = steering_for(self._pair, self.engine.vllm_config, self._plan)
                 await self._warm_up()
+                self._listeners.append(self.steering.on_step)
+                self._startup_seconds = time.monotonic() - self._began
         except Exception as error:
             self.close()
             raise DeployError(f"vLLM could not start: {failures.first_cause(error)}") from None
@@ -56,15 +68,26 @@ class HostedTarget:
         """Stop the engine, then flush the traces."""
         self._resources.close()
 
+    def measure(self) -> Load | None:
+        if (now := time.monotonic()) - self._measured >= 1:
+            self._measured, self._load = now, self.steering.measure(self.ongoing, self._startup_seconds)
+        return self._load
+
+    def _on_step(self, step: Step) -> None:
+        self._tracer.on_rounds(step.rounds)
+        for listener in self._listeners:
+            listener(step)
+
     async def _warm_up(self) -> None:
         """Do the first request's one-off work, and prove that the engine runs, before taking traffic."""
         body = msgspec.json.encode({"prompt": [0], "max_tokens": 1, "temperature": 0})
-        head, *reply = [part async for part in self.handle(Call(COMPLETIONS, body), start_trace({}, 0))]
+        parts = self.handle(Call(COMPLETIONS, body), start_trace({}, 0))
+        head, *reply = [part async for part in parts if not isinstance(part, Prefilled)]
         if isinstance(head, Head) and head.status != 200:
             raise DeployError(f"a first request failed: {reply!r}")
 
-    async def handle(self, call: Call, context: TraceContext) -> AsyncGenerator[Head | bytes]:
-        from foredraft.engine.frontend import current_trace
+    async def handle(self, call: Call, context: TraceContext) -> AsyncGenerator[Part]:
+        from foredraft.engine.frontend import Watch, current_watch
 
         config = self._config
         trace = RequestTrace(
@@ -78,10 +101,12 @@ class HostedTarget:
             },
         )
         variables = contextvars.copy_context()
-        variables.run(current_trace.set, trace)
-        self._ongoing += 1
+        queue, counted = asyncio.Queue[Part | None](), bool(self._listeners)  # the warm-up is no demand
+        arrive = self.steering.arrive if counted else lambda: None
+        variables.run(current_watch.set, watch := Watch(trace, arrive, lambda: queue.put_nowait(Prefilled())))
+        self.ongoing += 1
         try:
-            async with aclosing(call_app(self._app, call, variables)) as parts:
+            async with aclosing(call_app(self._app, call, variables, queue)) as parts:
                 async for part in parts:
                     if isinstance(part, Head):
                         trace.attributes["http.response.status_code"] = part.status
@@ -95,16 +120,25 @@ class HostedTarget:
                 trace.error = "cancelled" if left else type(error).__name__
             raise
         finally:
-            self._ongoing -= 1
+            self.ongoing -= 1
+            if counted and watch.first_token_ns:
+                ttft, tokens = (
+                    watch.first_token_ns - context.received_ns,
+                    sum(c.delivered for c in trace.choices.values()),
+                )
+                self.steering.finish(
+                    ttft / 1e9, (watch.last_token_ns - watch.first_token_ns) / 1e9, tokens, len(trace.choices)
+                )
             if call.path != MODELS:
                 self._tracer.end(trace)
 
     def status(self) -> dict[str, Any]:
+        self.measure()
         return {
             "max_model_len": self.engine.model_config.max_model_len,
             "async_scheduling": self.engine.vllm_config.scheduler_config.async_scheduling,
-            "proposal_length": longest_proposal(self._pair),
-            "ongoing_requests": self._ongoing,
+            "ongoing_requests": self.ongoing,
+            **self.steering.status(),
             **msgspec.structs.asdict(self._tracer.totals),
             "dropped_spans": self._tracer.dropped_spans,
         }

@@ -4,6 +4,9 @@ A reply is a stream: one `Head`, then the body as bytes.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
 
 GATEWAY = "Gateway"
 CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
@@ -15,6 +18,17 @@ class Call:
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
 
+    def fields(self) -> dict[str, Any]:
+        """Empty if the body is no JSON object."""
+        try:
+            return msgspec.json.decode(self.body, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            return {}
+
+
+class Prefilled:
+    """From a target to the gateway only: the request's prompt no longer delays others."""
+
 
 @dataclass(frozen=True, slots=True)
 class Head:
@@ -24,6 +38,9 @@ class Head:
     @property
     def is_event_stream(self) -> bool:
         return self.headers.get("content-type", "").startswith("text/event-stream")
+
+
+Part = Head | Prefilled | bytes
 
 
 def error_body(status: int, message: str) -> dict[str, object]:

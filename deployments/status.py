@@ -7,6 +7,7 @@ from typing import Any
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.pools import Demand
+from foredraft.deployments.autoscaling import last_decision
 from foredraft.deployments.discovery import ask_replicas
 from foredraft.deployments.overview import Overview
 
@@ -64,6 +65,11 @@ async def describe(
             for replica in _replicas(application, demand)
         ]
 
+    scaled = [d.name for d in wanted if d.pool.min_replicas < d.pool.max_replicas]
+    decisions = await asyncio.to_thread(
+        lambda: {name: last_decision(overview.app_name, name) for name in scaled}
+    )
+    targets = rows(drafters=False)
     return {
         "app": overview.app_name,
         "ready": await overview.can_serve(),
@@ -73,8 +79,10 @@ async def describe(
         "method": config.speculation.method,
         "drafter_model": config.speculation.checkpoint,
         "proposal_length": config.speculation.num_speculative_tokens,
-        "targets": rows(drafters=False),
+        "targets": targets,
         "drafters": rows(drafters=True),
+        "scaling": {name: decision for name, decision in decisions.items() if decision},
+        "alarms": [f"{target['id']}: {target['alarm']}" for target in targets if target.get("alarm")],
         "waiting": waiting_for(application, wanted),
         "failures": failures(application),
     }

@@ -4,6 +4,7 @@ import socket
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ray import serve
 
 from foredraft.deployments.discovery import DrafterFinder
 from foredraft.deployments.hosting import HostedTarget
-from foredraft.deployments.messages import Call, Head
+from foredraft.deployments.messages import Call, Part
 from foredraft.deployments.replica import Launch, prepare_replica
 from foredraft.telemetry.context import TraceContext
 
@@ -39,13 +40,24 @@ class Target:
             await self._finder.start()
             self._resources.callback(self._finder.stop)
 
-    async def handle(self, call: Call, context: TraceContext) -> AsyncIterator[Head | bytes]:
+    async def handle(
+        self, call: Call, context: TraceContext, replica: str | None = None
+    ) -> AsyncIterator[Part]:
+        """`replica` is for Serve's router, on the way here."""
         async with aclosing(self._hosted.handle(call, context)) as parts:
             async for part in parts:
                 yield part
 
     async def status(self) -> dict[str, Any]:
         return {"id": self._id, "drafter": self._finder and self._finder.drafter, **self._hosted.status()}
+
+    async def load(self) -> dict[str, Any]:
+        """For the gateway's routing."""
+        self._hosted.measure()
+        return {"id": self._id, "ongoing": self._hosted.ongoing, "speed": self._hosted.steering.speed()}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return asdict(load) if (load := self._hosted.measure()) else {}
 
     async def check_health(self) -> None:
         await self._hosted.engine.check_health()

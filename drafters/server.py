@@ -36,6 +36,7 @@ class DraftServer:
         self._selector.register(self._bell, selectors.EVENT_READ)
         self._stopping = False
         self._busy_since: float | None = None
+        self._busy_seconds = 0.0
         threading.Thread(target=self._listen, name="foredraft-listen", daemon=True).start()
 
     def status(self) -> dict[str, Any]:
@@ -47,6 +48,8 @@ class DraftServer:
             "requests": len(state.requests),
             "kv_blocks_used": state.used_blocks,
             "kv_blocks": state.capacity.blocks,
+            "slots": state.capacity.slots,
+            "busy_seconds": self._busy_seconds,
             "evictions": state.evictions,
             "passes": batcher.passes,
             "shared_passes": batcher.shared_passes,
@@ -67,13 +70,14 @@ class DraftServer:
     def serve(self) -> None:
         try:
             while not self._stopping:
-                for key, _ in self._selector.select(0 if self._batcher.state.behind else None):
+                ready = self._selector.select(0 if self._batcher.state.behind else None)
+                self._busy_since = time.monotonic()
+                for key, _ in ready:
                     self._admit() if key.data is None else self._read(key.data)
                 self._answer()
-                self._busy_since = time.monotonic()
                 self._batcher.run_pass()
-                self._busy_since = None
                 self._answer()
+                self._busy_seconds, self._busy_since = self._busy_seconds + self.seconds_in_pass, None
         finally:
             self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()

@@ -53,12 +53,12 @@ class Session:
             self._link.exchange(self._ask(0, []), memoryview(b""))
 
     def propose(
-        self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = ()
+        self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = (), resting: bool = False
     ) -> tuple[Drafts, RemoteDraft]:
-        """Each request's drafts, which may be none, and how the exchange went."""
+        """Each request's drafts, which may be none, and how the exchange went. Resting, it sends nothing."""
         self._step += 1
         proposals: list[list[int]] = [[] for _ in batch]
-        connected, room = self._connect(), _MOST_TOKENS
+        connected, room = self._connect() and not resting, _MOST_TOKENS
         updates, asked, rows = [], [], list[int]()
         for index, (name, start, kept, sampled, row) in enumerate(batch):
             request, end = self._requests[name], start + len(kept)

@@ -5,8 +5,9 @@ from typing import Any
 from vllm.distributed import get_pp_group, get_tp_group
 
 from foredraft.drafters.confidence import trim_by_confidence, use_confidence_head
-from foredraft.engine.slots import allow_empty_slots, skip_empty_slots
+from foredraft.engine.slots import allow_empty_slots, allow_rest, skip_empty_slots
 from foredraft.engine.timing import StepTimer
+from foredraft.engine.verifier import verify_by_matching
 
 
 class WorkerExtension:
@@ -22,6 +23,9 @@ class WorkerExtension:
             allow_empty_slots(runner)
             if on_cpu:
                 skip_empty_slots(runner)
+        if runner.speculator is not None:
+            verify_by_matching(self.vllm_config)
+            allow_rest(runner)
         if get_pp_group().is_last_rank and get_tp_group().rank_in_group == 0:
             StepTimer(runner)
 

@@ -4,9 +4,12 @@ Relies on the output processor seeing each sequence, under the id that the sched
 the engine does, and on `generate` yielding exactly the tokens that the reply counts.
 """
 
-from collections.abc import AsyncIterator, Mapping
+import copy
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,11 +21,24 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from foredraft.engine.arguments import parse_arguments
+from foredraft.engine.lengths import declaring_schedule
 from foredraft.engine.scheduler import scheduler_class
 from foredraft.telemetry.spans import Choice, RequestTrace
 from foredraft.telemetry.tracer import Tracer
 
-current_trace: ContextVar[RequestTrace] = ContextVar("current_trace")
+
+@dataclass
+class Watch:
+    """What the engine tells of the request that it is serving."""
+
+    trace: RequestTrace
+    on_accepted: Callable[[], None]
+    on_first_token: Callable[[], None]
+    first_token_ns: int = 0
+    last_token_ns: int = 0
+
+
+current_watch: ContextVar[Watch] = ContextVar("current_watch")
 
 
 class TracedEngine(AsyncLLM):
@@ -32,7 +48,9 @@ class TracedEngine(AsyncLLM):
         add_request = self.output_processor.add_request
 
         def follow(request: Any, prompt: str | None, parent: Any, index: int, queue: Any) -> None:
-            trace = current_trace.get()
+            trace = current_watch.get().trace
+            if not trace.choices:
+                current_watch.get().on_accepted()
             self._choices[id(trace), request.external_req_id][index] = tracer.follow(
                 trace, request.request_id
             )
@@ -46,7 +64,8 @@ class TracedEngine(AsyncLLM):
     async def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
-        trace = current_trace.get()
+        watch = current_watch.get()
+        trace = watch.trace
         trace.attributes.setdefault("gen_ai.response.id", request_id)
         trace.attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
         trace.attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
@@ -54,6 +73,10 @@ class TracedEngine(AsyncLLM):
         try:
             async with aclosing(super().generate(prompt, sampling_params, request_id, **options)) as results:
                 async for result in results:
+                    watch.last_token_ns = time.time_ns()
+                    if not watch.first_token_ns:
+                        watch.first_token_ns = watch.last_token_ns
+                        watch.on_first_token()
                     for output in result.outputs:
                         choice = choices[output.index]
                         choice.delivered += len(output.token_ids)
@@ -65,12 +88,25 @@ class TracedEngine(AsyncLLM):
             del self._choices[id(trace), request_id]
 
 
-async def start_frontend(options: Mapping[str, Any], tracer: Tracer) -> tuple[TracedEngine, Any]:
-    """The engine, loaded, and the ASGI app that serves it."""
+async def start_frontend(
+    options: Mapping[str, Any], tracer: Tracer, lengths: Sequence[int]
+) -> tuple[TracedEngine, Any]:
+    """The engine, loaded, with graphs for any proposal `lengths`, and the ASGI app that serves it."""
     arguments = parse_arguments(options)
     init_parser_plugin(arguments)
     usage = UsageContext.OPENAI_API_SERVER
-    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(usage_context=usage)
+
+    def configure() -> Any:
+        return AsyncEngineArgs.from_cli_args(copy.deepcopy(arguments)).create_engine_config(
+            usage_context=usage
+        )
+
+    if lengths:
+        max_batch = arguments.max_num_seqs or configure().scheduler_config.max_num_seqs
+        arguments.speculative_config["num_speculative_tokens_per_batch_size"] = declaring_schedule(
+            lengths, max_batch
+        )
+    config = configure()
     config.scheduler_config.scheduler_cls = scheduler_class(config.scheduler_config.async_scheduling)
     engine: TracedEngine = TracedEngine.from_vllm_config(
         config,

@@ -100,6 +100,10 @@ def _settings(pair: Pair, on_cpu: bool, arguments: dict[str, Any]) -> dict[str, 
     """vLLM's `additional_config`, with a section for the parts of Foredraft that run inside it."""
     config = pair.config
     ours: dict[str, Any] = {"confidence": config.speculation.trims and config.speculation.method == "dspark"}
+    # Whether the drafter may skip tokens while nothing is proposed. A head costs too little to bother.
+    ours["rests"] = (
+        "freely" if pair.is_remote else "with gaps" if config.speculation.method == "draft_model" else "never"
+    )
     if pair.is_remote:
         drafts_on_cpu = on_cpu or (config.drafter.hardware or config.hardware[0]) == "cpu"
         ours["deadline_ms"] = config.drafter.deadline_ms or (2000 if drafts_on_cpu else 100)

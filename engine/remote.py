@@ -81,10 +81,11 @@ class RemoteSpeculator(BaseSpeculator):
         *unused: Any,
         dummy_run: bool = False,
         num_speculative_tokens: int | None = None,
+        resting: bool = False,
         **options: Any,
     ) -> Tensor:  # [requests, length]
         features = (aux_hidden_states or [last_hidden_states]) if self._sends_features else []
-        if self._project:  # in vLLM's profiling runs too, so that it sets the memory aside
+        if self._project and not resting:  # in vLLM's profiling runs too, so that it sets the memory aside
             features = [self._project(features)]
         shape = (input_batch.num_reqs, self._length)
         if dummy_run or input_batch.req_ids[0].startswith(_WARM_UP):
@@ -95,7 +96,8 @@ class RemoteSpeculator(BaseSpeculator):
         if self._session:
             length = self._length if num_speculative_tokens is None else num_speculative_tokens
             batch = read_progress(input_batch, num_sampled, num_rejected, last_sampled)
-            drafts, self.last_exchange = self._session.propose(batch, length, features)
+            drafts, self.last_exchange = self._session.propose(batch, length, features, resting)
+            self.last_exchange = None if resting else self.last_exchange
         if self._has_confidences:
             confidences = to_slots(drafts.confidences or nothing, self._length, self._device, 0.0)
             self.draft_token_confidence_probs = get_tp_group().broadcast(confidences, src=0)

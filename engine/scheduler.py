@@ -1,4 +1,4 @@
-"""vLLM's schedulers, reporting each step's token counts.
+"""vLLM's schedulers, following the planned proposal length and reporting each step's token counts.
 
 Relies on `update_from_output` seeing every step once, on a request having no output tokens until its
 prefill ends, and on attributes of a SchedulerOutput travelling with it to the workers.
@@ -12,8 +12,13 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from foredraft.engine.plan import UNSET, open_plan
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import StepCounts
+
+# At length 0 a drafter still reads every token, to be ready. Once that is no mere probe, it reads only
+# prompts.
+_STEPS_UNTIL_REST = 6
 
 
 def _scope(request: Any) -> int:
@@ -30,6 +35,9 @@ class RecordingScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self._writer = StepWriter()
         self._steps = itertools.count(os.getpid() << 40)  # data-parallel engines share one reader
+        self._plan, self._steps_at_zero = open_plan(), 0
+        self._rests: str = self.vllm_config.additional_config["foredraft"]["rests"]
+        self._synced: set[str] = set()  # requests of which the drafter has seen every token
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         scheduled = super().schedule(*args, **kwargs)
@@ -38,6 +46,38 @@ class RecordingScheduler(Scheduler):
         for new in scheduled.scheduled_new_reqs:
             new.foredraft_scope = _scope(self.requests[new.req_id])
         return scheduled
+
+    def _update_after_schedule(self, scheduled: Any) -> None:
+        if requests := scheduled.num_scheduled_tokens:
+            drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
+            # Every row beyond a request's first and its drafts belongs to a prefill.
+            prefill = (
+                scheduled.total_num_scheduled_tokens
+                - drafts
+                - len(requests)
+                + len(scheduled.scheduled_new_reqs)
+            )
+            planned, unsynced = self._plan[len(requests)], frozenset[str]()
+            length = scheduled.num_spec_tokens_to_schedule if planned == UNSET else planned
+            if self._rests == "with gaps":
+                self._synced -= scheduled.finished_req_ids
+                self._synced.update(new.req_id for new in scheduled.scheduled_new_reqs)
+                unsynced = frozenset(requests.keys() - self._synced)
+                length *= len(unsynced) < len(requests)
+            self._steps_at_zero = 0 if length else self._steps_at_zero + 1
+            scheduled.foredraft_rest = (
+                self._rests != "never" and self._steps_at_zero > _STEPS_UNTIL_REST and not prefill
+            )
+            if scheduled.foredraft_rest:
+                self._synced.clear()
+            scheduled.num_spec_tokens_to_schedule = length
+            scheduled.foredraft_counts = (
+                length,
+                prefill,
+                len(self.waiting),
+                unsynced if drafts else frozenset(),
+            )
+        super()._update_after_schedule(scheduled)
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if not scheduler_output.total_num_scheduled_tokens:
@@ -66,7 +106,9 @@ class RecordingScheduler(Scheduler):
             for request, had, proposed, sampled in before
             if (committed := request.num_output_tokens - had) or not had
         ]
-        self._writer.send(StepCounts(scheduler_output.foredraft_step, rows))
+        self._writer.send(
+            StepCounts(scheduler_output.foredraft_step, rows, *scheduler_output.foredraft_counts)
+        )
         return outputs
 
 

@@ -1,4 +1,4 @@
-"""Proposals that are shorter than their slots."""
+"""Proposals that are shorter than their slots, or not made at all."""
 
 from typing import Any
 
@@ -46,3 +46,23 @@ def skip_empty_slots(runner: Any) -> None:
         return drafts
 
     runner.take_draft_token_ids = take_filled
+
+
+def allow_rest(runner: Any) -> None:
+    """Leave the drafter out of the steps that the scheduler marks."""
+    execute, speculator = runner.execute_model, runner.speculator
+    propose, resting = speculator.propose, False
+
+    def note(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal resting
+        resting = getattr(scheduled, "foredraft_rest", False)
+        return execute(scheduled, *args, **kwargs)
+
+    def propose_or_rest(*args: Any, **kwargs: Any) -> Any:
+        if not resting:
+            return propose(*args, **kwargs)
+        if hasattr(speculator, "use_drafter"):  # it must still note the tokens, to send them later
+            return propose(*args, **kwargs, resting=True)
+        return torch.full((args[0].num_reqs, runner.num_speculative_steps), EMPTY, device=runner.device)
+
+    runner.execute_model, speculator.propose = note, propose_or_rest

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from foredraft.telemetry.records import Round, StepCounts, StepTimes
+from foredraft.telemetry.records import Step, StepCounts, StepTimes, join
 
 # A variable rather than an engine argument, which would change the key of vLLM's compilation cache.
 ADDRESS_VARIABLE = "FOREDRAFT_ROUNDS_ADDRESS"
@@ -35,13 +35,13 @@ class StepWriter:
 
 
 class RoundReader:
-    """Calls `on_rounds` with each step's records, from a thread of its own."""
+    """Calls `on_step` with each step's records, from a thread of its own."""
 
-    def __init__(self, private_directory: Path, on_rounds: Callable[[list[Round]], None]) -> None:
+    def __init__(self, private_directory: Path, on_step: Callable[[Step], None]) -> None:
         self.address = f"ipc://{private_directory}/rounds"
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
         self._socket.bind(self.address)
-        self._on_rounds = on_rounds
+        self._on_step = on_step
         self._unmatched: dict[int, StepCounts | StepTimes] = {}
         self._closing = False
         self._thread = threading.Thread(target=self._read, name="foredraft-rounds", daemon=True)
@@ -66,12 +66,7 @@ class RoundReader:
         other = self._unmatched.pop(report.step, None)
         counts, times = (report, other) if isinstance(report, StepCounts) else (other, report)
         if isinstance(counts, StepCounts) and isinstance(times, StepTimes):
-            self._on_rounds(
-                [
-                    Round(*row, len(counts.rows), times.verify, times.draft, times.remote)
-                    for row in counts.rows
-                ]
-            )
+            self._on_step(join(counts, times))
             return
         self._unmatched[report.step] = report
         if len(self._unmatched) > _BACKLOG:

@@ -11,6 +11,10 @@ class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
     step: int
     # (request, whether this is its prefill, proposed, accepted, committed)
     rows: list[tuple[str, bool, int, int, int]]
+    length: int = 0  # of the proposals that it drafted
+    prefill_tokens: int = 0
+    waiting: int = 0  # requests
+    unsynced: frozenset[str] = frozenset()  # requests of which the drafter has missed a part
 
 
 class Interval(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -52,6 +56,37 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     verify: Interval
     next_draft: Interval | None  # drafting the proposal that the request's next round verifies
     remote: RemoteDraft | None = None  # how `next_draft` went, in disaggregated placement
+
+
+class Step(msgspec.Struct, frozen=True):
+    """One engine step: its round records, and what `StepCounts` and `StepTimes` say of it as a whole."""
+
+    number: int
+    rounds: list[Round]
+    decoding: list[Round]  # those that are no prefill
+    verify: Interval
+    draft: Interval | None
+    remote: RemoteDraft | None
+    length: int
+    prefill_tokens: int
+    waiting: int
+    unsynced: frozenset[str]
+
+
+def join(counts: StepCounts, times: StepTimes) -> Step:
+    spans = (times.verify, times.draft, times.remote)
+    rounds = [Round(*row, len(counts.rows), *spans) for row in counts.rows]
+    decoding = [record for record in rounds if not record.prefill]
+    return Step(
+        counts.step,
+        rounds,
+        decoding,
+        *spans,
+        counts.length,
+        counts.prefill_tokens,
+        counts.waiting,
+        counts.unsynced,
+    )
 
 
 class Totals(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""Compile the transfer kernels for each GPU, which needs none, and print their registers and spills."""
+"""Compile the Triton kernels for each GPU, which needs none, and print their registers and spills."""
 
 import re
 import subprocess
@@ -10,13 +10,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from foredraft.kernels import transfer
+from foredraft.kernels import transfer, verify
 
 TARGETS = [GPUTarget("hip", "gfx942", 64), GPUTarget("hip", "gfx950", 64), GPUTarget("cuda", 90, 32)]
 SOURCES, WIDTH = 5, 4096  # DFlash on Qwen3-8B
 
 
 def source_of(name, eight_bit):
+    if name == "match":
+        pointers = {"drawn": "*i64", "inputs": "*i32", "starts": "*i32", "tokens": "*i64", "counts": "*i32"}
+        constants = {"SLOTS": 15, "BLOCK": 16}
+        return ASTSource(verify.match_kernel, pointers | dict.fromkeys(constants, "constexpr"), constants)
     constants = {"WIDTH": WIDTH, "EIGHT_BIT": eight_bit, "BLOCK": transfer.BLOCK}
     if name == "pack":
         signature = {
@@ -59,7 +63,9 @@ def usage(kernel):
 
 
 if __name__ == "__main__":
-    for target, name, eight_bit in product(TARGETS, ("pack", "unpack"), (False, True)):
+    for target, (name, eight_bit) in product(
+        TARGETS, [*product(("pack", "unpack"), (False, True)), ("match", False)]
+    ):
         registers, spills = usage(
             triton.compile(source_of(name, eight_bit), target, {"num_warps": transfer.WARPS})
         )

@@ -3,7 +3,8 @@ from typer.testing import CliRunner
 
 from foredraft.cli.load import Measurement, Sample
 from foredraft.cli.main import app
-from foredraft.cli.prompts import PromptFileError, built_in_prompts, read_prompts
+from foredraft.cli.prompts import built_in_prompts, read_prompts
+from foredraft.cli.tables import FileError
 from foredraft.cli.terminal import printable
 from foredraft.results import Acceptance
 from tests.serving import free_port
@@ -43,7 +44,7 @@ def test_prompt_files_read_the_same_however_they_were_saved(tmp_path, name, text
 )
 def test_a_bad_prompt_file_is_refused_with_its_line(tmp_path, name, content, message):
     (path := tmp_path / name).write_bytes(content)
-    with pytest.raises(PromptFileError, match=message):
+    with pytest.raises(FileError, match=message):
         read_prompts(path)
 
 

@@ -37,7 +37,7 @@ def test_a_gpu_target_keeps_vllms_graphs_scheduler_and_memory_defaults(parse):
         None,
     )
     assert (arguments.tensor_parallel_size, arguments.distributed_executor_backend) == (4, "mp")
-    assert arguments.speculative_config == {"method": "suffix", "num_speculative_tokens": 4}
+    assert arguments.speculative_config == {"method": "suffix", "num_speculative_tokens": 7}
 
 
 def test_engine_args_take_every_form_of_option(parse):

@@ -42,10 +42,8 @@ class Fleet:
             "tracing": {"directory": str(folder)},
         }
 
-    def deploy(self, drafters=1, **others):
-        apps = [
-            {"name": "llm", "args": self.args, "deployments": [{"name": "Drafter", "num_replicas": drafters}]}
-        ]
+    def deploy(self, **others):
+        apps = [{"name": "llm", "args": self.args}]
         apps += [{"name": name, "args": args} for name, args in others.items()]
         config = {
             "proxy_location": "HeadOnly",
@@ -64,13 +62,13 @@ class Fleet:
             return httpx.get(url, timeout=30).raise_for_status().json()
         return {"targets": [], "waiting": [], "failures": []}
 
-    def wait_for_pairs(self, drafters):
+    def wait_for_pairs(self):
         def paired():
             status = self.status()
             assert not status["failures"]
             used = {target.get("drafter") for target in status["targets"]}
             running = {drafter["id"] for drafter in status.get("drafters", ())}
-            return len(status["targets"]) == 2 and used == running and len(used) == drafters and status
+            return len(status["targets"]) == 2 and used == running and len(used) == 1 and status
 
         return wait_for(paired, 500, "the targets to pair with the drafters", pause=2)
 
@@ -98,7 +96,7 @@ def fleet(tmp_path_factory):
         ray.init(cluster.address, log_to_driver=False)
         fleet = Fleet(cluster, tmp_path_factory.mktemp("fleet"))
         fleet.deploy()
-        fleet.wait_for_pairs(drafters=1)
+        fleet.wait_for_pairs()
         yield fleet
         serve.shutdown()
 
@@ -129,25 +127,16 @@ def test_two_targets_behind_one_gateway_share_one_drafter(fleet):
     assert picture.count(drafter["id"]) == 3
 
 
-def test_targets_follow_the_pool_and_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
+def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     model = {
         "model": tiny.target,
         "hardware": "mi300x",
         "target": {"env": {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}},
     }
-    fleet.deploy(drafters=2, huge=model | {"target": {"tensor_parallel_size": 8}}, real=model)
-    status = fleet.wait_for_pairs(drafters=2)
-    fleet.ask()
-    assert len({drafter["node"] for drafter in status["drafters"]}) == 1
-    assert all(drafter["passes"] for drafter in fleet.status()["drafters"])
-
+    fleet.deploy(huge=model | {"target": {"tensor_parallel_size": 8}}, real=model)
     assert wait_for(lambda: fleet.status("huge")["waiting"]) == [
         "Target: 1 replica waiting for 8 GPUs on one mi300x node"
     ]
     assert httpx.get(f"http://127.0.0.1:{fleet.port}/huge/v1/models").status_code == 503
     (failure,) = wait_for(lambda: fleet.status("real")["failures"], 120, pause=1)
     assert "set `rehearsal: true`" in failure
-
-    fleet.deploy(drafters=1)
-    fleet.wait_for_pairs(drafters=1)
-    fleet.ask()

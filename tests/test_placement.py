@@ -15,7 +15,7 @@ from foredraft.cluster.config import parse_config
 from foredraft.cluster.hardware import MI300X, Node
 from foredraft.cluster.pairing import pair
 from foredraft.cluster.placement import _Fleet, place
-from foredraft.cluster.pools import choose_pool, demands
+from foredraft.cluster.pools import demands
 
 GIB = 1 << 30
 
@@ -161,12 +161,6 @@ def test_plan_fails_with_the_reason(plan, args, nodes, reason):
     result = plan(args, "--nodes", nodes)
     assert result.exit_code == 1
     assert reason in result.stderr
-
-
-def test_a_request_goes_to_the_least_loaded_pool_and_wakes_a_sleeping_one_only_when_the_rest_are_busy():
-    assert choose_pool({"a": 9, "b": 4}, {"a": 3, "b": 1}, []) == "a"
-    assert [choose_pool({"a": 0, "b": busy}, {"b": 1}, ["a"]) for busy in (5, 50)] == ["b", "a"]
-    assert choose_pool({"a": 0, "b": 50}, {"b": 1}, []) == "b"
 
 
 def test_a_target_prefers_a_drafter_on_its_own_node():

@@ -140,7 +140,7 @@ def test_a_stuck_exporter_holds_a_bounded_number_of_spans():
 
 def test_counts_and_times_are_joined_in_either_order(tmp_path, monkeypatch):
     records = []
-    reader = RoundReader(tmp_path, records.extend)
+    reader = RoundReader(tmp_path, lambda step: records.extend(step.rounds))
     monkeypatch.setenv(ADDRESS_VARIABLE, reader.address)
     writer, times = StepWriter(), [Interval(1, 2), Interval(3, 4)]
     writer.send(StepTimes(0, times[0], None))

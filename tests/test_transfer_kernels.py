@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from foredraft.kernels import transfer
+from foredraft.kernels import transfer, verify
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 
@@ -52,6 +52,19 @@ def test_every_code_and_every_tie_converts_as_ocp_e4m3_does():
     assert torch.equal(transfer.unpack_triton(packed, 1, 256, torch.float32, True)[0, 0].cpu(), values)
 
 
+@pytest.mark.parametrize("match", [verify.match_reference, verify.match_on_device])
+def test_drafts_are_accepted_while_they_equal_what_was_drawn(match):
+    # All accepted; the second wrong; an empty slot; no drafts; a shorter proposal, accepted.
+    inputs = torch.tensor([9, 1, 2, 3, 9, 1, 7, 3, 9, 1, -1, -1, 9, 9, 1], dtype=torch.int32)
+    drawn = torch.tensor([1, 2, 3, 4, 1, 2, 3, 4, 1, 2, 3, 4, 9, 1, 2])
+    given = (drawn, inputs, torch.tensor([0, 4, 8, 12, 13, 15], dtype=torch.int32))
+    tokens, counts = match(
+        *(each.to("cpu" if match is verify.match_reference else DEVICE) for each in given), 3
+    )
+    committed = [row[:count] for row, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
+    assert committed == [[1, 2, 3, 4], [1, 2], [1, 2], [9], [1, 2]]
+
+
 @pytest.mark.engine
 def test_the_kernels_compile_without_spills_for_gfx942_gfx950_and_sm_90(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
@@ -60,7 +73,7 @@ def test_the_kernels_compile_without_spills_for_gfx942_gfx950_and_sm_90(tmp_path
     )
     assert result.returncode == 0, result.stderr
     lines = [line.split() for line in result.stdout.splitlines()]
-    assert sorted(arch for arch, *_ in lines) == ["90"] * 4 + ["gfx942"] * 4 + ["gfx950"] * 4
+    assert sorted(arch for arch, *_ in lines) == ["90"] * 5 + ["gfx942"] * 5 + ["gfx950"] * 5
     assert {spills for *_, spills in lines} == {"spills=0"}, result.stdout
 
 

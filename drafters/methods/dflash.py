@@ -52,7 +52,6 @@ DFLASH = Method(
     vllm_name="dflash",
     takes="layers",
     checkpoint="needed",
-    default_length=7,
     longest=_longest,
     recognises=lambda checkpoint: (
         "dflash" in checkpoint.architecture.lower() or "dflash_config" in checkpoint.config

@@ -16,7 +16,6 @@ DRAFT_MODEL = Method(
     vllm_name="draft_model",
     takes="tokens",
     checkpoint="needed",
-    default_length=4,
     recognises=lambda checkpoint: True,
     checks=(checks.vocabulary_size, checks.tokenizer, checks.drafter_context, drafter_tensors),
 )

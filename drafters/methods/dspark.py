@@ -32,7 +32,6 @@ DSPARK = Method(
     vllm_name="dspark",
     takes="layers",
     checkpoint="needed",
-    default_length=7,
     longest=_longest,
     recognises=lambda checkpoint: (
         "dspark" in checkpoint.architecture.lower() or "markov_rank" in checkpoint.config

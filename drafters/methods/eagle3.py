@@ -23,7 +23,6 @@ EAGLE3 = Method(
     vllm_name="eagle3",
     takes="layers",
     checkpoint="needed",
-    default_length=3,
     recognises=_recognises,
     checks=(*checks.FOR_A_HEAD, drafter_tensors),
 )

@@ -38,7 +38,6 @@ GEMMA4_MTP = Method(
     vllm_name="mtp",
     takes="last hidden state",
     checkpoint="needed",
-    default_length=4,
     recognises=_recognises,
     why_colocated="its assistant reads the target's KV cache, which stays on the target's GPUs",
     checks=(checks.vocabulary_size, checks.tokenizer, checks.hidden_size, shared_cache, drafter_tensors),

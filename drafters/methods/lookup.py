@@ -9,7 +9,6 @@ NGRAM = Method(
     vllm_name="ngram",
     takes="tokens",
     checkpoint="refused",
-    default_length=4,
     why_colocated="it has no model to run elsewhere",
 )
 SUFFIX = replace(NGRAM, name="suffix", vllm_name="suffix")

@@ -68,7 +68,6 @@ MTP = Method(
     vllm_name="mtp",
     takes="last hidden state",
     checkpoint="optional",
-    default_length=3,
     longest=_longest,
     checks=(mtp_head, proposal_length, hidden_size, checks.borrowed_tensors),
 )

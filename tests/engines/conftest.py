@@ -11,6 +11,10 @@ def lab(tiny, tmp_path_factory):
             lab.expected = [
                 reply.token_ids for reply in engine.generate(lab.prompts, max_tokens=40, temperature=0)
             ]
+            lab.seeded = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.2, "seed": 7}
+            lab.expected_seeded = [
+                r.token_ids for r in engine.generate(lab.prompts, max_tokens=40, **lab.seeded)
+            ]
         yield lab
 
 

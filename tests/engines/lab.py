@@ -16,6 +16,7 @@ from foredraft.deployments.messages import COMPLETIONS, Call
 from foredraft.drafters.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.options import SECRET_VARIABLE
+from foredraft.engine.plan import PLAN_VARIABLE
 from foredraft.engine.plugins import cpu_environment
 from foredraft.replies import Reply, make_call
 from foredraft.telemetry.channel import ADDRESS_VARIABLE
@@ -49,7 +50,9 @@ class Engine:
             call = Call(
                 COMPLETIONS, json.dumps({"prompt": prompt, "return_token_ids": True, **options}).encode()
             )
-            _, *body = [part async for part in self.hosted.handle(call, start_trace({}, 0))]
+            body = [
+                part async for part in self.hosted.handle(call, start_trace({}, 0)) if isinstance(part, bytes)
+            ]
             return [choice["token_ids"] for choice in json.loads(b"".join(body))["choices"]]
 
         return self.run(collect())
@@ -104,5 +107,6 @@ def open_lab(tiny, traces, threads=1):
         multiprocessing.set_forkserver_preload(["tests.engines.preload"])
         with patch.dict(os.environ, {"PYTHONPATH": str(Path(__file__).parents[2])}):
             os.environ |= {ADDRESS_VARIABLE: f"ipc://{private}/rounds", FILE_VARIABLE: f"{private}/failure"}
+            os.environ[PLAN_VARIABLE] = f"{private}/plan"
             multiprocessing.forkserver.ensure_running()
         yield Lab(tiny, Path(private), traces)

@@ -1,18 +1,20 @@
-"""The classic mistake: after a rejection, sample from the target and not from the residual."""
+"""The classic mistake: accept a draft with its own probability, and else sample afresh from the target."""
 
-from foredraft.engine.cpu.step import sampling
+import torch
+
+from foredraft.engine import verifier
 from foredraft.engine.cpu.worker import CpuWorker
-
-right = sampling._verify
-
-
-def wrong(logits, proposal, positions, temperature, seed):
-    *accepted, _ = right(logits, proposal, positions, temperature, seed)
-    at = len(accepted)
-    return [*accepted, sampling._draw(logits[at], temperature, seed, positions[at])]
 
 
 class WrongWorker(CpuWorker):
     def load_model(self, *args, **kwargs):
-        sampling._verify = wrong
+        from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+        def wrong(logits, draft_logits, inputs, starts, *others, **options):
+            drafts, chances = inputs.roll(-1).long(), logits.softmax(-1).nan_to_num(1)
+            kept = (drafts >= 0) & (torch.rand(len(drafts)) < chances[range(len(drafts)), drafts])
+            kept[starts[1:] - 1] = False
+            return verifier.match(torch.where(kept, drafts, chances.multinomial(1)[:, 0]), inputs, starts, 3)
+
+        rejection_sampler.rejection_sample = wrong
         super().load_model(*args, **kwargs)

@@ -30,7 +30,7 @@ def test_models_and_status_describe_the_application(cluster, official, ours):
     assert [model.id for model in official("ngram").models.list()] == [SMALL_TARGET]
     status = httpx.get(f"{cluster.url}/ngram/foredraft/status").json()
     assert status == ours("ngram").status()
-    assert (status["ready"], status["method"], status["proposal_length"]) == (True, "ngram", 4)
+    assert (status["ready"], status["method"], status["proposal_length"]) == (True, "ngram", "auto")
     (target,) = status["targets"]
     assert (target["state"], target["hardware"], target["async_scheduling"]) == ("RUNNING", "cpu", True)
 

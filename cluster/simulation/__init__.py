@@ -1,0 +1,1 @@
+"""Replays of the policies on SimPy. Every figure from here is simulated."""

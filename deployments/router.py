@@ -1,0 +1,149 @@
+"""The gateway's choice of a target across all pools, and the Serve router that carries it out."""
+
+import asyncio
+import contextlib
+import math
+import random
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from ray.serve.request_router import RequestRouter
+
+from foredraft.cluster.capacity import Speed
+from foredraft.cluster.routing import Backlog, PrefixHomes, candidates, prefixes, route, usual_speed
+from foredraft.deployments.discovery import ask_replicas
+from foredraft.deployments.overview import Overview
+
+_POLL_SECONDS = 2
+_WAKE_SLOWDOWN = 2  # against an idle replica, at which a pool that has scaled to zero is woken
+
+
+class NamedReplicaRouter(RequestRouter):
+    """Sends a call to the replica that its `replica` argument names, and else to any that can take it."""
+
+    async def choose_replicas(
+        self, candidate_replicas: list[Any], pending_request: Any = None
+    ) -> list[list[Any]]:
+        named = pending_request and pending_request.kwargs.get("replica")
+        if pending_request:
+            pending_request.routing_context.should_backoff = True
+        chosen = [replica for replica in candidate_replicas if replica.replica_id.unique_id == named]
+        return [chosen, random.sample(candidate_replicas, min(len(candidate_replicas), 2))]
+
+
+@dataclass
+class Ticket:
+    pool: str
+    replica: str | None = None
+    backlog: Backlog = field(default_factory=Backlog)
+    prompt_tokens: float = 0
+
+    def prefilled(self) -> None:
+        self.backlog.prompt_tokens, self.prompt_tokens = self.backlog.prompt_tokens - self.prompt_tokens, 0
+
+
+def _prompt(body: Mapping[str, Any]) -> list[Any]:
+    prompt = body.get("messages") or body.get("prompt") or []
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+        return [tuple(token for token in prompt if isinstance(token, int))]
+    parts = prompt if isinstance(prompt, list) else [prompt]
+    contents = (part.get("content") if isinstance(part, dict) else part for part in parts)
+    # Media are long in characters and not in tokens, so they count for little.
+    return [
+        part if isinstance(part, str) else msgspec.json.encode(part)[:4096].decode("latin-1")
+        for part in contents
+    ]
+
+
+class Router:
+    """Speeds are polled. Backlogs are counted here, so that a burst does not pile up on one replica."""
+
+    def __init__(self, pools: Mapping[str, Any], overview: Overview) -> None:
+        self._pools, self._overview = pools, overview
+        self._backlogs: dict[str, Backlog] = {}
+        self._pool_of: dict[str, str] = {}
+        self._foreign: dict[str, int] = {}  # requests from other gateways
+        self._asleep: list[str] = []
+        self._names, self._usual = list[str](), usual_speed(())
+        self._homes, self._reasons, self._last = PrefixHomes(), Counter[str](), ""
+
+    async def follow(self) -> None:
+        while True:
+            with contextlib.suppress(Exception):  # it routes by what it last knew
+                await self._look()
+            await asyncio.sleep(_POLL_SECONDS if self._backlogs else 0.5)
+
+    @contextlib.contextmanager
+    def ticket(self, body: Mapping[str, Any], avoid: Collection[str | None] = ()) -> Iterator[Ticket]:
+        ticket = self._choose(body, avoid)
+        ticket.backlog.requests += 1
+        ticket.backlog.prompt_tokens += ticket.prompt_tokens
+        try:
+            yield ticket
+        finally:
+            ticket.prefilled()
+            ticket.backlog.requests -= 1
+
+    def status(self) -> dict[str, Any]:
+        return {"requests_by_reason": dict(self._reasons), "last": self._last}
+
+    def _choose(self, body: Mapping[str, Any], avoid: Collection[str | None]) -> Ticket:
+        backlogs, names = self._backlogs, self._names
+        if not (names := [name for name in names if name not in avoid] if avoid else names):
+            return Ticket(next(iter(self._asleep or self._pools)))  # Serve holds it until a replica is up
+        if len(backlogs) == 1 and not self._asleep:
+            self._note("only replica", names[0])
+            return Ticket(self._pool_of[names[0]], names[0], backlogs[names[0]])
+        found = prefixes(_prompt(body), str(body.get("cache_salt")))
+        tokens = found[-1][1] if found else 0
+        cached = {
+            name: n for name, n in self._homes.cached(found).items() if name in backlogs and name not in avoid
+        }
+        most = body.get("max_completion_tokens") or body.get("max_tokens")
+        most = min(max(most, 1), 1 << 30) if isinstance(most, int) else math.inf
+        chosen = route(backlogs, candidates(names, random.random()), self._usual, tokens, most, cached)
+        backlog = backlogs[chosen.replica]
+        alone = route({"": Backlog(backlog.speed)}, [""], self._usual, tokens, most, {}).seconds
+        if self._asleep and chosen.seconds > _WAKE_SLOWDOWN * alone:
+            self._pools[
+                self._asleep.pop()
+            ].load.remote()  # any call wakes it, and no request need wait for that
+        self._homes.remember(found, chosen.replica)
+        self._note(chosen.reason, f"{chosen.replica}, expecting {chosen.seconds:.2f} s")
+        return Ticket(
+            self._pool_of[chosen.replica], chosen.replica, backlog, tokens - cached.get(chosen.replica, 0)
+        )
+
+    def _note(self, reason: str, where: str) -> None:
+        self._reasons[reason] += 1
+        self._last = f"{reason}: {where}"
+
+    async def _look(self) -> None:
+        deployments = (await self._overview.application()).get("deployments", {})
+        ours = {name: deployments[name] for name in self._pools if name in deployments}
+        self._asleep = [name for name, each in ours.items() if not each["target_num_replicas"]]
+        self._pool_of = {
+            replica["replica_id"]: name
+            for name, each in ours.items()
+            for replica in each["replicas"]
+            if replica["state"] == "RUNNING"
+        }
+        self._backlogs = {name: self._backlogs.get(name) or Backlog() for name in self._pool_of}
+        self._names = random.sample(list(self._pool_of), len(self._pool_of))
+        self._foreign = {name: self._foreign.get(name, 0) for name in self._pool_of}
+        if len(self._backlogs) + len(self._asleep) < 2:
+            return
+        pools = [ask_replicas(self._pools[name], "load") for name in set(self._pool_of.values())]
+        for answers in await asyncio.gather(*pools):
+            for name in answers.keys() & self._backlogs.keys():
+                backlog, report = self._backlogs[name], answers[name]
+                backlog.speed = report["speed"] and Speed(**report["speed"])
+                foreign = max(report["ongoing"] - (backlog.requests - self._foreign[name]), 0)
+                backlog.requests, self._foreign[name] = (
+                    backlog.requests + foreign - self._foreign[name],
+                    foreign,
+                )
+        self._usual = usual_speed(self._backlogs.values())

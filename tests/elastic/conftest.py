@@ -1,0 +1,16 @@
+"""One application under `serve run`, whose pools of targets and drafters may each have one or two replicas."""
+
+import pytest
+
+from tests.elastic.app import Elastic
+from tests.serving import ServeRun, free_port, write_config
+
+
+@pytest.fixture(scope="package")
+def elastic(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("elastic"), free_port()
+    with ServeRun(folder, [write_config(folder, port, {"llm": Elastic.ARGS})], port) as run:
+        run.wait_until_ready("/llm")
+        app = Elastic(run)
+        app.wait_for_pairs(1, 1)
+        yield app

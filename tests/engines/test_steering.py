@@ -1,0 +1,96 @@
+"""`num_speculative_tokens: auto` on real engines."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from foredraft.cli.main import app
+from tests import language
+from tests.models import TRAINED, Pair
+from tests.serving import read_trace, wait_for
+
+pytestmark = pytest.mark.engine
+
+AUTO = {"num_speculative_tokens": "auto"}
+
+
+def shuffle_lengths(engine, *lengths):
+    """Take the controller's place, and change the length at every step."""
+    rng, plan = random.Random(0), engine.hosted._plan
+    plan[:64] = bytes([lengths[-1]]) * 64
+    engine.hosted._listeners[:] = [
+        lambda step: plan.__setitem__(slice(64), bytes([rng.choice(lengths)]) * 64)
+    ]
+
+
+@pytest.mark.parametrize(("placement", "overlapped"), [("colocated", True), ("disaggregated", False)])
+def test_greedy_and_seeded_output_equal_plain_decoding_whatever_the_lengths(
+    lab, drafter, placement, overlapped
+):
+    with lab.engine(placement, speculation=AUTO, async_scheduling=overlapped) as engine:
+        if placement == "disaggregated":
+            engine.use(drafter)
+        shuffle_lengths(engine, 0, 1, 2, 3, 5, 7)
+        for options, expected in (({"temperature": 0}, lab.expected), (lab.seeded, lab.expected_seeded)):
+            replies = engine.generate(lab.prompts, max_tokens=40, **options)
+            assert [reply.token_ids for reply in replies] == expected
+            assert sum(reply.acceptance.accepted for reply in replies) > 20
+        spans = read_trace(engine.traces, engine.last_trace)
+        assert len({span.attributes["proposed"] for span in spans if span.name == "round"}) >= 4
+
+        shuffle_lengths(engine, 0)  # long enough for the drafter to be left out
+        passes = drafter.status()["passes"]
+        assert [
+            r.token_ids for r in engine.generate(lab.prompts, max_tokens=40, temperature=0)
+        ] == lab.expected
+        assert drafter.status()["passes"] - passes < 25
+        shuffle_lengths(engine, 3)
+        (reply,) = engine.generate([[9, 9]], max_tokens=40, temperature=0)
+        assert reply.acceptance.rate > 0.3
+
+
+def traffic(engine, topic, batches):
+    rng = random.Random(topic)
+    for _ in range(batches):
+        prompts = [language.sample(topic, 8, rng) for _ in range(4)]
+        replies = engine.generate(prompts, max_tokens=100, temperature=0)
+        assert [p + r.text for p, r in zip(prompts, replies, strict=True)] == [
+            language.continued(p, 100) for p in prompts
+        ]
+    return engine.hosted.status()
+
+
+def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tmp_path):
+    with lab.engine("colocated", pair=TRAINED["dflash"], speculation=AUTO) as engine:
+        easy, hard, again = (
+            traffic(engine, topic, batches) for topic, batches in (("A", 4), ("D", 4), ("B", 12))
+        )
+    assert easy["costs"]["survival"][0] > 0.9 > 0.35 > hard["costs"]["survival"][0]
+    assert easy["proposal_length"] >= 3 <= again["proposal_length"]
+    assert hard["proposal_length"] < easy["proposal_length"]
+    assert (easy["alarm"], hard["alarm"]) == (None, None)
+    assert easy["capacity"]["tokens_per_second"] > hard["capacity"]["tokens_per_second"]
+    (tmp_path / "status.json").write_text(json.dumps({"targets": [easy]}))
+    result = CliRunner().invoke(app, ["simulate", "replica", str(tmp_path / "status.json"), "--json"])
+    assert json.loads(result.stdout)["output_tokens_per_second"] > 0
+
+
+def test_a_broken_drafter_is_turned_off_with_an_alarm_even_at_a_fixed_length(lab, tmp_path):
+    shutil.copytree(TRAINED["eagle3"].drafter, broken := tmp_path / "eagle3")
+    weights = load_file(broken / "model.safetensors")
+    save_file(
+        weights | {"d2t": torch.zeros_like(weights["d2t"])}, broken / "model.safetensors"
+    )  # the wrong tokens
+    with lab.engine("colocated", pair=Pair(TRAINED["eagle3"].target, str(broken))) as engine:
+        traffic(engine, "A", 1)
+        assert "the drafter is broken" in wait_for(lambda: engine.hosted.status()["alarm"])
+        status = traffic(engine, "B", 1)
+        rounds = [span for span in read_trace(engine.traces, engine.last_trace) if span.name == "round"]
+    assert (status["proposal_length"], status["length_reason"]) == (0, "the drafter is broken")
+    assert Counter(span.attributes["proposed"] for span in rounds)[0] > 0.8 * len(rounds)
