@@ -1,4 +1,4 @@
-"""`auto` against fixed lengths and plain decoding on the default pair, and the simulator against those runs."""
+"""On the default pair: `auto` against fixed lengths, and the simulator against each run."""
 
 import asyncio
 import sys

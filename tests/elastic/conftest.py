@@ -1,4 +1,4 @@
-"""One application under `serve run`, whose pools of targets and drafters may each have one or two replicas."""
+"""One application under `serve run`, with one or two targets and one or two drafters."""
 
 import pytest
 
