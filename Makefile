@@ -9,7 +9,7 @@ export VLLM_NO_USAGE_STATS := 1
 SOURCES := $(sort $(shell find api cli cluster deployments drafters engine kernels telemetry -type f ! -path '*/__pycache__/*'))
 LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install serve test test-quick check format bench checkpoints constraints
+.PHONY: install serve test test-quick test-gpu check format bench checkpoints constraints
 
 install: .venv/compiled
 
@@ -37,6 +37,12 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest -m "not engine" $(ARGS)
+
+# In the environment that has the GPU's vLLM, such as the image of infra/Dockerfile, and not in .venv.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/test_transfer_kernels.py tests/engines $(ARGS)
+	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
 
 check: install
 	$(BIN)/ruff check .

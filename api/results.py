@@ -11,6 +11,7 @@ class Acceptance:
     rounds: int = 0
     proposed: int = 0
     accepted: int = 0
+    histogram: tuple[int, ...] = field(default=(), compare=False)  # rounds by the number accepted
 
     @property
     def rate(self) -> float:
@@ -26,7 +27,10 @@ class Acceptance:
         """Read `metrics.speculative_decoding` from a reply, or from a stream's usage event."""
         if counts := (reply.get("metrics") or {}).get("speculative_decoding"):
             return cls(
-                counts["num_spec_steps"], counts["num_draft_tokens"], counts["num_accepted_draft_tokens"]
+                counts["num_spec_steps"],
+                counts["num_draft_tokens"],
+                counts["num_accepted_draft_tokens"],
+                tuple(counts.get("acceptance_histogram") or ()),
             )
         return cls()
 

@@ -18,7 +18,7 @@ from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
 from tests.engines.lab import open_lab
 from tests.models import Pair
 
-TOKENS, LENGTHS = 128, (2, 3, 5, 7)
+TOKENS, LENGTHS = 96, (1, 2, 3, 5)
 REQUESTS = {1: 3, 8: 8}  # by concurrency
 ENGINE = {"kv_cache_memory_bytes": "1792M", "max_num_batched_tokens": 512, "max_model_len": 1024}
 

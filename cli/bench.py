@@ -15,14 +15,7 @@ from typer import Argument, Option
 from foredraft.cli.load import Server, ServerError
 from foredraft.cli.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.tables import FileError
-from foredraft.cli.terminal import JsonFlag, err, fail, out, print_json, printable
-
-
-def _levels(values: list[str]) -> list[int]:
-    words = [word for value in values for word in value.replace(",", " ").split()]
-    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
-        fail(f"--concurrency takes numbers from 1 up, such as 1,8, not {' '.join(values)!r}")
-    return [int(word) for word in words]
+from foredraft.cli.terminal import JsonFlag, err, fail, numbers, out, print_json, printable
 
 
 def _extra_fields(text: str) -> dict[str, Any]:
@@ -99,7 +92,7 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a server's throughput, latency and acceptance."""
-    levels = _levels(concurrency)
+    levels = numbers("--concurrency", concurrency)
     body: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
     body |= (
         ({"model": model} if model else {})

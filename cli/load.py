@@ -42,9 +42,10 @@ class Measurement:
         samples = self.samples
         tokens = sum(sample.tokens for sample in samples)
         counts = [sample.acceptance for sample in samples]
-        total = Acceptance(
-            *(sum(getattr(c, name) for c in counts) for name in ("rounds", "proposed", "accepted"))
+        rounds, proposed, accepted = (
+            sum(getattr(c, name) for c in counts) for name in ("rounds", "proposed", "accepted")
         )
+        total = Acceptance(rounds, proposed, accepted)
         tpot = [(s.last_token - s.first_token) / (s.tokens - 1) for s in samples if s.tokens > 1]
         return {
             "concurrency": self.concurrency,

@@ -7,9 +7,11 @@ from foredraft.cli.check import check
 from foredraft.cli.plan import plan
 from foredraft.cli.simulate import simulate
 from foredraft.cli.status import status
+from foredraft.cli.sweep import sweep
+from foredraft.cli.trace import trace
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (check, plan, status, bench):
+for command in (check, plan, status, trace, bench, sweep):
     app.command()(command)
 app.add_typer(simulate, name="simulate")
 

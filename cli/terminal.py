@@ -46,3 +46,10 @@ def track(items: Sequence[Item], description: str) -> Iterable[Item]:
 def fail(message: object) -> NoReturn:
     err.print(f"Error: {printable(message)}", soft_wrap=True)
     raise typer.Exit(1)
+
+
+def numbers(option: str, values: list[str]) -> list[int]:
+    words = [word for value in values for word in value.replace(",", " ").split()]
+    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
+        fail(f"{option} takes numbers from 1 up, such as 1,8, not {' '.join(values)!r}")
+    return [int(word) for word in words]

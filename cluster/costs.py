@@ -11,15 +11,16 @@ from foredraft.cluster.acceptance import Floats
 _DRIFT = 0.004  # of all costs together in one round, as contexts grow and neighbours come and go
 _AGEING, _AGEING_ROUNDS = 4e-6, 32  # the share of the first doubt that each round brings back
 _LEAST_NOISE = 0.02
+GPU_CHEAP_ROWS, CPU_CHEAP_ROWS = 64, 8  # about how many rows cost as much again as reading the weights
 
 
 def _likeness(values: Floats, scale: float) -> Floats:
     return np.asarray(np.exp(-0.5 * (np.subtract.outer(values, values) / scale) ** 2))
 
 
-def _first_guess(batch: Any, length: Any) -> Any:
+def _first_guess(batch: Any, length: Any, cheap_rows: int) -> Any:
     """Log seconds but for a constant: rows are nearly free at first, and a draft costs a tenth of a step."""
-    return np.log(1 + 0.1 * length + batch * (1 + length / 2) / 64)
+    return np.log(1 + 0.1 * length + batch * (1 + length / 2) / cheap_rows)
 
 
 class RoundCost:
@@ -29,7 +30,8 @@ class RoundCost:
     cells drift together, so a slow spell of the machine is not blamed on the length that was in use.
     """
 
-    def __init__(self, lengths: Sequence[int], max_batch: int) -> None:
+    def __init__(self, lengths: Sequence[int], max_batch: int, cheap_rows: int = GPU_CHEAP_ROWS) -> None:
+        self._cheap_rows = cheap_rows
         self.lengths, self.rounds = tuple(lengths), 0
         self._doublings = doublings = np.arange(math.ceil(math.log2(max(max_batch, 2))) + 1.0)
         self._sizes = sizes = np.array(lengths, float)
@@ -43,7 +45,7 @@ class RoundCost:
     def observe(self, batch: int, length: int, seconds: float) -> None:
         column, weights = self.lengths.index(length), self._weights([batch])[0]
         cells = slice(column, None, len(self.lengths))
-        guess = _first_guess(batch, length)
+        guess = _first_guess(batch, length, self._cheap_rows)
         surprise = math.log(seconds) - guess - weights @ self._offsets[cells]
         leverage = self._covariance[:, cells] @ weights
         variance = leverage[cells] @ weights + self._noise
@@ -59,7 +61,7 @@ class RoundCost:
     def seconds(self, batches: Sequence[float]) -> Floats:
         """[batches, lengths]"""
         offsets = self._weights(batches) @ self._offsets.reshape(len(self._doublings), -1)
-        return np.exp(_first_guess(np.array(batches)[:, None], self._sizes) + offsets)  # type: ignore[no-any-return]
+        return np.exp(_first_guess(np.array(batches)[:, None], self._sizes, self._cheap_rows) + offsets)  # type: ignore[no-any-return]
 
     def variance_against(self, batch: int, column: int) -> Floats:
         """Of each length's log cost, less that of the length in `column`."""

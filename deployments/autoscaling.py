@@ -13,9 +13,11 @@ from dataclasses import fields
 from typing import Any
 
 from ray.experimental import internal_kv
+from ray.util.metrics import Counter, Gauge
 
 from foredraft.cluster.capacity import Load
 from foredraft.cluster.scaling import Memory, Scaling, decide
+from foredraft.telemetry.metrics import start_at_zero
 
 REPORT_SECONDS = 2
 _STALE_SECONDS = 30
@@ -55,6 +57,7 @@ class ScalingPolicy:
         wanted, now = context.target_num_replicas, context.current_time or time.time()
         # Serve asks ten times a second, and nothing new is known most times.
         if not 0 <= now - self._decided_at < 1 or wanted != self._wanted:
+            self._count(context)
             self._decided_at, self._wanted = now, wanted
             try:
                 loads = fresh_loads(context.raw_metrics, now)
@@ -67,6 +70,24 @@ class ScalingPolicy:
                 self._publish(context, scaling)
             self._last = scaling
         return self._last.replicas, {}
+
+    def _count(self, context: Any) -> None:
+        """The changes that took effect, after Serve's delays."""
+        with contextlib.suppress(Exception):
+            tags, wanted = (
+                {"application": context.app_name, "deployment": context.deployment_name},
+                context.target_num_replicas,
+            )
+            if self._wanted < 0:
+                self._gauge = Gauge("foredraft_wanted_replicas", "The count in force.", (*tags,))
+                self._changes = Counter(
+                    "foredraft_scaling_decisions", "Changes of the count.", (*tags, "direction")
+                )
+                for direction in ("up", "down"):
+                    start_at_zero(self._changes, **tags, direction=direction)
+            elif wanted != self._wanted:
+                self._changes.inc(1, tags | {"direction": "up" if wanted > self._wanted else "down"})
+            self._gauge.set(wanted, tags)
 
     def _publish(self, context: Any, scaling: Scaling) -> None:
         with contextlib.suppress(Exception):

@@ -4,8 +4,9 @@ import asyncio
 import contextvars
 import os
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from foredraft.cluster.capacity import Load
 from foredraft.cluster.errors import DeployError
 from foredraft.deployments.asgi import call_app
 from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head, Part, Prefilled
+from foredraft.deployments.watching import Observer, Watch, Watcher
 from foredraft.drafters.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
@@ -35,7 +37,7 @@ class HostedTarget:
         self._pair, self._config, self.ongoing = pair, pair.config, 0
         self._began = self._measured = time.monotonic()
         self._load: Load | None = Load()
-        self._listeners = list[Callable[[Step], None]]()
+        self._watcher = Watcher(lambda: None, [])  # the warm-up is no demand
         self._resources = ExitStack()
         self._tracer = Tracer(self._config.tracing, replica)
         self._resources.callback(self._tracer.close)
@@ -58,7 +60,8 @@ class HostedTarget:
                 self._resources.callback(self.engine.shutdown)
                 self.steering = steering_for(self._pair, self.engine.vllm_config, self._plan)
                 await self._warm_up()
-                self._listeners.append(self.steering.on_step)
+                self.observers: list[Observer] = [self.steering]
+                self._watcher = Watcher(self.steering.arrive, self.observers)
                 self._startup_seconds = time.monotonic() - self._began
         except Exception as error:
             self.close()
@@ -75,8 +78,7 @@ class HostedTarget:
 
     def _on_step(self, step: Step) -> None:
         self._tracer.on_rounds(step.rounds)
-        for listener in self._listeners:
-            listener(step)
+        self._watcher.on_step(step)
 
     async def _warm_up(self) -> None:
         """Do the first request's one-off work, and prove that the engine runs, before taking traffic."""
@@ -87,7 +89,7 @@ class HostedTarget:
             raise DeployError(f"a first request failed: {reply!r}")
 
     async def handle(self, call: Call, context: TraceContext) -> AsyncGenerator[Part]:
-        from foredraft.engine.frontend import Watch, current_watch
+        from foredraft.engine.frontend import current_request
 
         config = self._config
         trace = RequestTrace(
@@ -101,9 +103,9 @@ class HostedTarget:
             },
         )
         variables = contextvars.copy_context()
-        queue, counted = asyncio.Queue[Part | None](), bool(self._listeners)  # the warm-up is no demand
-        arrive = self.steering.arrive if counted else lambda: None
-        variables.run(current_watch.set, watch := Watch(trace, arrive, lambda: queue.put_nowait(Prefilled())))
+        queue, loop, watcher = asyncio.Queue[Part | None](), asyncio.get_running_loop(), self._watcher
+        watch = Watch(trace, partial(loop.call_soon_threadsafe, queue.put_nowait, Prefilled()))
+        variables.run(current_request.set, (trace, partial(watcher.follow, watch)))
         self.ongoing += 1
         try:
             async with aclosing(call_app(self._app, call, variables, queue)) as parts:
@@ -121,14 +123,7 @@ class HostedTarget:
             raise
         finally:
             self.ongoing -= 1
-            if counted and watch.first_token_ns:
-                ttft, tokens = (
-                    watch.first_token_ns - context.received_ns,
-                    sum(c.delivered for c in trace.choices.values()),
-                )
-                self.steering.finish(
-                    ttft / 1e9, (watch.last_token_ns - watch.first_token_ns) / 1e9, tokens, len(trace.choices)
-                )
+            watcher.end(watch)
             if call.path != MODELS:
                 self._tracer.end(trace)
 

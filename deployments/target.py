@@ -1,5 +1,6 @@
 """The Target deployment: one vLLM engine behind its own OpenAI app."""
 
+import asyncio
 import socket
 import tempfile
 from collections.abc import AsyncIterator
@@ -11,11 +12,13 @@ from typing import Any
 import ray
 from ray import serve
 
+from foredraft.deployments.autoscaling import REPORT_SECONDS
 from foredraft.deployments.discovery import DrafterFinder
 from foredraft.deployments.hosting import HostedTarget
 from foredraft.deployments.messages import Call, Part
 from foredraft.deployments.replica import Launch, prepare_replica
 from foredraft.telemetry.context import TraceContext
+from foredraft.telemetry.metrics import TargetMetrics
 
 
 class Target:
@@ -39,6 +42,14 @@ class Target:
         if self._finder:
             await self._finder.start()
             self._resources.callback(self._finder.stop)
+        self._hosted.observers.append(metrics := TargetMetrics())
+        reporting = asyncio.create_task(self._report(metrics))
+        self._resources.callback(lambda: reporting.get_loop().call_soon_threadsafe(reporting.cancel))
+
+    async def _report(self, metrics: TargetMetrics) -> None:
+        while True:
+            metrics.report(self._hosted.status(), bool(self._finder.drafter) if self._finder else None)
+            await asyncio.sleep(REPORT_SECONDS)
 
     async def handle(
         self, call: Call, context: TraceContext, replica: str | None = None

@@ -5,6 +5,7 @@ idle: each pass here lays out the batch that the target's runner would have hand
 the speculator finding its blocks in the runner's block tables.
 """
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +26,22 @@ from foredraft.drafters.state import Capacity, DraftRequest, Rows
 ModelRegistry.register_model(AbsentTarget.__name__, AbsentTarget)
 
 
+def _keep_each_layers_causality(speculator: Any) -> None:
+    """vLLM keeps it for each KV cache group, and here sliding and full layers share one."""
+    run_model = speculator._run_model
+
+    def run(rows: int, metadata: dict[str, Any] | None, *args: Any, **kwargs: Any) -> Any:
+        model = speculator.model
+        causal = model.get_draft_attn_causal() if hasattr(model, "get_draft_attn_causal") else ()
+        if metadata and len(set(causal)) > 1:
+            metadata = dict(metadata)
+            for name, is_causal in zip(model.get_draft_kv_cache_layer_names(), causal, strict=True):
+                metadata[name] = replace(metadata[name], causal=is_causal)
+        return run_model(rows, metadata, *args, **kwargs)
+
+    speculator._run_model = run
+
+
 class DrafterExtension:
     """Runs in vLLM's worker before the speculator loads or captures anything."""
 
@@ -32,6 +49,8 @@ class DrafterExtension:
         speculator = self.model_runner.speculator
         speculator.can_reuse_target_attn_metadata = False  # no target builds any
         speculator._aux_staging = None  # else DFlash's graphs would combine features that arrive combined
+        if self.vllm_config.speculative_config.speculator_config.parallel_drafting:
+            _keep_each_layers_causality(speculator)
         if self.vllm_config.additional_config.get("foredraft", {}).get("confidence"):
             use_confidence_head(speculator)
 
@@ -70,8 +89,19 @@ class HostedSpeculator:
         self._greedy = torch.zeros(runner.max_num_reqs, device=self.device)
         self._seeds = torch.zeros(runner.max_num_reqs, dtype=torch.int64, device=self.device)
 
-    @torch.inference_mode()
     def draft(self, work: Work, length: int) -> Drafts:
+        """Some attention backends give their fast path only to the decodes that open a batch."""
+        order = sorted(range(len(work)), key=lambda index: work[index][1])
+        drafts, places = (
+            self._draft([work[index] for index in order], length),
+            sorted(range(len(work)), key=order.__getitem__),
+        )
+        return Drafts(
+            [drafts.tokens[i] for i in places], drafts.confidences and [drafts.confidences[i] for i in places]
+        )
+
+    @torch.inference_mode()
+    def _draft(self, work: Work, length: int) -> Drafts:
         runner = self._runner
         counts = [count for _, count in work]
         # Graphs exist for batches in which every request has a whole proposal, so pad with "rejected" rows.

@@ -11,6 +11,7 @@ from foredraft.drafters.hosted import HostedSpeculator
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.sizes import drafter_size
 from foredraft.engine.arguments import parse_arguments
+from foredraft.engine.lengths import declaring_schedule, steered_lengths
 from foredraft.engine.options import drafter_options
 
 
@@ -27,6 +28,9 @@ def load_drafter(pair: Pair, on_cpu: bool) -> HostedSpeculator:
                 f"drafter.gpus: {config.drafter.gpus:g} of this GPU leaves no room for a KV cache"
             )
         options["kv_cache_memory_bytes"] = budget
+    if lengths := steered_lengths(pair):
+        schedule = declaring_schedule(lengths, options["max_num_seqs"])
+        options["speculative_config"]["num_speculative_tokens_per_batch_size"] = schedule
     arguments = AsyncEngineArgs.from_cli_args(parse_arguments(options))
     model = HostedSpeculator(arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER))
     model.warm_up()

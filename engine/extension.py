@@ -27,7 +27,7 @@ class WorkerExtension:
             verify_by_matching(self.vllm_config)
             allow_rest(runner)
         if get_pp_group().is_last_rank and get_tp_group().rank_in_group == 0:
-            StepTimer(runner)
+            StepTimer(runner, self.vllm_config.additional_config["foredraft"]["capture_text"])
 
     def use_drafter(self: Any, *address: Any) -> bool:
         return bool(self.model_runner.speculator.use_drafter(*address))

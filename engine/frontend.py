@@ -5,11 +5,10 @@ the engine does, and on `generate` yielding exactly the tokens that the reply co
 """
 
 import copy
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
-from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,31 +25,21 @@ from foredraft.engine.scheduler import scheduler_class
 from foredraft.telemetry.spans import Choice, RequestTrace
 from foredraft.telemetry.tracer import Tracer
 
-
-@dataclass
-class Watch:
-    """What the engine tells of the request that it is serving."""
-
-    trace: RequestTrace
-    on_accepted: Callable[[], None]
-    on_first_token: Callable[[], None]
-    first_token_ns: int = 0
-    last_token_ns: int = 0
-
-
-current_watch: ContextVar[Watch] = ContextVar("current_watch")
+# The request that is being served, and what to call with each of its sequences before the engine has it.
+current_request: ContextVar[tuple[RequestTrace, Callable[[str], None]]] = ContextVar("current_request")
 
 
 class TracedEngine(AsyncLLM):
     def attach(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        if self.renderer.tokenizer is not None:
+            tracer.token_text = cache(lambda token: self.renderer.tokenizer.decode([token]))
         self._choices: dict[tuple[int, str], dict[int, Choice]] = {}
         add_request = self.output_processor.add_request
 
         def follow(request: Any, prompt: str | None, parent: Any, index: int, queue: Any) -> None:
-            trace = current_watch.get().trace
-            if not trace.choices:
-                current_watch.get().on_accepted()
+            trace, on_sequence = current_request.get()
+            on_sequence(request.request_id)
             self._choices[id(trace), request.external_req_id][index] = tracer.follow(
                 trace, request.request_id
             )
@@ -64,8 +53,7 @@ class TracedEngine(AsyncLLM):
     async def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
-        watch = current_watch.get()
-        trace = watch.trace
+        trace, _ = current_request.get()
         trace.attributes.setdefault("gen_ai.response.id", request_id)
         trace.attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
         trace.attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
@@ -73,16 +61,13 @@ class TracedEngine(AsyncLLM):
         try:
             async with aclosing(super().generate(prompt, sampling_params, request_id, **options)) as results:
                 async for result in results:
-                    watch.last_token_ns = time.time_ns()
-                    if not watch.first_token_ns:
-                        watch.first_token_ns = watch.last_token_ns
-                        watch.on_first_token()
                     for output in result.outputs:
                         choice = choices[output.index]
                         choice.delivered += len(output.token_ids)
                         choice.finish_reason = output.finish_reason
                         if self._tracer.capture_text:
                             choice.text += output.text
+                            choice.token_ids += output.token_ids
                     yield result
         finally:
             del self._choices[id(trace), request_id]

@@ -38,8 +38,8 @@ def steered_lengths(pair: Pair) -> tuple[int, ...]:
 
 
 def declaring_schedule(lengths: Sequence[int], max_batch: int) -> list[tuple[int, int, int]]:
-    """Each length takes one of the largest batch sizes. If there are too few, the extremes come first."""
-    kept = sorted([lengths[-1], lengths[0], *lengths[-2:0:-1]][:max_batch], reverse=True)
+    """Each length takes one of the largest batch sizes, the longest the last. The extremes have priority."""
+    kept = sorted([lengths[-1], lengths[0], *lengths[-2:0:-1]][:max_batch])
     ends = range(max_batch - len(kept) + 1, max_batch + 1)
     return [
         (end if index else 1, end, length) for index, (end, length) in enumerate(zip(ends, kept, strict=True))

@@ -100,6 +100,7 @@ def _settings(pair: Pair, on_cpu: bool, arguments: dict[str, Any]) -> dict[str, 
     """vLLM's `additional_config`, with a section for the parts of Foredraft that run inside it."""
     config = pair.config
     ours: dict[str, Any] = {"confidence": config.speculation.trims and config.speculation.method == "dspark"}
+    ours["capture_text"] = config.tracing.capture_text
     # Whether the drafter may skip tokens while nothing is proposed. A head costs too little to bother.
     ours["rests"] = (
         "freely" if pair.is_remote else "with gaps" if config.speculation.method == "draft_model" else "never"

@@ -9,6 +9,7 @@ from typing import Any
 from foredraft.cluster.acceptance import DrafterHealth
 from foredraft.cluster.capacity import Load, LoadMeter
 from foredraft.cluster.config import Slo
+from foredraft.cluster.costs import CPU_CHEAP_ROWS, GPU_CHEAP_ROWS
 from foredraft.cluster.length import LengthController
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.drafters.pair import Pair
@@ -66,7 +67,7 @@ class Steering:
         with self._lock:
             self._meter.total.arrived += 1
 
-    def finish(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
+    def on_reply(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
         with self._lock:
             self._meter.total.finish(tokens, not self._slo.is_met(ttft, decoding, tokens // sequences))
 
@@ -124,11 +125,12 @@ class Steering:
 
 def steering_for(pair: Pair, vllm_config: Any, plan: mmap.mmap) -> Steering:
     max_batch, longest = vllm_config.scheduler_config.max_num_seqs, longest_proposal(pair)
+    rows = CPU_CHEAP_ROWS if vllm_config.device_config.device_type == "cpu" else GPU_CHEAP_ROWS
     if lengths := steered_lengths(pair):
-        controller = LengthController(lengths, max_batch, graph_batches(vllm_config))
+        controller = LengthController(lengths, max_batch, graph_batches(vllm_config), cheap_rows=rows)
     else:
         schedule = pair.config.speculation.options.get("num_speculative_tokens_per_batch_size") or ()
         known = {0, longest, *(min(length, longest) for _, _, length in schedule)}
-        controller = LengthController(sorted(known), max_batch, fixed=longest)
+        controller = LengthController(sorted(known), max_batch, fixed=longest, cheap_rows=rows)
     has_model = method_of(pair).checkpoint != "refused"
     return Steering(controller, pair.config.slo, plan if may_steer(pair) else None, has_model)

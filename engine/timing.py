@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -61,8 +62,18 @@ class DeviceClock:
             writer.send(report([ended - int(mark.elapsed_time(last) * 1e6) for mark in marks]))
 
 
+def _proposals(requests: list[str], inputs: torch.Tensor, starts: torch.Tensor) -> dict[str, list[int]]:
+    tokens = inputs.tolist()
+    return {
+        name: tokens[start + 1 : end]
+        for name, (start, end) in zip(requests, pairwise(starts.tolist()), strict=False)
+    }
+
+
 class StepTimer:
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, capture_proposals: bool) -> None:
+        self._capture_proposals = capture_proposals
+        self._verified: Any = None
         self._clock = HostClock() if runner.device.type == "cpu" else DeviceClock(runner.device)
         self._speculator = runner.speculator
         self._step: int | None = None  # None for vLLM's own warm-up and profiling runs
@@ -79,6 +90,15 @@ class StepTimer:
         return self._execute(scheduler_output, *args, **kwargs)
 
     def propose(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            self._capture_proposals and self._step is not None
+        ):  # the copies are done by the time of the last mark
+            batch = args[0]
+            copies = (
+                each.to("cpu", non_blocking=True, copy=True)
+                for each in (batch.input_ids[batch.logits_indices], batch.cu_num_logits)
+            )
+            self._verified = (batch.req_ids, *copies)
         self._mark()
         return self._propose(*args, **kwargs)
 
@@ -87,10 +107,13 @@ class StepTimer:
         self._mark()
         if (step := self._step) is not None:
             remote = getattr(self._speculator, "last_exchange", None)
+            verified, self._verified = self._verified, None
 
             def report(times: list[int]) -> StepTimes:
                 draft = Interval(*times[1:]) if len(times) == 3 else None
-                return StepTimes(step, Interval(*times[:2]), draft, remote)
+                return StepTimes(
+                    step, Interval(*times[:2]), draft, remote, _proposals(*verified) if verified else {}
+                )
 
             self._clock.resolve(self._marks, report)
         self._step = None

@@ -4,6 +4,8 @@ The scheduler knows a step's token counts and the worker its times. They may be 
 a GPU's times are known only later, so each reports on its own and `channel.RoundReader` joins them.
 """
 
+from collections.abc import Sequence
+
 import msgspec
 
 
@@ -42,6 +44,7 @@ class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
     verify: Interval
     draft: Interval | None
     remote: RemoteDraft | None = None
+    proposals: dict[str, list[int]] = {}  # those that it verified, if text is captured
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
@@ -56,6 +59,7 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     verify: Interval
     next_draft: Interval | None  # drafting the proposal that the request's next round verifies
     remote: RemoteDraft | None = None  # how `next_draft` went, in disaggregated placement
+    proposal: Sequence[int] = ()
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -75,7 +79,7 @@ class Step(msgspec.Struct, frozen=True):
 
 def join(counts: StepCounts, times: StepTimes) -> Step:
     spans = (times.verify, times.draft, times.remote)
-    rounds = [Round(*row, len(counts.rows), *spans) for row in counts.rows]
+    rounds = [Round(*row, len(counts.rows), *spans, times.proposals.get(row[0], ())) for row in counts.rows]
     decoding = [record for record in rounds if not record.prefill]
     return Step(
         counts.step,
@@ -97,6 +101,7 @@ class Totals(msgspec.Struct):
     accepted: int = 0
     committed: int = 0
     rounds_without_drafter: int = 0  # it was late or away
+    drafter_timeouts: int = 0  # steps
 
     def add(self, record: Round) -> None:
         self.rounds += not record.prefill

@@ -1,8 +1,8 @@
 """Turn one request's round records into its spans. docs/tracing.md lists the names and attributes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import msgspec
 
@@ -11,6 +11,7 @@ from foredraft.telemetry.records import Interval, RemoteDraft, Round
 
 Value = str | int | float | bool | list[str]
 Attributes = dict[str, Value]
+TokenText = Callable[[int], str]
 
 
 class Span(msgspec.Struct, gc=False):
@@ -32,7 +33,8 @@ class Choice:
     rounds: list[Round] = field(default_factory=list)
     delivered: int = 0  # tokens in the reply; the engine runs past a stop string until it hears of it
     finish_reason: str | None = None
-    text: str = ""
+    text: str = ""  # these two only if text is captured
+    token_ids: list[int] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -50,7 +52,8 @@ class RequestTrace:
     error: str | None = None
 
 
-def build_spans(trace: RequestTrace, capture_text: bool) -> list[Span]:
+def build_spans(trace: RequestTrace, token_text: TokenText | None) -> list[Span]:
+    """With `token_text`, the spans hold the prompts, the outputs and each round's tokens."""
     choices = list(trace.choices.values())
     attributes: Attributes = {
         **trace.attributes,
@@ -60,7 +63,7 @@ def build_spans(trace: RequestTrace, capture_text: bool) -> list[Span]:
     }
     if trace.error:
         attributes["error.type"] = trace.error
-    if capture_text:
+    if token_text:
         attributes["foredraft.prompts"] = trace.prompts
         attributes["foredraft.outputs"] = [choice.text for choice in choices]
     context, span_id = trace.context, new_span_id()
@@ -70,7 +73,11 @@ def build_spans(trace: RequestTrace, capture_text: bool) -> list[Span]:
     )
     return [
         request,
-        *(span for index, choice in enumerate(choices) for span in _choice_spans(request, index, choice)),
+        *(
+            span
+            for index, choice in enumerate(choices)
+            for span in _choice_spans(request, index, choice, token_text)
+        ),
     ]
 
 
@@ -78,14 +85,30 @@ def _child(parent: Span, name: str, time: Interval, attributes: Attributes) -> S
     return Span(name, parent.trace_id, new_span_id(), parent.span_id, time, attributes)
 
 
-def _choice_spans(request: Span, index: int, choice: Choice) -> Iterator[Span]:
+def _choice_spans(request: Span, index: int, choice: Choice, token_text: TokenText | None) -> Iterator[Span]:
+    tokens = iter(choice.token_ids)
+
     def counts(record: Round, committed: int) -> Attributes:
         drafts: Attributes = {"foredraft.proposed": record.proposed, "foredraft.accepted": record.accepted}
-        return (drafts if record.proposed or not record.prefill else {}) | {
-            "foredraft.committed": committed,
-            "foredraft.batch_size": record.batch_size,
-            "foredraft.choice": index,
-        }
+        texts: Attributes = {}
+        if token_text:
+            own = [token_text(token) for token in islice(tokens, committed)]
+            rejected = [token_text(token) for token in record.proposal[record.accepted :] if token >= 0]
+            kinds = {
+                "accepted": own[: record.accepted],
+                "rejected": rejected,
+                "target": own[record.accepted :],
+            }
+            texts = {f"foredraft.{kind}_tokens": found for kind, found in kinds.items()}
+        return (
+            texts
+            | (drafts if record.proposed or not record.prefill else {})
+            | {
+                "foredraft.committed": committed,
+                "foredraft.batch_size": record.batch_size,
+                "foredraft.choice": index,
+            }
+        )
 
     chunks = list(takewhile(lambda record: record.prefill, choice.rounds))
     if not chunks:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from opentelemetry.sdk.resources import Resource
 
@@ -18,6 +19,7 @@ class Tracer:
     def __init__(self, config: Tracing, replica: Attributes) -> None:
         self.totals = Totals()
         self.capture_text = config.capture_text
+        self.token_text: Callable[[int], str] = "<{}>".format
         resource: Attributes = {"service.name": "foredraft", **replica}
         detected = Resource.create().attributes  # OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES
         resource |= {
@@ -53,6 +55,9 @@ class Tracer:
         return choice
 
     def on_rounds(self, records: list[Round]) -> None:
+        self.totals.drafter_timeouts += bool(
+            records and records[0].remote and records[0].remote.outcome == "timeout"
+        )
         for record in records:
             self.totals.add(record)
             if choice := self._choices.get(record.request):
@@ -96,6 +101,6 @@ class Tracer:
                 self._ended.remove(trace)
             for engine_request in trace.choices:
                 self._choices.pop(engine_request, None)
-            spans = build_spans(trace, self.capture_text)
+            spans = build_spans(trace, self.token_text if self.capture_text else None)
             for queue in self._queues:
                 queue.put(spans)

@@ -7,7 +7,7 @@ os.environ |= {
     "VLLM_NO_USAGE_STATS": "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every Ray process on loopback
     "RAY_ADDRESS": "local",  # never join a cluster that the tests did not start
-    "TRITON_INTERPRET": "1",
+    "TRITON_INTERPRET": "0" if os.environ.get("FOREDRAFT_TEST_GPU") else "1",
 }
 os.environ.pop("FOREDRAFT_API_KEY", None)
 

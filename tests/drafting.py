@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import threading
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from foredraft.drafters.pair import Pair
 from foredraft.drafters.server import DraftServer
 from foredraft.drafters.state import Capacity
 
+ON_GPU = bool(os.environ.get("FOREDRAFT_TEST_GPU"))  # set by `make test-gpu`
 SECRET = b"s" * 32
 
 
@@ -19,7 +21,7 @@ def _serve(config, pipe):
     from foredraft.engine.drafting import load_drafter
 
     server = DraftServer(
-        load_drafter(Pair.open(config, Path()), True), "127.0.0.1", SECRET, "drafter", "node"
+        load_drafter(Pair.open(config, Path()), not ON_GPU), "127.0.0.1", SECRET, "drafter", "node"
     )
     threading.Thread(
         target=lambda: [pipe.send(server.status()) for _ in iter(pipe.recv, None)], daemon=True
@@ -33,7 +35,9 @@ class DrafterProcess:
 
     def __init__(self, config):
         self._pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("forkserver").Process(target=_serve, args=(config, theirs))
+        self.process = multiprocessing.get_context("spawn" if ON_GPU else "forkserver").Process(
+            target=_serve, args=(config, theirs)
+        )
         self.process.start()
         theirs.close()
         self.port = self._pipe.recv()

@@ -115,7 +115,7 @@ class StoredSpan:
 def _value(value):
     ((kind, content),) = value.items()
     if kind == "arrayValue":
-        return [_value(item) for item in content["values"]]
+        return [_value(item) for item in content.get("values", ())]
     return int(content) if kind == "intValue" else content
 
 

@@ -81,6 +81,14 @@ def test_a_bad_value_is_refused_with_its_field_and_the_fix(args, message):
         parse_config(args)
 
 
+def test_a_configs_own_keys_lie_over_its_preset():
+    config = parse_config({"preset": "Qwen3-8B", "target": {"engine_args": {"--max-model-len": 99}}})
+    assert (config.model, config.target.engine_args) == (
+        "Qwen/Qwen3-8B",
+        {"max_model_len": 99, "gpu_memory_utilization": 0.85},
+    )
+
+
 @pytest.mark.parametrize(
     ("resources", "labels", "kind"),
     [

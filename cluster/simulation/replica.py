@@ -107,4 +107,6 @@ def closed_loop_throughput(costs: Costs, concurrency: int, requests: list[Reques
     for _ in range(concurrency):
         send_next()
     clock.run()
-    return sum(request.output_tokens for request in requests) / max(request.finished for request in requests)
+    return float(
+        sum(request.output_tokens for request in requests) / max(request.finished for request in requests)
+    )

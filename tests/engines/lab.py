@@ -10,9 +10,12 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
+import torch
+
 from foredraft.cluster.config import parse_config
 from foredraft.deployments.hosting import HostedTarget
-from foredraft.deployments.messages import COMPLETIONS, Call
+from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
 from foredraft.drafters.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.options import SECRET_VARIABLE
@@ -21,21 +24,42 @@ from foredraft.engine.plugins import cpu_environment
 from foredraft.replies import Reply, make_call
 from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
-from tests.drafting import SECRET, DrafterProcess
+from tests.drafting import ON_GPU, SECRET, DrafterProcess
 
-ENGINE = {"kv_cache_memory_bytes": "8M", "max_num_batched_tokens": 48, "max_num_seqs": 32}
+# On a GPU several engines share it, and float32 keeps near ties from changing a token.
+DEVICE = (
+    {"dtype": "float32", "attention_backend": "TRITON_ATTN", "block_size": 32, "gpu_memory_utilization": 0.2}
+    if ON_GPU
+    else {}
+)
+ENGINE = DEVICE | {"kv_cache_memory_bytes": "8M", "max_num_batched_tokens": 48, "max_num_seqs": 32}
 
 
 class Engine:
     def __init__(self, hosted, runner, traces):
         self.hosted, self.run, self.traces = hosted, runner.run, traces
 
-    async def ask(self, prompt, **options):
+    async def ask(self, prompt, path=COMPLETIONS, **options):
         reply, context = Reply(), start_trace({}, 1)
-        async for part in self.hosted.handle(make_call(COMPLETIONS, {"prompt": prompt}, options), context):
+        async for part in self.hosted.handle(
+            make_call(path, {"messages" if path == CHAT else "prompt": prompt}, options), context
+        ):
             reply.feed(part)
         self.last_trace = context.trace_id
         return reply.generation()
+
+    async def chat(self, messages, **options):
+        return await self.ask(messages, path=CHAT, **options)
+
+    async def stream(self, prompt, **options):
+        reply = Reply()
+        path, key = (CHAT, "messages") if isinstance(prompt[0], dict) else (COMPLETIONS, "prompt")
+        async for part in self.hosted.handle(
+            make_call(path, {key: prompt}, options, stream=True), start_trace({}, 0)
+        ):
+            for chunk in reply.feed(part):
+                yield chunk
+        reply.end_stream()
 
     def generate(self, prompts, **options):
         async def together():
@@ -71,17 +95,22 @@ class Lab:
     def __init__(self, tiny, private, traces):
         self._tiny, self._private, self._traces = tiny, private, traces
 
-    def config(self, placement, ranks=1, drafter=None, speculation=None, pair=None, **engine_args):
+    def config(
+        self, placement, ranks=1, drafter=None, speculation=None, pair=None, tracing=None, **engine_args
+    ):
+        if ON_GPU and ranks > torch.cuda.device_count():
+            pytest.skip(f"it needs {ranks} GPUs")
         pair = pair or self._tiny
         drafting = {"model": pair.drafter, "num_speculative_tokens": 3, **(speculation or {})}
         args = {
             "model": pair.target,
             "speculation": "none" if placement == "plain" else drafting,
             "target": {"tensor_parallel_size": ranks, "engine_args": ENGINE | engine_args},
-            "tracing": {"directory": self._traces},
+            "tracing": {"directory": self._traces, **(tracing or {})},
         }
         if placement == "disaggregated":
             pool = {"deadline_ms": 20_000, "engine_args": {"kv_cache_memory_bytes": "8M"}} | (drafter or {})
+            pool["engine_args"] = DEVICE | pool["engine_args"]
             args |= {"placement": placement, "drafter": pool}
         return parse_config(args)
 
@@ -90,7 +119,7 @@ class Lab:
         with asyncio.Runner() as runner:
             hosted = HostedTarget(Pair.open(self.config(*args, **options), Path()), {}, self._private)
             with contextlib.closing(hosted):
-                runner.run(hosted.start(True))
+                runner.run(hosted.start(not ON_GPU))
                 yield Engine(hosted, runner, self._traces)
 
     def drafter(self, pair=None, speculation=None, **engine_args):
@@ -102,11 +131,20 @@ class Lab:
 
 @contextlib.contextmanager
 def open_lab(tiny, traces, threads=1):
-    env = cpu_environment(threads) | {SECRET_VARIABLE: SECRET.hex(), "VLLM_LOGGING_LEVEL": "WARNING"}
-    with patch.dict(os.environ, env), tempfile.TemporaryDirectory() as private:
-        multiprocessing.set_forkserver_preload(["tests.engines.preload"])
-        with patch.dict(os.environ, {"PYTHONPATH": str(Path(__file__).parents[2])}):
-            os.environ |= {ADDRESS_VARIABLE: f"ipc://{private}/rounds", FILE_VARIABLE: f"{private}/failure"}
-            os.environ[PLAN_VARIABLE] = f"{private}/plan"
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"} if ON_GPU else cpu_environment(threads)
+    env |= {
+        SECRET_VARIABLE: SECRET.hex(),
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    with tempfile.TemporaryDirectory() as private, patch.dict(os.environ, env):
+        # The fork server keeps the environment that it starts with.
+        os.environ |= {
+            ADDRESS_VARIABLE: f"ipc://{private}/rounds",
+            FILE_VARIABLE: f"{private}/failure",
+            PLAN_VARIABLE: f"{private}/plan",
+        }
+        if not ON_GPU:
+            multiprocessing.set_forkserver_preload(["tests.engines.preload"])
             multiprocessing.forkserver.ensure_running()
         yield Lab(tiny, Path(private), traces)

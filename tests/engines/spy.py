@@ -1,9 +1,9 @@
 """A worker that records its proposals, and can hand its drafter the hidden states of the wrong positions."""
 
-from foredraft.engine.cpu.worker import CpuWorker
+from tests.engines.worker import Worker
 
 
-class SpyWorker(CpuWorker):
+class SpyWorker(Worker):
     def load_model(self, *args, **kwargs):
         super().load_model(*args, **kwargs)
         self._proposals, self._shift, self._prompts = {}, 0, {}

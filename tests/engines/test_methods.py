@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import language
+from tests.drafting import ON_GPU
 from tests.models import TRAINED, Pair
 
 pytestmark = pytest.mark.engine
@@ -132,6 +133,7 @@ def test_colocated_drafting_at_tensor_parallel_size_2(lab, colocated):
     assert (result.texts, result.length) == (expected.texts, pytest.approx(expected.length, rel=0.02))
 
 
+@pytest.mark.skipif(ON_GPU, reason="there vLLM trims by its own budget, after the proposal")
 def test_dsparks_confidence_head_shortens_the_same_proposals_in_both_placements(lab, colocated):
     whole, options = colocated("dspark")[0], setup_of("dspark", enable_adaptive_verification=True)
     with spied(lab, "colocated", **options) as engine:
@@ -172,6 +174,22 @@ def test_the_authors_own_formats_propose_the_same(lab, colocated, method, tmp_pa
     with spied(lab, "disaggregated", **options) as engine, lab.drafter(**options) as drafter:
         engine.use(drafter)
         assert run(engine).proposals == colocated(method)[0].proposals
+
+
+def test_a_block_drafter_with_sliding_and_full_layers_proposes_the_same_remotely(lab, colocated, tmp_path):
+    options = setup_of("dflash") | {"pair": republish("dflash", tmp_path)}
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 32,
+        "use_sliding_window": True,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with spied(lab, "colocated", **options) as engine:
+        expected = run(engine).proposals
+    with spied(lab, "disaggregated", **options) as engine, lab.drafter(**options) as drafter:
+        engine.use(drafter)
+        assert run(engine).proposals == expected != colocated("dflash")[0].proposals
 
 
 def test_a_remote_head_opens_only_the_files_that_hold_its_tensors(lab, tmp_path):

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,9 +25,11 @@ def shuffle_lengths(engine, *lengths):
     """Take the controller's place, and change the length at every step."""
     rng, plan = random.Random(0), engine.hosted._plan
     plan[:64] = bytes([lengths[-1]]) * 64
-    engine.hosted._listeners[:] = [
-        lambda step: plan.__setitem__(slice(64), bytes([rng.choice(lengths)]) * 64)
-    ]
+
+    def on_step(step):
+        plan[:64] = bytes([rng.choice(lengths)]) * 64
+
+    engine.hosted.observers[:] = [SimpleNamespace(on_step=on_step, on_reply=lambda *times: None)]
 
 
 @pytest.mark.parametrize(("placement", "overlapped"), [("colocated", True), ("disaggregated", False)])

@@ -1,0 +1,39 @@
+groups:
+- name: foredraft
+  rules:
+  - alert: ForedraftAcceptanceCollapse
+    # At the first position, since that does not depend on the proposal length.
+    expr: |
+      sum by (application) (rate(ray_foredraft_position_accepted_total{position="1"}[5m]))
+        / sum by (application) (rate(ray_foredraft_position_proposed_total{position="1"}[5m]))
+      < 0.5 * sum by (application) (rate(ray_foredraft_position_accepted_total{position="1"}[1h] offset 15m))
+        / sum by (application) (rate(ray_foredraft_position_proposed_total{position="1"}[1h] offset 15m))
+      or max by (application) (ray_foredraft_drafter_broken) == 1
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.application }}: acceptance has halved, or the drafter is broken"
+
+  - alert: ForedraftSpeculationSlowerThanPlain
+    # A plain step takes no longer than a verify, so this is an upper bound on the speed-up.
+    expr: |
+      (1 + sum by (application) (rate(ray_foredraft_accepted_tokens_total[5m]))
+        / sum by (application) (rate(ray_foredraft_rounds_total[5m])))
+      / (1 + sum by (application) (rate(ray_foredraft_draft_seconds_sum[5m]))
+        / sum by (application) (rate(ray_foredraft_verify_seconds_sum[5m])))
+      < 0.95
+      and max by (application) (ray_foredraft_proposal_length) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.application }}: drafting costs more than it gains; use num_speculative_tokens auto"
+
+  - alert: ForedraftDrafterDown
+    expr: |
+      min by (application) (ray_foredraft_drafter_connected) == 0
+      or sum by (application) (rate(ray_foredraft_rounds_without_drafter_total[2m]))
+        / sum by (application) (rate(ray_foredraft_rounds_total[2m])) > 0.5
+    for: 3m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.application }}: targets are decoding without their drafter"

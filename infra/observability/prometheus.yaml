@@ -1,0 +1,6 @@
+global: {scrape_interval: 10s, evaluation_interval: 10s}
+rule_files: [alerts.yaml]
+scrape_configs:
+- job_name: ray
+  file_sd_configs:
+  - files: [/tmp/ray/prom_metrics_service_discovery.json]  # Ray's head keeps every node in it
