@@ -9,7 +9,7 @@ export VLLM_NO_USAGE_STATS := 1
 SOURCES := $(sort $(shell find api cli cluster deployments drafters engine kernels telemetry -type f ! -path '*/__pycache__/*'))
 LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: install serve test test-quick test-gpu check format bench checkpoints constraints
+.PHONY: install serve test test-quick test-gpu soak check format bench checkpoints constraints
 
 install: .venv/compiled
 
@@ -43,6 +43,9 @@ test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
 	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/test_transfer_kernels.py tests/engines $(ARGS)
 	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
 
 check: install
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from foredraft.client import AsyncClient, Client
     from foredraft.cluster.config import Config
     from foredraft.cluster.errors import DeployError
-    from foredraft.errors import ForedraftError, RequestError, UnavailableError
+    from foredraft.errors import ForedraftError, OverloadedError, RequestError, UnavailableError
     from foredraft.results import Acceptance, Chunk, Generation
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "DeployError",
     "ForedraftError",
     "Generation",
+    "OverloadedError",
     "RequestError",
     "UnavailableError",
     "build",
@@ -32,7 +33,7 @@ _MODULES = {
     "client": ("AsyncClient", "Client"),
     "cluster.config": ("Config",),
     "cluster.errors": ("DeployError",),
-    "errors": ("ForedraftError", "RequestError", "UnavailableError"),
+    "errors": ("ForedraftError", "OverloadedError", "RequestError", "UnavailableError"),
     "results": ("Acceptance", "Chunk", "Generation"),
 }
 

@@ -14,3 +14,11 @@ class RequestError(ForedraftError, ValueError):
 
 class UnavailableError(ForedraftError):
     """The cluster or the application cannot be reached, or a target failed."""
+
+
+class OverloadedError(UnavailableError):
+    """The queue is full. Send the request again in `retry_after` seconds."""
+
+    def __init__(self, message: str, trace_id: str | None = None, retry_after: float = 1) -> None:
+        super().__init__(message, 429, trace_id)
+        self.retry_after = retry_after

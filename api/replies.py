@@ -7,8 +7,8 @@ from typing import Any
 
 from opentelemetry.propagate import inject
 
-from foredraft.deployments.messages import Call, Head, Part
-from foredraft.errors import ForedraftError, RequestError, UnavailableError
+from foredraft.deployments.messages import Call, Head
+from foredraft.errors import OverloadedError, RequestError, UnavailableError
 from foredraft.results import Acceptance, Chunk, Generation
 
 Messages = Sequence[Mapping[str, Any]]
@@ -53,11 +53,9 @@ class Reply:
     def _trace_id(self) -> str:
         return self._head.headers.get("x-trace-id", "")
 
-    def feed(self, part: Part) -> Iterable[Chunk]:
+    def feed(self, part: Head | bytes) -> Iterable[Chunk]:
         if isinstance(part, Head):
             self._head = part
-            return ()
-        if not isinstance(part, bytes):
             return ()
         self._unread += part
         if not self._head.is_event_stream:
@@ -110,8 +108,11 @@ class Reply:
         reply: dict[str, Any] = json.loads(data)
         if error := reply.get("error"):
             status = error["code"] if isinstance(error.get("code"), int) else self._head.status
-            kind: type[ForedraftError] = (
-                RequestError if 400 <= status < 500 and status != 429 else UnavailableError
+            if status == 429:
+                raise OverloadedError(
+                    error["message"], self._trace_id, float(self._head.headers.get("retry-after", 1))
+                )
+            raise (RequestError if 400 <= status < 500 else UnavailableError)(
+                error["message"], status, self._trace_id
             )
-            raise kind(error["message"], status, self._trace_id)
         return reply

@@ -123,6 +123,13 @@ class DrafterPool(Pool):
     overlap: bool = False
 
 
+class Limits(Section):
+    max_body_megabytes: PositiveFloat = 32
+    max_queued_requests: NonNegativeInt = 256  # beyond those that the running targets' batches hold
+    target_wait_s: PositiveFloat = 600
+    drain_s: NonNegativeFloat = 600
+
+
 class Slo(Section):
     ttft_ms: PositiveFloat = 1000
     tpot_ms: PositiveFloat = 25
@@ -165,6 +172,7 @@ class Config(Section):
     target: TargetPool = TargetPool()
     drafter: DrafterPool = DrafterPool()
     slo: Slo = Slo()
+    limits: Limits = Limits()
     tracing: Tracing = Tracing()
 
     @classmethod

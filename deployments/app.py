@@ -29,6 +29,7 @@ from foredraft.drafters.review import Review, method_and_placement, review
 
 _NODE_LABEL = "ray.io/node-id"
 _MOST_PREFERENCES = 64
+_NO_LIMIT = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
 
 
 def _check_this_machine(config: Config, wanted: list[Demand], placement: Placement) -> None:
@@ -101,7 +102,9 @@ def build_app(config: Config) -> Any:
             kind,
             name=demand.name,
             ray_actor_options=_actor_options(demand, placement.order.get(demand.name, [])),
-            max_ongoing_requests=1024,
+            max_ongoing_requests=_NO_LIMIT,
+            health_check_period_s=2,
+            graceful_shutdown_timeout_s=20 if demand.is_drafter else config.limits.drain_s,
             max_constructor_retry_count=max(demand.pool.min_replicas, 1),
             graceful_shutdown_wait_loop_s=0.2,
             logging_config={"enable_access_log": False},
@@ -116,6 +119,7 @@ def build_app(config: Config) -> Any:
         Gateway,
         name=GATEWAY,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=10_000,
+        max_ongoing_requests=_NO_LIMIT,
+        graceful_shutdown_timeout_s=config.limits.drain_s,
         graceful_shutdown_wait_loop_s=0.2,
     ).bind(config, key_digest(key) if key else None, wanted, pools)

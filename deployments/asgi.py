@@ -7,7 +7,9 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message
 
-from foredraft.deployments.messages import MODELS, Call, Head, Part
+from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
+
+Piece = Head | Prefilled | bytes
 
 
 def _scope(call: Call) -> dict[str, Any]:
@@ -28,8 +30,8 @@ def _scope(call: Call) -> dict[str, Any]:
 
 
 async def call_app(
-    app: ASGIApp, call: Call, context: Context, parts: "asyncio.Queue[Part | None]"
-) -> AsyncGenerator[Part]:
+    app: ASGIApp, call: Call, context: Context, parts: "asyncio.Queue[Piece | None]"
+) -> AsyncGenerator[Piece]:
     """Run the app in `context`. Closing the generator tells the app that its client has left.
 
     The reply passes through `parts`, to which the caller may add its own.
@@ -64,7 +66,7 @@ async def call_app(
 
     task = asyncio.create_task(run(), context=context)
     try:
-        waiting: list[Part | None] = []
+        waiting: list[Piece | None] = []
         while None not in waiting:
             # Each item costs a message between processes, so send all the bytes that are waiting as one.
             waiting = [await parts.get(), *(parts.get_nowait() for _ in range(parts.qsize()))]

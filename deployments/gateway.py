@@ -14,8 +14,9 @@ from ray import serve
 from foredraft.cluster.config import Config
 from foredraft.cluster.pools import Demand
 from foredraft.deployments.http import API_KEY_VARIABLE, build_http_app, key_digest
-from foredraft.deployments.messages import CHAT, Call, Head, Prefilled, error_body
+from foredraft.deployments.messages import CHAT, MODELS, Call, Head, Part, Prefilled, RefusalError
 from foredraft.deployments.overview import Overview
+from foredraft.deployments.relay import deliver
 from foredraft.deployments.router import Router
 from foredraft.deployments.status import describe, failures, waiting_for
 from foredraft.telemetry.context import start_trace
@@ -34,59 +35,63 @@ class Gateway:
         self._streams = {d.name: pools[d.name].options(stream=True) for d in wanted if not d.is_drafter}
         self._overview = Overview()
         self._router = Router({name: pools[name] for name in self._streams}, self._overview)
+        self._ongoing = self._rejected = 0
         local_key = os.environ.get(API_KEY_VARIABLE)
         self._api_key_digest = api_key_digest or (key_digest(local_key) if local_key else None)
 
     async def __serve_build_asgi_app__(self) -> Any:
         self._tasks = [asyncio.create_task(work) for work in (self._announce(), self._router.follow())]
-        return build_http_app(self, self._api_key_digest)
+        return build_http_app(self, self._api_key_digest, self._config.limits.max_body_megabytes * 1e6)
 
     async def relay(self, call: Call) -> AsyncGenerator[Head | bytes]:
-        """A target's reply. If the target fails, the reply says so: it never just stops."""
-        context = start_trace(call.headers, self._config.tracing.sample_ratio)
-        traced = {"x-trace-id": context.trace_id}
-        tickets = contextlib.ExitStack()
-        ticket = tickets.enter_context(self._router.ticket(call.fields()))
-        response = self._streams[ticket.pool].handle.remote(call, context, replica=ticket.replica)
-        head: Head | None = None
-        streaming = finished = False
+        """A target's reply. If that cannot be had whole, the reply says so: it never just stops."""
+        context, limits = start_trace(call.headers, self._config.tracing.sample_ratio), self._config.limits
+        request, refusal = dict[str, Any](), None
         try:
-            async for part in response:
-                if isinstance(part, Prefilled):
-                    ticket.prefilled()
-                    continue
-                if isinstance(part, Head):
-                    head = Head(part.status, part.headers | traced)
-                    continue
-                if (
-                    head and not streaming
-                ):  # held until here, so that an earlier failure gets a status of its own
-                    streaming = True
-                    yield head
-                yield part
-            finished = True
-            if head and not streaming:
-                yield head
-        except Exception as error:
-            logger.warning("Trace %s lost its target: %s", context.trace_id, type(error).__name__)
-            body = json.dumps(error_body(503, "The target failed before it finished the reply.")).encode()
-            if not streaming:
-                yield Head(503, {"content-type": "application/json"} | traced)
-                yield body
-            elif head and head.is_event_stream:
-                yield b"data: " + body + b"\n\n"
+            request = call.fields(limits.max_body_megabytes * 1e6)
+            if call.path != MODELS and self._ongoing >= self._router.places + max(
+                limits.max_queued_requests, not self._router.places
+            ):
+                self._rejected += 1
+                raise RefusalError(
+                    429, "Every target is busy, and the queue is full.", self._router.retry_seconds()
+                )
+        except RefusalError as error:
+            refusal = error
+
+        async def send(attempt: Call) -> AsyncGenerator[Part]:
+            if refusal:
+                raise refusal
+            async with self._router.ticket(request, limits.target_wait_s) as ticket:
+                response = self._streams[ticket.pool].handle.remote(attempt, context, replica=ticket.replica)
+                try:
+                    async for part in response:
+                        if isinstance(part, Prefilled):
+                            ticket.prefilled()
+                        yield part
+                except BaseException:
+                    with contextlib.suppress(Exception):  # raises again whatever ended the call
+                        response.cancel()
+                    raise
+
+        self._ongoing += not refusal
+        try:
+            async with contextlib.aclosing(deliver(call, request, send, context.trace_id)) as parts:
+                async for part in parts:
+                    yield part
         finally:
-            tickets.close()
-            if not finished:
-                with contextlib.suppress(Exception):  # raises again whatever ended the call
-                    response.cancel()
+            self._ongoing -= not refusal
 
     async def can_serve(self) -> bool:
         return await self._overview.can_serve()
 
     async def status(self) -> dict[str, Any]:
         picture = await describe(self._config, self._wanted, self._pools, self._overview)
-        return picture | {"routing": self._router.status()}
+        return picture | {
+            "routing": self._router.status(),
+            "ongoing_requests": self._ongoing,
+            "rejected_requests": self._rejected,
+        }
 
     async def _announce(self) -> None:
         """Say once when the application is ready, and say what stops it whenever that changes."""

@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from foredraft.cluster.capacity import Load
 from foredraft.cluster.errors import DeployError
-from foredraft.deployments.asgi import call_app
-from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head, Part, Prefilled
+from foredraft.deployments.asgi import Piece, call_app
+from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Body, Call, Head, Part, Prefilled
 from foredraft.deployments.watching import Observer, Watch, Watcher
 from foredraft.drafters.pair import Pair
 from foredraft.engine import failures
@@ -30,6 +30,17 @@ from foredraft.telemetry.context import TraceContext, start_trace
 from foredraft.telemetry.records import Step
 from foredraft.telemetry.spans import Attributes, RequestTrace
 from foredraft.telemetry.tracer import Tracer
+
+if TYPE_CHECKING:
+    from foredraft.engine.frontend import Serving
+
+
+def _body(data: bytes, serving: "Serving", streams: bool) -> Body:
+    """The last tokens go only with the finish reason, since a reply cannot be taken up after its end."""
+    tokens, serving.fresh = serving.fresh, []
+    if serving.ending and b'"finish_reason":"' in data:
+        tokens, serving.ending = tokens + serving.ending, []
+    return Body(data, tokens if streams else (), serving.trace.input_tokens)
 
 
 class HostedTarget:
@@ -89,7 +100,7 @@ class HostedTarget:
             raise DeployError(f"a first request failed: {reply!r}")
 
     async def handle(self, call: Call, context: TraceContext) -> AsyncGenerator[Part]:
-        from foredraft.engine.frontend import current_request
+        from foredraft.engine.frontend import Serving, current_request
 
         config = self._config
         trace = RequestTrace(
@@ -103,17 +114,23 @@ class HostedTarget:
             },
         )
         variables = contextvars.copy_context()
-        queue, loop, watcher = asyncio.Queue[Part | None](), asyncio.get_running_loop(), self._watcher
+        queue, loop, watcher = asyncio.Queue[Piece | None](), asyncio.get_running_loop(), self._watcher
         watch = Watch(trace, partial(loop.call_soon_threadsafe, queue.put_nowait, Prefilled()))
-        variables.run(current_request.set, (trace, partial(watcher.follow, watch)))
-        self.ongoing += 1
+        variables.run(
+            current_request.set, serving := Serving(trace, partial(watcher.follow, watch), call.resume)
+        )
+        self.ongoing, streams = self.ongoing + 1, False
         try:
             async with aclosing(call_app(self._app, call, variables, queue)) as parts:
                 async for part in parts:
+                    # vLLM would pass these on as an error of the request's own, or as a reply that just ends.
+                    if self.engine.errored or any(c.finish_reason == "abort" for c in trace.choices.values()):
+                        raise ConnectionError("the engine has stopped")
                     if isinstance(part, Head):
                         trace.attributes["http.response.status_code"] = part.status
                         trace.error = str(part.status) if part.status >= 400 else None
-                    yield part
+                        streams = part.is_event_stream
+                    yield _body(part, serving, streams) if isinstance(part, bytes) else part
         except BaseException as error:
             left = isinstance(error, asyncio.CancelledError | GeneratorExit)
             if not (

@@ -12,10 +12,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head, error_body
+from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head, error_body, too_large
 
 API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
-MAX_BODY_BYTES = 32_000_000
 _FORWARDED_HEADERS = ("traceparent", "tracestate", "x-request-id")
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -32,12 +31,12 @@ def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode()).digest()
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, most_bytes: float) -> bytes:
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The request body is over the limit of {MAX_BODY_BYTES // 10**6} MB.")
+        if len(body) > most_bytes:
+            raise HTTPException(413, str(too_large(most_bytes)))
     return bytes(body)
 
 
@@ -60,7 +59,7 @@ async def _refuse(request: Request, error: Any) -> Response:
     return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
 
 
-def build_http_app(backend: Backend, api_key_digest: bytes | None) -> Starlette:
+def build_http_app(backend: Backend, api_key_digest: bytes | None, most_body_bytes: float) -> Starlette:
     """Only these routes exist, so vLLM's administrative ones cannot be reached."""
 
     def guarded(endpoint: Endpoint) -> Endpoint:
@@ -79,7 +78,9 @@ def build_http_app(backend: Backend, api_key_digest: bytes | None) -> Starlette:
             if path == MODELS:
                 await health(request)
             headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
-            return await _respond(backend.relay(Call(path, await _read_body(request), headers)))
+            return await _respond(
+                backend.relay(Call(path, await _read_body(request, most_body_bytes), headers))
+            )
 
         return guarded(endpoint)
 

@@ -1,8 +1,9 @@
 """What the client, the gateway and the targets pass to each other over Ray.
 
-A reply is a stream: one `Head`, then the body as bytes.
+A reply is a stream: one `Head`, then the body, which the gateway passes on as bytes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,13 +18,25 @@ class Call:
     path: str
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
+    resume: Sequence[int] = ()  # the tokens that a lost target had generated
 
-    def fields(self) -> dict[str, Any]:
-        """Empty if the body is no JSON object."""
+    def fields(self, most_bytes: float) -> dict[str, Any]:
+        """Raises for a body that no target need see."""
+        if len(self.body) > most_bytes:
+            raise too_large(most_bytes)
         try:
-            return msgspec.json.decode(self.body, type=dict[str, Any])
-        except (ValueError, RecursionError):
-            return {}
+            return {} if self.path == MODELS else msgspec.json.decode(self.body, type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            raise RefusalError(400, f"The request body is not a JSON object: {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """Part of a target's reply, with the tokens that another target would need to go on from it."""
+
+    data: bytes
+    tokens: Sequence[int] = ()
+    prompt_tokens: int = 0
 
 
 class Prefilled:
@@ -40,10 +53,24 @@ class Head:
         return self.headers.get("content-type", "").startswith("text/event-stream")
 
 
-Part = Head | Prefilled | bytes
+Part = Head | Prefilled | Body
+
+
+class RefusalError(Exception):
+    """Answer with this error, and try no other target."""
+
+    def __init__(self, status: int, message: str, retry_seconds: int = 0) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, {"retry-after": str(retry_seconds)} if retry_seconds else {}
+
+
+def too_large(most_bytes: float) -> RefusalError:
+    return RefusalError(413, f"The request body is over the limit of {most_bytes / 1e6:g} MB.")
 
 
 def error_body(status: int, message: str) -> dict[str, object]:
     """OpenAI's error shape, as vLLM fills it in."""
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}

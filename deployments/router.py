@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import math
 import random
+import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -15,9 +16,11 @@ from ray.serve.request_router import RequestRouter
 from foredraft.cluster.capacity import Speed
 from foredraft.cluster.routing import Backlog, PrefixHomes, candidates, prefixes, route, usual_speed
 from foredraft.deployments.discovery import ask_replicas
+from foredraft.deployments.messages import RefusalError
 from foredraft.deployments.overview import Overview
 
 _POLL_SECONDS = 2
+_SUSPECT_SECONDS = 15  # longer than three failed health checks take
 _WAKE_SLOWDOWN = 2  # against an idle replica, at which a pool that has scaled to zero is woken
 
 
@@ -37,8 +40,8 @@ class NamedReplicaRouter(RequestRouter):
 @dataclass
 class Ticket:
     pool: str
-    replica: str | None = None
-    backlog: Backlog = field(default_factory=Backlog)
+    replica: str
+    backlog: Backlog
     prompt_tokens: float = 0
 
     def prefilled(self) -> None:
@@ -67,6 +70,7 @@ class Router:
         self._pool_of: dict[str, str] = {}
         self._foreign: dict[str, int] = {}  # requests from other gateways
         self._asleep: list[str] = []
+        self._batches, self._suspects = dict[str, int](), dict[str, float]()
         self._names, self._usual = list[str](), usual_speed(())
         self._homes, self._reasons, self._last = PrefixHomes(), Counter[str](), ""
 
@@ -76,13 +80,35 @@ class Router:
                 await self._look()
             await asyncio.sleep(_POLL_SECONDS if self._backlogs else 0.5)
 
-    @contextlib.contextmanager
-    def ticket(self, body: Mapping[str, Any], avoid: Collection[str | None] = ()) -> Iterator[Ticket]:
-        ticket = self._choose(body, avoid)
+    @property
+    def places(self) -> int:
+        """How many requests the running targets' batches hold."""
+        return sum(self._batches.values())
+
+    def retry_seconds(self) -> int:
+        """About one reply's time, spread so that those refused together do not return together."""
+        return math.ceil(
+            min(self._usual.token_seconds * self._usual.output_tokens, 30) * random.uniform(1, 2)
+        )
+
+    @contextlib.asynccontextmanager
+    async def ticket(self, body: Mapping[str, Any], patience: float) -> AsyncIterator[Ticket]:
+        """Waits for a target if none is up. One that fails its ticket is shunned until Serve judges it."""
+        deadline = time.monotonic() + patience
+        while not (names := self._trusted()):
+            if self._asleep:
+                self._wake()
+            if time.monotonic() > deadline:
+                raise RefusalError(503, f"No target has been able to serve for {patience:g} seconds.", 10)
+            await asyncio.sleep(0.1)
+        ticket = self._choose(body, names)
         ticket.backlog.requests += 1
         ticket.backlog.prompt_tokens += ticket.prompt_tokens
         try:
             yield ticket
+        except Exception:
+            self._suspects[ticket.replica] = time.monotonic() + _SUSPECT_SECONDS
+            raise
         finally:
             ticket.prefilled()
             ticket.backlog.requests -= 1
@@ -90,17 +116,25 @@ class Router:
     def status(self) -> dict[str, Any]:
         return {"requests_by_reason": dict(self._reasons), "last": self._last}
 
-    def _choose(self, body: Mapping[str, Any], avoid: Collection[str | None]) -> Ticket:
-        backlogs, names = self._backlogs, self._names
-        if not (names := [name for name in names if name not in avoid] if avoid else names):
-            return Ticket(next(iter(self._asleep or self._pools)))  # Serve holds it until a replica is up
+    def _trusted(self) -> list[str]:
+        if self._suspects:
+            self._suspects = {name: end for name, end in self._suspects.items() if end > time.monotonic()}
+        return [name for name in self._names if name not in self._suspects] if self._suspects else self._names
+
+    def _wake(self) -> None:
+        self._pools[self._asleep.pop(0)].load.remote()  # any call makes Serve start a replica
+
+    def _choose(self, body: Mapping[str, Any], names: list[str]) -> Ticket:
+        backlogs = self._backlogs
         if len(backlogs) == 1 and not self._asleep:
             self._note("only replica", names[0])
             return Ticket(self._pool_of[names[0]], names[0], backlogs[names[0]])
         found = prefixes(_prompt(body), str(body.get("cache_salt")))
         tokens = found[-1][1] if found else 0
         cached = {
-            name: n for name, n in self._homes.cached(found).items() if name in backlogs and name not in avoid
+            name: n
+            for name, n in self._homes.cached(found).items()
+            if name in backlogs and name not in self._suspects
         }
         most = body.get("max_completion_tokens") or body.get("max_tokens")
         most = min(max(most, 1), 1 << 30) if isinstance(most, int) else math.inf
@@ -108,9 +142,7 @@ class Router:
         backlog = backlogs[chosen.replica]
         alone = route({"": Backlog(backlog.speed)}, [""], self._usual, tokens, most, {}).seconds
         if self._asleep and chosen.seconds > _WAKE_SLOWDOWN * alone:
-            self._pools[
-                self._asleep.pop()
-            ].load.remote()  # any call wakes it, and no request need wait for that
+            self._wake()
         self._homes.remember(found, chosen.replica)
         self._note(chosen.reason, f"{chosen.replica}, expecting {chosen.seconds:.2f} s")
         return Ticket(
@@ -134,12 +166,12 @@ class Router:
         self._backlogs = {name: self._backlogs.get(name) or Backlog() for name in self._pool_of}
         self._names = random.sample(list(self._pool_of), len(self._pool_of))
         self._foreign = {name: self._foreign.get(name, 0) for name in self._pool_of}
-        if len(self._backlogs) + len(self._asleep) < 2:
-            return
+        self._batches = {name: batch for name, batch in self._batches.items() if name in self._pool_of}
         pools = [ask_replicas(self._pools[name], "load") for name in set(self._pool_of.values())]
         for answers in await asyncio.gather(*pools):
             for name in answers.keys() & self._backlogs.keys():
                 backlog, report = self._backlogs[name], answers[name]
+                self._batches[name] = report["max_batch"]
                 backlog.speed = report["speed"] and Speed(**report["speed"])
                 foreign = max(report["ongoing"] - (backlog.requests - self._foreign[name]), 0)
                 backlog.requests, self._foreign[name] = (

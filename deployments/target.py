@@ -65,7 +65,14 @@ class Target:
     async def load(self) -> dict[str, Any]:
         """For the gateway's routing."""
         self._hosted.measure()
-        return {"id": self._id, "ongoing": self._hosted.ongoing, "speed": self._hosted.steering.speed()}
+        hosted = self._hosted
+        batch = hosted.engine.vllm_config.scheduler_config.max_num_seqs
+        return {
+            "id": self._id,
+            "ongoing": hosted.ongoing,
+            "max_batch": batch,
+            "speed": hosted.steering.speed(),
+        }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return asdict(load) if (load := self._hosted.measure()) else {}

@@ -8,6 +8,7 @@ import copy
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -21,12 +22,24 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from foredraft.engine.arguments import parse_arguments
 from foredraft.engine.lengths import declaring_schedule
+from foredraft.engine.resuming import RESUME_KEY
 from foredraft.engine.scheduler import scheduler_class
 from foredraft.telemetry.spans import Choice, RequestTrace
 from foredraft.telemetry.tracer import Tracer
 
-# The request that is being served, and what to call with each of its sequences before the engine has it.
-current_request: ContextVar[tuple[RequestTrace, Callable[[str], None]]] = ContextVar("current_request")
+
+@dataclass
+class Serving:
+    """The request that is being served."""
+
+    trace: RequestTrace
+    on_sequence: Callable[[str], None]  # called before the engine has it
+    resume: Sequence[int] = ()  # what another target had generated
+    fresh: list[int] = field(default_factory=list)  # generated here, for the caller to take
+    ending: list[int] = field(default_factory=list)  # those that came with the finish reason
+
+
+current_request: ContextVar[Serving] = ContextVar("current_request")
 
 
 class TracedEngine(AsyncLLM):
@@ -38,8 +51,8 @@ class TracedEngine(AsyncLLM):
         add_request = self.output_processor.add_request
 
         def follow(request: Any, prompt: str | None, parent: Any, index: int, queue: Any) -> None:
-            trace, on_sequence = current_request.get()
-            on_sequence(request.request_id)
+            trace = current_request.get().trace
+            current_request.get().on_sequence(request.request_id)
             self._choices[id(trace), request.external_req_id][index] = tracer.follow(
                 trace, request.request_id
             )
@@ -53,7 +66,12 @@ class TracedEngine(AsyncLLM):
     async def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
     ) -> AsyncIterator[Any]:
-        trace, _ = current_request.get()
+        serving = current_request.get()
+        trace, repeated = serving.trace, len(serving.resume)
+        if repeated or sampling_params.extra_args:  # a client may not set it
+            sampling_params.extra_args = (sampling_params.extra_args or {}) | {
+                RESUME_KEY: list(serving.resume)
+            }
         trace.attributes.setdefault("gen_ai.response.id", request_id)
         trace.attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
         trace.attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
@@ -63,6 +81,8 @@ class TracedEngine(AsyncLLM):
                 async for result in results:
                     for output in result.outputs:
                         choice = choices[output.index]
+                        new = output.token_ids[max(repeated - choice.delivered, 0) :]
+                        (serving.ending if output.finish_reason else serving.fresh).extend(new)
                         choice.delivered += len(output.token_ids)
                         choice.finish_reason = output.finish_reason
                         if self._tracer.capture_text:

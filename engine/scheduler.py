@@ -13,6 +13,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from foredraft.engine.plan import UNSET, open_plan
+from foredraft.engine.resuming import Resumptions
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import StepCounts
 
@@ -35,9 +36,14 @@ class RecordingScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self._writer = StepWriter()
         self._steps = itertools.count(os.getpid() << 40)  # data-parallel engines share one reader
+        self._resumptions = Resumptions()
         self._plan, self._steps_at_zero = open_plan(), 0
         self._rests: str = self.vllm_config.additional_config["foredraft"]["rests"]
         self._synced: set[str] = set()  # requests of which the drafter has seen every token
+
+    def add_request(self, request: Any) -> None:
+        self._resumptions.admit(request)
+        super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         scheduled = super().schedule(*args, **kwargs)
@@ -86,15 +92,18 @@ class RecordingScheduler(Scheduler):
         verified = result.num_verified_tokens_per_req or [
             len(drafts.get(name, ())) for name in result.req_ids
         ]
+        resumed = self._resumptions.unreported
         # Read before the update, which frees finished requests and cuts their tokens at a stop.
         before = [
-            (request, request.num_output_tokens, proposed, len(sampled))
+            (request, 0 if name in resumed else request.num_output_tokens, proposed, len(sampled))
             for name, proposed, sampled in zip(
                 result.req_ids, verified, result.sampled_token_ids or (), strict=False
             )
             if (request := self.requests.get(name)) is not None
         ]
         outputs = super().update_from_output(scheduler_output, model_runner_output)
+        if resumed:
+            self._resumptions.report(outputs, self.requests)
         rows = [
             (
                 request.request_id,
@@ -104,7 +113,7 @@ class RecordingScheduler(Scheduler):
                 committed,
             )
             for request, had, proposed, sampled in before
-            if (committed := request.num_output_tokens - had) or not had
+            if (committed := (request.num_output_tokens - had) * bool(sampled)) or not had
         ]
         self._writer.send(
             StepCounts(scheduler_output.foredraft_step, rows, *scheduler_output.foredraft_counts)

@@ -149,3 +149,15 @@ def read_trace(directory, trace_id):
 
 def total(spans, attribute):
     return sum(span.attributes.get(attribute, 0) for span in spans)
+
+
+def read_events(data):
+    """A whole stream's events. It must end with its one `[DONE]`."""
+    *events, done, rest = (event.removeprefix(b"data: ") for event in data.split(b"\n\n"))
+    assert (done, rest) == (b"[DONE]", b"")
+    return [json.loads(event) for event in events]
+
+
+def streamed_text(events):
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    return "".join(choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices)

@@ -13,7 +13,7 @@ from foredraft.cluster.config import parse_config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.speculation import Speculation
 from foredraft.drafters.pair import Pair
-from foredraft.engine.options import target_options
+from foredraft.engine.options import drafter_options, target_options
 from foredraft.engine.plugins import cpu_environment
 
 pytestmark = pytest.mark.engine
@@ -65,6 +65,16 @@ def test_engine_args_take_every_form_of_option(parse):
 def test_a_bad_engine_arg_is_named(parse, engine_args, message):
     with pytest.raises(DeployError, match=message):
         parse({"target": {"engine_args": engine_args}})
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_remote_code_runs_only_where_the_config_says_so(parse, trusted):
+    from foredraft.engine.arguments import parse_arguments
+
+    args = {"preset": "kimi-k2.5", "placement": "disaggregated", "speculation": {"model": "org/eagle3"}}
+    args |= {"target": {"engine_args": {"trust_remote_code": True}}} if trusted else {}
+    drafter = parse_arguments(drafter_options(Pair.open(parse_config(args), Path(), offline=True), False))
+    assert parse(args).trust_remote_code is drafter.trust_remote_code is trusted
 
 
 def test_the_speculation_keys_are_vllms(parse):

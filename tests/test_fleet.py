@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import json
 import subprocess
+import time
 from collections import Counter
 
 import httpx
+import psutil
 import pytest
 import ray
 import yaml
@@ -16,7 +18,7 @@ import foredraft
 from tests import language
 from tests.models import TRAINED
 from tests.raycluster import ray_cluster
-from tests.serving import BIN, free_port, read_trace, wait_for
+from tests.serving import BIN, free_port, read_events, read_trace, streamed_text, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -140,3 +142,54 @@ def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     assert httpx.get(f"http://127.0.0.1:{fleet.port}/huge/v1/models").status_code == 503
     (failure,) = wait_for(lambda: fleet.status("real")["failures"], 120, pause=1)
     assert "set `rehearsal: true`" in failure
+
+
+def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
+    async def stream(client, prompt):
+        chunks = []
+        async for chunk in client.stream(prompt, max_tokens=150, temperature=0):
+            chunks.append(chunk.text)
+            begun.add(prompt)
+        return prompt + "".join(chunks)
+
+    async def lose_the_node():
+        client = foredraft.AsyncClient(app="llm")
+        streams = asyncio.gather(*(stream(client, prompt) for prompt in prompts))
+        await asyncio.to_thread(wait_for, lambda: len(begun) == len(prompts), pause=0.005)
+        for process in family:
+            process.kill()
+        return await streams
+
+    prompts, begun = [f"D{a}{b}" for a in "abcd" for b in "abcd"], set()
+    (doomed,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi355x")
+    raylet = psutil.Process(doomed["pid"]).parent()
+    family = [raylet, replica := psutil.Process(doomed["pid"]), *replica.children(recursive=True)]
+    served = sum(
+        target["committed"] for target in fleet.status()["targets"] if target["hardware"] == "mi300x"
+    )
+    assert asyncio.run(lose_the_node()) == [language.continued(prompt, 150) for prompt in prompts]
+    (survivor,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi300x")
+    assert survivor["committed"] - served >= 150 * len(prompts)  # it finished the other's too
+    wait_for(lambda: any("Target-mi355x" in line for line in fleet.status()["waiting"]), 90, pause=1)
+
+
+def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet):
+    def stopping():
+        return "STOPPING" in serve.status().applications["llm"].deployments["Target-mi300x"].replica_states
+
+    (old,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi300x")
+    engine = psutil.Process(old["pid"]).children(recursive=True)
+    body = {"prompt": "Dab", "max_tokens": 300, "temperature": 0, "logprobs": 0, "stream": True}
+    url = f"http://127.0.0.1:{fleet.port}/llm/v1/completions"
+    with httpx.stream("POST", url, json=body, timeout=120) as response:
+        data = next(pieces := response.iter_bytes())
+        for process in engine:  # so that the stream outlasts the deploy, on any machine
+            process.suspend()
+        fleet.args["slo"] = {"tpot_ms": 123}
+        fleet.deploy()
+        wait_for(stopping, 120, "the old target to drain", pause=0.5)
+        time.sleep(5)
+        for process in engine:
+            process.resume()
+        events = read_events(data + b"".join(pieces))
+    assert "Dab" + streamed_text(events) == language.continued("Dab", 300)

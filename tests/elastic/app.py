@@ -10,9 +10,11 @@ import httpx
 
 from tests import language
 from tests.models import TRAINED
-from tests.serving import wait_for
+from tests.serving import read_events, streamed_text, wait_for
 
 TOKENS = 140
+SECRETS = ("the-api-key", "the-hub-token")
+ENV = {"FOREDRAFT_API_KEY": SECRETS[0]}
 POOL = {"max_replicas": 2, "upscale_delay_s": 2, "downscale_delay_s": 8}
 
 
@@ -21,14 +23,24 @@ class Elastic:
         "model": TRAINED["dflash"].target,
         "placement": "disaggregated",
         "speculation": {"model": TRAINED["dflash"].drafter, "num_speculative_tokens": 4},
-        "target": POOL | {"engine_args": {"kv_cache_memory_bytes": "8M", "max_num_seqs": 2}},
+        "target": POOL
+        | {
+            "engine_args": {"kv_cache_memory_bytes": "8M", "max_num_seqs": 2},
+            "env": {"HF_TOKEN": SECRETS[1]},
+        },
         "drafter": POOL | {"utilisation": 0.1, "engine_args": {"kv_cache_memory_bytes": "8M"}},
+        "limits": {"max_queued_requests": 100},
         "slo": {"ttft_ms": 600_000, "tpot_ms": 5000},  # so that a full batch is the limit, on any machine
     }
 
     def __init__(self, run):
         self.run, self.url = run, f"{run.url}/llm"
-        self.http = httpx.Client(base_url=self.url, timeout=300, limits=httpx.Limits(max_connections=None))
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers={"authorization": f"Bearer {SECRETS[0]}"},
+            timeout=300,
+            limits=httpx.Limits(max_connections=None),
+        )
 
     def status(self):
         return self.http.get("/foredraft/status").raise_for_status().json()
@@ -52,6 +64,26 @@ class Elastic:
         reply = self.http.post("/v1/completions", json=body).raise_for_status().json()
         assert prompt + reply["choices"][0]["text"] == language.continued(prompt, TOKENS)
         return reply["metrics"]["speculative_decoding"]["num_accepted_draft_tokens"]
+
+    def stream(self, topic, tokens=TOKENS):
+        """Fails unless every token comes once, in one reply."""
+        prompt = language.sample(topic, 6, random)
+        body = {
+            "prompt": prompt,
+            "max_tokens": tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        events = read_events(self.http.post("/v1/completions", json=body).raise_for_status().content)
+        assert prompt + streamed_text(events) == language.continued(prompt, tokens), events[-1]
+        assert (len({event["id"] for event in events}), events[-1]["usage"]["completion_tokens"]) == (
+            1,
+            tokens,
+        )
+
+    def running(self, pool):
+        return [replica for replica in self.status()[pool] if replica["state"] == "RUNNING"]
 
     @contextlib.contextmanager
     def traffic(self, send, rate=None, clients=1):

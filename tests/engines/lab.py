@@ -16,6 +16,7 @@ import torch
 from foredraft.cluster.config import parse_config
 from foredraft.deployments.hosting import HostedTarget
 from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
+from foredraft.deployments.relay import deliver
 from foredraft.drafters.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.options import SECRET_VARIABLE
@@ -25,6 +26,7 @@ from foredraft.replies import Reply, make_call
 from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
 from tests.drafting import ON_GPU, SECRET, DrafterProcess
+from tests.serving import read_events
 
 # On a GPU several engines share it, and float32 keeps near ties from changing a token.
 DEVICE = (
@@ -39,13 +41,20 @@ class Engine:
     def __init__(self, hosted, runner, traces):
         self.hosted, self.run, self.traces = hosted, runner.run, traces
 
+    def relay(self, call, send=None):
+        """As the gateway would pass the reply on."""
+        context = start_trace({}, 1)
+        self.last_trace = context.trace_id
+        return deliver(
+            call, call.fields(1e9), send or (lambda call: self.hosted.handle(call, context)), context.trace_id
+        )
+
     async def ask(self, prompt, path=COMPLETIONS, **options):
-        reply, context = Reply(), start_trace({}, 1)
-        async for part in self.hosted.handle(
-            make_call(path, {"messages" if path == CHAT else "prompt": prompt}, options), context
+        reply = Reply()
+        async for part in self.relay(
+            make_call(path, {"messages" if path == CHAT else "prompt": prompt}, options)
         ):
             reply.feed(part)
-        self.last_trace = context.trace_id
         return reply.generation()
 
     async def chat(self, messages, **options):
@@ -54,32 +63,32 @@ class Engine:
     async def stream(self, prompt, **options):
         reply = Reply()
         path, key = (CHAT, "messages") if isinstance(prompt[0], dict) else (COMPLETIONS, "prompt")
-        async for part in self.hosted.handle(
-            make_call(path, {key: prompt}, options, stream=True), start_trace({}, 0)
-        ):
+        async for part in self.relay(make_call(path, {key: prompt}, options, stream=True)):
             for chunk in reply.feed(part):
                 yield chunk
         reply.end_stream()
 
-    def generate(self, prompts, **options):
-        async def together():
-            return await asyncio.gather(*(self.ask(prompt, **options) for prompt in prompts))
+    async def post(self, body, send=None):
+        """The status, and the reply or the list of a stream's events."""
+        call = Call(CHAT if "messages" in body else COMPLETIONS, json.dumps(body).encode())
+        head, *parts = [part async for part in self.relay(call, send)]
+        return head.status, read_events(b"".join(parts)) if head.is_event_stream else json.loads(
+            b"".join(parts)
+        )
 
-        return self.run(together())
+    def together(self, coroutines):
+        async def gather():
+            return await asyncio.gather(*coroutines)
+
+        return self.run(gather())
+
+    def generate(self, prompts, **options):
+        return self.together(self.ask(prompt, **options) for prompt in prompts)
 
     def sample(self, prompt, **options):
         """The token ids of each of several choices."""
-
-        async def collect():
-            call = Call(
-                COMPLETIONS, json.dumps({"prompt": prompt, "return_token_ids": True, **options}).encode()
-            )
-            body = [
-                part async for part in self.hosted.handle(call, start_trace({}, 0)) if isinstance(part, bytes)
-            ]
-            return [choice["token_ids"] for choice in json.loads(b"".join(body))["choices"]]
-
-        return self.run(collect())
+        _, reply = self.run(self.post({"prompt": prompt, "return_token_ids": True, **options}))
+        return [choice["token_ids"] for choice in reply["choices"]]
 
     def call(self, method, *args):
         """What a method of the first worker returns."""
