@@ -1,75 +1,101 @@
-"""On the default pair: `auto` against fixed lengths, and the simulator against each run."""
+"""On the default pair: `auto` against fixed lengths, and the simulator against each of them.
 
+The settings take turns on each prompt. Those with the real drafter share one engine, each with a controller
+of its own, and `auto` starts knowing nothing. Plain decoding and the useless drafter have their own engines.
+"""
+
+import argparse
 import asyncio
-import sys
+import multiprocessing
 import tempfile
 import time
-from itertools import chain, zip_longest
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from foredraft.cli.prompts import built_in_prompts, read_prompts
+from benchmarks.turns import mixed_prompts
 from foredraft.cli.simulate.replica import predict
-from foredraft.cli.terminal import print_json
-from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
+from foredraft.cli.terminal import err, print_json
+from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET, Slo
+from foredraft.cluster.costs import guess_for_cpu
+from foredraft.cluster.length import LengthController, ladder
+from foredraft.engine.plan import open_plan
+from foredraft.engine.steering import Steering
 from tests.engines.lab import open_lab
 from tests.models import Pair
 
-TOKENS, LENGTHS = 96, (1, 2, 3, 5)
-REQUESTS = {1: 3, 8: 8}  # by concurrency
-ENGINE = {"kv_cache_memory_bytes": "1792M", "max_num_batched_tokens": 512, "max_model_len": 1024}
+TOKENS, LENGTHS = 128, (1, 2, 3, 5)
+ENGINE = {"kv_cache_memory_bytes": "1280M", "max_num_batched_tokens": 512, "max_model_len": 1024}
 
 
-def measure(engine: Any, prompts: list[list[int]], concurrency: int) -> dict[str, Any]:
-    async def run() -> None:
-        async def client() -> None:
-            for prompt in unsent:
-                await engine.ask(prompt, max_tokens=TOKENS, temperature=0, ignore_eos=True, cache_salt=salt)
-
-        unsent, salt = iter(prompts), str(time.time())
-        await asyncio.gather(*(client() for _ in range(concurrency)))
-
-    started = time.perf_counter()
-    engine.run(run())
-    rate, status = len(prompts) * TOKENS / (time.perf_counter() - started), engine.hosted.status()
-    predicted = predict(
-        status["costs"], concurrency, len(prompts), sum(map(len, prompts)) // len(prompts), TOKENS
-    )
-    return {"tokens_per_second": rate, "predicted": predicted, "length": status["proposal_length"]}
+def host(drafter: str | None, pipe: Any) -> None:
+    """Answers each (length, prompts) with the seconds that they took, and the status of that setting."""
+    options = {"pair": Pair(DEFAULT_TARGET, drafter), "speculation": {"num_speculative_tokens": "auto"}}
+    placement = "colocated" if drafter else "plain"
+    with open_lab(None, None, threads=2) as lab, lab.engine(placement, **options, **ENGINE) as engine:
+        hosted, longest = engine.hosted, engine.hosted.engine.vllm_config.num_speculative_tokens
+        policies = {None: hosted.steering}
+        pipe.send("ready")
+        for length, prompts in iter(pipe.recv, None):
+            if length not in policies:
+                controller = LengthController(ladder(longest), 32, fixed=length, guess=guess_for_cpu)
+                policies[length] = Steering(controller, Slo(), open_plan(), True)
+            hosted.steering = hosted.observers[0] = policies[length]
+            hosted.steering.publish()
+            began = time.perf_counter()
+            engine.generate(prompts, max_tokens=TOKENS, temperature=0, ignore_eos=True, cache_salt=str(began))
+            seconds = time.perf_counter() - began
+            engine.run(asyncio.sleep(0.1))  # for the last step's record
+            pipe.send((seconds, hosted.status()))
 
 
 def main() -> None:
-    files = [read_prompts(Path(name)) for name in sys.argv[1:]] or [built_in_prompts()]
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
-    chats = [chat for chat in chain.from_iterable(zip_longest(*files)) if chat]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
+    parser.add_argument("--alone", type=int, default=6, help="prompts at concurrency 1")
+    parser.add_argument("--crowds", type=int, default=2, help="turns of 8 prompts at once")
+    options, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained(DEFAULT_TARGET)
+    chats = mixed_prompts(options.files)[: max(8, options.alone)]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
-    results: dict[str, dict[int, Any]] = {}
-    with tempfile.TemporaryDirectory() as useless, open_lab(None, None, threads=2) as lab:
+    levels = {1: [[prompt] for prompt in prompts[: options.alone]], 8: [prompts[:8]] * options.crowds}
+    report: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as useless:
         untrained = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(DEFAULT_DRAFTER))
         untrained.to(torch.bfloat16).save_pretrained(useless)
-        runs = {str(length): (DEFAULT_DRAFTER, length) for length in (*LENGTHS[:2], "auto", *LENGTHS[2:])}
-        for name, (drafter, length) in (runs | {"plain": (None, 1), "useless": (useless, "auto")}).items():
-            options = {
-                "pair": Pair(DEFAULT_TARGET, drafter),
-                "speculation": {"num_speculative_tokens": length},
+        engines = {}
+        for drafter in (DEFAULT_DRAFTER, None, useless):
+            engines[drafter], theirs = multiprocessing.Pipe()
+            multiprocessing.get_context("spawn").Process(target=host, args=(drafter, theirs)).start()
+            theirs.close()
+        for pipe in engines.values():
+            pipe.recv()
+        settings = {"useless": (useless, None), "plain": (None, None), "auto": (DEFAULT_DRAFTER, None)}
+        settings |= {str(length): (DEFAULT_DRAFTER, length) for length in LENGTHS}
+        for concurrency, turns in levels.items():
+            seconds, last = defaultdict(float), {}
+            for index, turn in enumerate(turns):
+                for name, (drafter, length) in list(settings.items())[:: -1 if index % 2 else 1]:
+                    engines[drafter].send((length, turn))
+                    taken, last[name] = engines[drafter].recv()
+                    seconds[name] += taken
+                    err.print(f"{name} at {concurrency}: {len(turn) * TOKENS / taken:.2f} tokens/s")
+            sent = [prompt for turn in turns for prompt in turn]
+            rates = {name: len(sent) * TOKENS / taken for name, taken in seconds.items()}
+            count, size = len(sent) if concurrency == 1 else concurrency, sum(map(len, sent)) // len(sent)
+            report[f"concurrency_{concurrency}"] = {
+                "measured": rates,
+                "predicted": {
+                    name: predict(last[name]["costs"], concurrency, count, size, TOKENS) for name in rates
+                },
+                "auto_over_best_fixed": rates["auto"] / max(rates[str(name)] for name in (*LENGTHS, "plain")),
+                "useless_over_plain": rates["useless"] / rates["plain"],
             }
-            with lab.engine("colocated" if drafter else "plain", **options, **ENGINE) as engine:
-                results[name] = {c: measure(engine, prompts[:count], c) for c, count in REQUESTS.items()}
-            print(name, results[name], file=sys.stderr, flush=True)
-
-    def rate(name: object, concurrency: int) -> float:
-        return float(results[str(name)][concurrency]["tokens_per_second"])
-
-    ratios = {
-        "auto_over_best_fixed": {
-            c: rate("auto", c) / max(rate(n, c) for n in (*LENGTHS, "plain")) for c in REQUESTS
-        },
-        "useless_over_plain": {c: rate("useless", c) / rate("plain", c) for c in REQUESTS},
-    }
-    print_json({"runs": results, **ratios})
+        for pipe in engines.values():
+            pipe.send(None)
+    print_json(report)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Two processes run the real session, sockets, batcher and state. The model answer
 from the verifier's tensors to the tensor of drafts is overhead. Each request commits 1 to 5 tokens a round.
 """
 
+import logging
 import multiprocessing
 import random
 import statistics
@@ -12,31 +13,41 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import psutil
 import torch
 
 from foredraft.cli.terminal import print_json
-from foredraft.drafters.batcher import Drafts
 from foredraft.drafters.dialer import Address, Dialer
 from foredraft.drafters.link import Link
+from foredraft.drafters.model import Drafts
 from foredraft.drafters.server import DraftServer
 from foredraft.drafters.session import Session
 from foredraft.drafters.state import Capacity
 from foredraft.drafters.steps import read_progress, to_slots
 
-LENGTH, VOCAB, PROMPT, ROUNDS, WARM_UP = 4, 150_000, 200, 1000, 50
+LENGTH, ROWS, VOCAB, ROUNDS, WARM_UP = 4, 5, 150_000, 300, 50
+CASES = (  # batch, context, targets, and whether hidden states travel
+    (1, 1000, 1, False),
+    (6, 1000, 1, False),
+    (64, 1000, 1, False),
+    (64, 14_000, 1, False),
+    (64, 1000, 10, False),
+    (1, 1000, 1, True),
+    (64, 1000, 1, True),
+)
 WIDTH = 4096  # of bfloat16: 8 KiB a token
 SECRET = b"benchmark"
 
 
 class InstantModel:
     capacity = Capacity(
-        slots=64,
-        blocks=1 << 16,
+        slots=640,
+        blocks=1 << 18,
         block_size=16,
         context=1 << 16,
         vocab=VOCAB,
         length=LENGTH,
-        pass_tokens=16_384,
+        pass_tokens=1 << 17,
     )
     device = torch.device("cpu")
 
@@ -53,52 +64,71 @@ def serve(pipe: Any, features: bool) -> None:
     server.serve()
 
 
-def measure(port: int, batch_size: int, features: bool) -> dict[str, Any]:
-    dialer, rng = Dialer(SECRET), random.Random(0)
-    dialer.want(Address("127.0.0.1", port), "target", "node")
-    while dialer.connection is None:
-        time.sleep(0.01)
-    session = Session(Link(dialer, VOCAB, 10))
-    hidden_states = [torch.randn(batch_size * (LENGTH + 1), WIDTH).bfloat16()] if features else []
-    names, rows = [str(index) for index in range(batch_size)], LENGTH + 1
-    for name in names:
-        session.add(name, rng.choices(range(VOCAB), k=PROMPT + 1))
-    starts = torch.arange(batch_size + 1, dtype=torch.int32) * rows
-    batch = SimpleNamespace(req_ids=names, idx_mapping=torch.arange(batch_size), query_start_loc=starts)
-    computed, times = torch.full((batch_size,), PROMPT, dtype=torch.int32), []
-    for _ in range(WARM_UP + ROUNDS):
-        batch.seq_lens, batch.input_ids = computed + rows, torch.randint(VOCAB, (batch_size * rows,)).int()
-        sampled, last = torch.randint(1, rows + 1, (batch_size,)).int(), torch.randint(VOCAB, (batch_size, 1))
-        rejected, computed = rows - sampled, computed + sampled
-        started = time.perf_counter()
-        (proposals, _), _ = session.propose(
-            read_progress(batch, sampled, rejected, last), LENGTH, hidden_states
+class Target:
+    def __init__(self, port: int, batch_size: int, context: int, features: bool) -> None:
+        dialer, rng = Dialer(SECRET), random.Random(0)
+        dialer.want(Address("127.0.0.1", port), "target", "node")
+        while dialer.connection is None:
+            time.sleep(0.01)
+        self.session, self._size = Session(Link(dialer, VOCAB, 10)), batch_size
+        self._hidden_states = [torch.randn(batch_size * ROWS, WIDTH).bfloat16()] if features else []
+        self.names = [str(index) for index in range(batch_size)]
+        for name in self.names:
+            self.session.add(name, rng.choices(range(VOCAB), k=context + 1))
+        self._computed = torch.full((batch_size,), context, dtype=torch.int32)
+
+    def round(self) -> tuple[float, bool]:
+        """Its milliseconds, and whether every request got drafts."""
+        size = self._size
+        batch = SimpleNamespace(
+            req_ids=self.names,
+            idx_mapping=torch.arange(size),
+            query_start_loc=torch.arange(size + 1, dtype=torch.int32) * ROWS,
+            seq_lens=self._computed + ROWS,
+            input_ids=torch.randint(VOCAB, (size * ROWS,)).int(),
         )
+        sampled, last = torch.randint(1, ROWS + 1, (size,)).int(), torch.randint(VOCAB, (size, 1))
+        rejected, self._computed = ROWS - sampled, self._computed + sampled
+        started = time.perf_counter()
+        progress = read_progress(batch, sampled, rejected, last)
+        (proposals, _), _ = self.session.propose(progress, LENGTH, self._hidden_states)
         to_slots(proposals, LENGTH, InstantModel.device)
-        times.append(1e3 * (time.perf_counter() - started))
-        if not all(proposals):
-            raise SystemExit("a round got no drafts")
-    session.finish(names)
-    times = times[WARM_UP:]
-    spread = {
+        return 1e3 * (time.perf_counter() - started), all(proposals)
+
+
+def measure(batch: int, context: int, targets: int, features: bool) -> dict[str, Any]:
+    """Several targets ask in turn, so that the time is the drafter's and not a queue's."""
+    ours, theirs = multiprocessing.Pipe()
+    (
+        drafter := multiprocessing.get_context("spawn").Process(
+            target=serve, args=(theirs, features), daemon=True
+        )
+    ).start()
+    port, memory = ours.recv(), psutil.Process(drafter.pid).memory_info
+    pool = [Target(port, batch, context, features) for _ in range(targets)]
+    while not all([target.round()[1] for _ in range(WARM_UP) for target in pool][-targets:]):
+        pass  # the drafter is catching up with the prompts
+    before = memory().rss
+    times, drafted = zip(*(target.round() for _ in range(ROUNDS) for target in pool), strict=True)
+    grown = memory().rss - before
+    drafter.kill()
+    if not all(drafted):
+        raise SystemExit("a round got no drafts")
+    return {
+        "batch": batch,
+        "context": context,
+        "targets": targets,
+        "feature_bytes_per_token": 2 * WIDTH * features,
         "mean_ms": statistics.mean(times),
-        "p50_ms": statistics.median(times),
         "p99_ms": statistics.quantiles(times, n=100)[-1],
+        "drafter_bytes_per_request_round": grown / len(times) / batch,
     }
-    return {"batch": batch_size, "feature_bytes_per_token": 2 * WIDTH * features, **spread}
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    results = []
-    for features in (False, True):
-        ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("spawn").Process(
-            target=serve, args=(theirs, features), daemon=True
-        ).start()
-        port = ours.recv()
-        results += [measure(port, batch_size, features) for batch_size in (1, 64)]
-    print_json(results)
+    logging.getLogger("foredraft").setLevel(logging.ERROR)
+    print_json([measure(*case) for case in CASES])
 
 
 if __name__ == "__main__":

@@ -71,6 +71,12 @@ def _decisions(report: dict[str, Any]) -> Iterator[str]:
                 f"{capacity['tokens_per_second']:,.0f} tokens/s, limited at batch {capacity['batch']} by "
                 f"{limits[capacity['limit']]}"
             )
+    for drafter in report["drafters"]:
+        if (overlap := drafter.get("overlap")) and (rounds := overlap["hits"] + overlap["misses"]):
+            yield (
+                f"{drafter['id']} last drafted ahead for {overlap['fan_out']} outcomes; "
+                f"{overlap['hits'] / rounds:.0%} of its proposals were ready"
+            )
     for name, decision in report["scaling"].items():
         yield (
             f"{name} wants {decision['replicas']} replica{'s' * (decision['replicas'] != 1)}: "

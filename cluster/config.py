@@ -214,8 +214,11 @@ class Config(Section):
             raise ValueError(
                 "placement: disaggregated targets are only tensor parallel; add replicas instead"
             )
-        if self.drafter.overlap:
-            raise ValueError("drafter.overlap: this release drafts and verifies in turn; set it to false")
+        if self.drafter.overlap and method != "draft_model":
+            raise ValueError(
+                f"drafter.overlap: {method} drafts from the target's own results, so it cannot start before "
+                "them; use draft_model, or set this to false"
+            )
         for key, usual in _ONLY_COLOCATED.items():
             if options.get(key, usual) != usual:
                 raise ValueError(f"speculation.{key}: {options[key]!r} needs `placement: colocated`")

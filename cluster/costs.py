@@ -1,7 +1,7 @@
 """How long a round takes, by batch size and proposal length, learnt from the rounds themselves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,24 @@ from foredraft.cluster.acceptance import Floats
 _DRIFT = 0.004  # of all costs together in one round, as contexts grow and neighbours come and go
 _AGEING, _AGEING_ROUNDS = 4e-6, 32  # the share of the first doubt that each round brings back
 _LEAST_NOISE = 0.02
-GPU_CHEAP_ROWS, CPU_CHEAP_ROWS = 64, 8  # about how many rows cost as much again as reading the weights
 
 
 def _likeness(values: Floats, scale: float) -> Floats:
     return np.asarray(np.exp(-0.5 * (np.subtract.outer(values, values) / scale) ** 2))
 
 
-def _first_guess(batch: Any, length: Any, cheap_rows: int) -> Any:
-    """Log seconds but for a constant: rows are nearly free at first, and a draft costs a tenth of a step."""
-    return np.log(1 + 0.1 * length + batch * (1 + length / 2) / cheap_rows)
+# Log seconds but for a constant, from the batch size and the length. A draft costs a tenth of a step.
+FirstGuess = Callable[[Any, Any], Any]
+
+
+def guess_for_gpu(batch: Any, length: Any) -> Any:
+    """Rows are nearly free at first, and a draft's row is cheaper than a request's, which reads a context."""
+    return np.log(1 + 0.1 * length + batch * (1 + length / 2) / 64)
+
+
+def guess_for_cpu(batch: Any, length: Any) -> Any:
+    """A core multiplies about six rows in the time that it reads the weights, and pays in full for more."""
+    return np.log(np.hypot(1, batch * (1 + length) / 6) + 0.1 * length * np.hypot(1, batch / 6))
 
 
 class RoundCost:
@@ -30,8 +38,8 @@ class RoundCost:
     cells drift together, so a slow spell of the machine is not blamed on the length that was in use.
     """
 
-    def __init__(self, lengths: Sequence[int], max_batch: int, cheap_rows: int = GPU_CHEAP_ROWS) -> None:
-        self._cheap_rows = cheap_rows
+    def __init__(self, lengths: Sequence[int], max_batch: int, guess: FirstGuess = guess_for_gpu) -> None:
+        self._guess = guess
         self.lengths, self.rounds = tuple(lengths), 0
         self._doublings = doublings = np.arange(math.ceil(math.log2(max(max_batch, 2))) + 1.0)
         self._sizes = sizes = np.array(lengths, float)
@@ -45,7 +53,7 @@ class RoundCost:
     def observe(self, batch: int, length: int, seconds: float) -> None:
         column, weights = self.lengths.index(length), self._weights([batch])[0]
         cells = slice(column, None, len(self.lengths))
-        guess = _first_guess(batch, length, self._cheap_rows)
+        guess = self._guess(batch, length)
         surprise = math.log(seconds) - guess - weights @ self._offsets[cells]
         leverage = self._covariance[:, cells] @ weights
         variance = leverage[cells] @ weights + self._noise
@@ -61,7 +69,7 @@ class RoundCost:
     def seconds(self, batches: Sequence[float]) -> Floats:
         """[batches, lengths]"""
         offsets = self._weights(batches) @ self._offsets.reshape(len(self._doublings), -1)
-        return np.exp(_first_guess(np.array(batches)[:, None], self._sizes, self._cheap_rows) + offsets)  # type: ignore[no-any-return]
+        return np.exp(self._guess(np.array(batches)[:, None], self._sizes) + offsets)  # type: ignore[no-any-return]
 
     def variance_against(self, batch: int, column: int) -> Floats:
         """Of each length's log cost, less that of the length in `column`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from foredraft.cluster.acceptance import AcceptanceModel, Floats
-from foredraft.cluster.costs import GPU_CHEAP_ROWS, RoundCost
+from foredraft.cluster.costs import FirstGuess, RoundCost, guess_for_gpu
 
 _LADDER = (0, 1, 2, 3, 5, 7, 11, 15)  # each costs a GPU a set of graphs, and a neighbour is nearly as good
 _PROBE_SHARE = 0.005  # of all time, that trying other lengths may lose
@@ -58,10 +58,10 @@ class LengthController:
         max_batch: int,
         graph_batches: Mapping[int, int] | None = None,
         fixed: int | None = None,
-        cheap_rows: int = GPU_CHEAP_ROWS,
+        guess: FirstGuess = guess_for_gpu,
     ) -> None:
         self.lengths, self.max_batch, self.fixed = tuple(lengths), max_batch, fixed
-        self.acceptance, self.cost = AcceptanceModel(lengths), RoundCost(lengths, max_batch, cheap_rows)
+        self.acceptance, self.cost = AcceptanceModel(lengths), RoundCost(lengths, max_batch, guess)
         self.suspended = False  # the drafter is broken: propose nothing but probes
         self.rounds = self.changes = self.probe_rounds = 0
         limits = np.array([(graph_batches or {}).get(length, 0) for length in lengths])

@@ -1,6 +1,8 @@
 """Build the Serve application from its configuration."""
 
+import logging
 import os
+import re
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +32,17 @@ from foredraft.drafters.review import Review, method_and_placement, review
 _NODE_LABEL = "ray.io/node-id"
 _MOST_PREFERENCES = 64
 _NO_LIMIT = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
+_SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
+
+
+def _warn_of_secrets(config: Config) -> None:
+    for pool in (config.target, config.drafter):
+        for name in filter(_SECRET_NAME.search, (*pool.env, *pool.engine_args)):
+            logging.getLogger("ray.serve").warning(
+                "%s looks like a secret, and Serve logs an application's arguments as they are written. "
+                "Set it in the nodes' environment instead.",
+                name,
+            )
 
 
 def _check_this_machine(config: Config, wanted: list[Demand], placement: Placement) -> None:
@@ -85,6 +98,7 @@ def _scaling(config: Config, demand: Demand) -> dict[str, Any]:
 
 def build_app(config: Config) -> Any:
     Review().run(Pair.open(config, Path.cwd(), offline=True), method_and_placement).require()
+    _warn_of_secrets(config)
     cluster = running_cluster()
     nodes = cluster or [this_machine()]
     wanted = demands(config, nodes)

@@ -1,7 +1,7 @@
 """Call an ASGI app in this process, and stream its reply."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
 from typing import Any
 
@@ -10,6 +10,12 @@ from starlette.types import ASGIApp, Message
 from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
 
 Piece = Head | Prefilled | bytes
+_MESSAGES_PER_SECOND = 1000  # each takes Ray about a millisecond of processor time on its way to the client
+
+
+def pause_for(call: Call, ongoing: int) -> float:
+    """How long a stream gathers events between messages, so that many streams do not swamp a gateway."""
+    return (max(call.neighbours + 1, ongoing) - 1) / _MESSAGES_PER_SECOND
 
 
 def _scope(call: Call) -> dict[str, Any]:
@@ -30,11 +36,16 @@ def _scope(call: Call) -> dict[str, Any]:
 
 
 async def call_app(
-    app: ASGIApp, call: Call, context: Context, parts: "asyncio.Queue[Piece | None]"
+    app: ASGIApp,
+    call: Call,
+    context: Context,
+    parts: "asyncio.Queue[Piece | None]",
+    pause: Callable[[], float],
 ) -> AsyncGenerator[Piece]:
     """Run the app in `context`. Closing the generator tells the app that its client has left.
 
-    The reply passes through `parts`, to which the caller may add its own.
+    The reply passes through `parts`, to which the caller may add its own. Its first bytes and its end never
+    wait for the `pause`.
     """
     requests = [{"type": "http.request", "body": call.body, "more_body": False}]
     left = asyncio.Event()
@@ -75,6 +86,8 @@ async def call_app(
                     yield part
             if body := b"".join(piece for piece in waiting if isinstance(piece, bytes)):
                 yield body
+                if seconds := pause():
+                    await asyncio.wait([task], timeout=seconds)
         await task
     finally:
         left.set()

@@ -49,7 +49,9 @@ class Drafter:
                 from foredraft.engine.drafting import load_drafter  # imports vLLM
 
                 model = load_drafter(self._pair, launch.on_cpu)
-            server = DraftServer(model, self._host, launch.secret, self._id, self._node)
+            server = DraftServer(
+                model, self._host, launch.secret, self._id, self._node, launch.config.drafter.overlap
+            )
         except Exception as error:
             logger.exception("The drafter failed to start.")
             started.set_exception(

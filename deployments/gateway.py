@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -63,6 +64,7 @@ class Gateway:
             if refusal:
                 raise refusal
             async with self._router.ticket(request, limits.target_wait_s) as ticket:
+                attempt = replace(attempt, neighbours=self._ongoing - 1)
                 response = self._streams[ticket.pool].handle.remote(attempt, context, replica=ticket.replica)
                 try:
                     async for part in response:

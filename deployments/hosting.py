@@ -14,7 +14,7 @@ import msgspec
 
 from foredraft.cluster.capacity import Load
 from foredraft.cluster.errors import DeployError
-from foredraft.deployments.asgi import Piece, call_app
+from foredraft.deployments.asgi import Piece, call_app, pause_for
 from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Body, Call, Head, Part, Prefilled
 from foredraft.deployments.watching import Observer, Watch, Watcher
 from foredraft.drafters.pair import Pair
@@ -121,7 +121,9 @@ class HostedTarget:
         )
         self.ongoing, streams = self.ongoing + 1, False
         try:
-            async with aclosing(call_app(self._app, call, variables, queue)) as parts:
+            async with aclosing(
+                call_app(self._app, call, variables, queue, lambda: pause_for(call, self.ongoing))
+            ) as parts:
                 async for part in parts:
                     # vLLM would pass these on as an error of the request's own, or as a reply that just ends.
                     if self.engine.errored or any(c.finish_reason == "abort" for c in trace.choices.values()):

@@ -19,6 +19,7 @@ class Call:
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
     resume: Sequence[int] = ()  # the tokens that a lost target had generated
+    neighbours: int = 0  # other requests in the same gateway
 
     def fields(self, most_bytes: float) -> dict[str, Any]:
         """Raises for a body that no target need see."""

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,15 @@ from foredraft.deployments.messages import Call, Part
 from foredraft.deployments.replica import Launch, prepare_replica
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.metrics import TargetMetrics
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """To unpickle one of vLLM's, the gateway or Serve's controller would stop for as long as its import."""
+    try:
+        yield
+    except Exception as error:
+        raise ConnectionError(f"{type(error).__name__}: {error}") from error
 
 
 class Target:
@@ -55,9 +64,10 @@ class Target:
         self, call: Call, context: TraceContext, replica: str | None = None
     ) -> AsyncIterator[Part]:
         """`replica` is for Serve's router, on the way here."""
-        async with aclosing(self._hosted.handle(call, context)) as parts:
-            async for part in parts:
-                yield part
+        with _plain_errors():
+            async with aclosing(self._hosted.handle(call, context)) as parts:
+                async for part in parts:
+                    yield part
 
     async def status(self) -> dict[str, Any]:
         return {"id": self._id, "drafter": self._finder and self._finder.drafter, **self._hosted.status()}
@@ -78,7 +88,8 @@ class Target:
         return asdict(load) if (load := self._hosted.measure()) else {}
 
     async def check_health(self) -> None:
-        await self._hosted.engine.check_health()
+        with _plain_errors():
+            await self._hosted.engine.check_health()
 
     def __del__(self) -> None:
         """Serve calls this once the replica has drained."""

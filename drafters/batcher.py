@@ -1,34 +1,22 @@
 """Turn the asks of several targets into forward passes, and the passes into answers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 
 from foredraft.drafters.connection import Frame
 from foredraft.drafters.features import from_payload
+from foredraft.drafters.model import Model
+from foredraft.drafters.overlap import Guesser
 from foredraft.drafters.protocol import REFUSED, Answer, Ask, ProtocolError
-from foredraft.drafters.state import Capacity, DraftRequest, DraftState, Rows
+from foredraft.drafters.state import DraftRequest, DraftState, Rows
 
-Work = Sequence[tuple[DraftRequest, int]]  # each request, and how much of its backlog the pass takes
 _CATCH_UP_TOKENS = 512  # in one pass: a target's deadline allows for no more work that is not its own
 _BACKLOG_PASSES = 4  # how many passes' worth of features may wait in memory
-
-
-class Drafts(NamedTuple):
-    tokens: list[list[int]]
-    confidences: list[list[float]] | None = None
-
-
-class Model(Protocol):
-    capacity: Capacity
-    device: torch.device
-
-    def draft(self, work: Work, length: int) -> Drafts:
-        """Compute the work, then draft `length` tokens after each request's next token."""
 
 
 @dataclass(slots=True)
@@ -42,6 +30,8 @@ class _Pending:
     tokens: int = 0  # the rows that `waiting` takes in a pass
     started_ns: int = 0
     confidences: list[list[float]] | None = None
+    drafting: dict[DraftRequest, int] = field(default_factory=dict)  # `waiting`, and those that need not wait
+    hits: dict[int, bool] = field(default_factory=dict)
 
 
 class Batcher:
@@ -51,8 +41,9 @@ class Batcher:
     catch up in the room that later passes leave, or while the targets are verifying.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, overlap: bool = False) -> None:
         self.state = DraftState(model.capacity)
+        self.guesser = Guesser(model, self.state) if overlap else None
         self.passes = self.shared_passes = self.feature_rows = self.feature_bytes = 0
         self._model = model
         self._pending: dict[object, _Pending] = {}
@@ -66,7 +57,9 @@ class Batcher:
             self.state.release((target, number))
 
         pending, now, row = _Pending(ask, frame.arrived_ns, []), time.monotonic(), 0
-        waiting, state = pending.waiting, self.state
+        waiting, state, guesser = pending.waiting, self.state, self.guesser
+        if guesser and ask.updates:
+            guesser.on_ask(target, (time.time_ns() - frame.arrived_ns) / 1e9)
         swamped = features is not None and (
             sum(request.backlog for request in state.behind) > _BACKLOG_PASSES * state.capacity.pass_tokens
         )
@@ -80,8 +73,13 @@ class Batcher:
             if isinstance(request, int):
                 pending.proposals.append(request)
             else:
-                pending.proposals.append([])
-                if update.wants_drafts and ask.length:
+                wanted, ready = update.wants_drafts and ask.length, None
+                if guesser and wanted:
+                    pending.drafting[request] = index
+                    if (ready := guesser.resolve(request, update, ask.length)) is not None:
+                        pending.hits[index] = bool(ready)
+                pending.proposals.append(ready or [])
+                if wanted and not ready:
                     waiting[request], request.awaited = index, True
                     pending.tokens += request.backlog + 1
             row += update.feature_rows
@@ -115,6 +113,8 @@ class Batcher:
     def forget(self, target: object) -> None:
         self._pending.pop(target, None)
         self.state.release_target(target)
+        if self.guesser:
+            self.guesser.forget(target)
 
     def run_pass(self) -> None:
         """Run one forward pass, if there is work: awaited requests first, in the order of their asks."""
@@ -155,5 +155,12 @@ class Batcher:
         for target in [target for target, pending in self._pending.items() if not pending.waiting]:
             pending, now = self._pending.pop(target), time.time_ns()
             started = pending.started_ns or now
+            if self.guesser:
+                self.guesser.on_answer(
+                    target, {each: pending.proposals[i] for each, i in pending.drafting.items()}
+                )
             times = (max(started - pending.arrived_ns, 0), max(now - started, 0))
-            yield target, Answer(pending.ask.serial, pending.proposals, *times, pending.confidences)
+            yield (
+                target,
+                Answer(pending.ask.serial, pending.proposals, *times, pending.confidences, pending.hits),
+            )

@@ -5,8 +5,9 @@ idle: each pass here lays out the batch that the target's runner would have hand
 the speculator finding its blocks in the runner's block tables.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 
+from foredraft.cluster.overlap import CANDIDATES, Candidates
 from foredraft.drafters.absent_target import AbsentTarget
-from foredraft.drafters.batcher import Drafts, Work
 from foredraft.drafters.confidence import use_confidence_head
 from foredraft.drafters.layout import lay_out
+from foredraft.drafters.model import Drafts, Work
 from foredraft.drafters.projection import is_projected
 from foredraft.drafters.state import Capacity, DraftRequest, Rows
 
@@ -42,6 +44,20 @@ def _keep_each_layers_causality(speculator: Any) -> None:
     speculator._run_model = run
 
 
+def _keep_hidden_states(speculator: Any) -> None:
+    """Those of the latest forward pass, in a fixed buffer, so that a captured graph fills it too."""
+    run_model, width = speculator._run_model, speculator.draft_model_config.get_hidden_size()
+    rows = len(speculator.expanded_input_ids)
+    speculator.latest = torch.zeros(rows, width, dtype=speculator.dtype, device=speculator.device)
+
+    def run(*args: Any, **kwargs: Any) -> Tensor:
+        hidden: Tensor = run_model(*args, **kwargs)
+        speculator.latest[: len(hidden)] = hidden
+        return hidden
+
+    speculator._run_model = run
+
+
 class DrafterExtension:
     """Runs in vLLM's worker before the speculator loads or captures anything."""
 
@@ -51,8 +67,11 @@ class DrafterExtension:
         speculator._aux_staging = None  # else DFlash's graphs would combine features that arrive combined
         if self.vllm_config.speculative_config.speculator_config.parallel_drafting:
             _keep_each_layers_causality(speculator)
-        if self.vllm_config.additional_config.get("foredraft", {}).get("confidence"):
+        settings = self.vllm_config.additional_config.get("foredraft", {})
+        if settings.get("confidence"):
             use_confidence_head(speculator)
+        if settings.get("overlap"):
+            _keep_hidden_states(speculator)
 
 
 class HostedSpeculator:
@@ -101,17 +120,34 @@ class HostedSpeculator:
         )
 
     @torch.inference_mode()
-    def _draft(self, work: Work, length: int) -> Drafts:
-        runner = self._runner
-        counts = [count for _, count in work]
-        # Graphs exist for batches in which every request has a whole proposal, so pad with "rejected" rows.
-        whole = self.capacity.length + 1
-        padded = (
-            self._pads_requests
-            and max(counts) <= whole
-            and len(work) * (whole + 1) <= self.capacity.pass_tokens
+    def survey(self, work: Work) -> list[list[Candidates]]:
+        self._draft(work, 1)
+        speculator, counts = self._runner.speculator, [count for _, count in work]
+        starts = accumulate((width + 1 for width in self._widths(work)), initial=0)
+        rows = [start + 1 + row for start, count in zip(starts, counts, strict=False) for row in range(count)]
+        logits = speculator.model.compute_logits(speculator.latest[rows])[:, : self.capacity.vocab]
+        best = logits.float().softmax(-1).nan_to_num().topk(CANDIDATES)
+        found = (
+            dict(zip(*row, strict=True))
+            for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
         )
-        widths = [whole] * len(work) if padded else counts
+        return [list(islice(found, count)) for count in counts]
+
+    @torch.inference_mode()
+    def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
+        from vllm.v1.worker.utils import copy_kv_cache_blocks_inplace
+
+        copy_kv_cache_blocks_inplace(self._runner.kv_caches, self._runner.kv_cache_config.num_blocks, pairs)
+
+    def _widths(self, work: Work) -> list[int]:
+        """Graphs exist for batches in which each request has a whole proposal, so pad with dead rows."""
+        counts, whole = [count for _, count in work], self.capacity.length + 1
+        fits = max(counts) <= whole and len(work) * (whole + 1) <= self.capacity.pass_tokens
+        return [whole] * len(work) if self._pads_requests and fits else counts
+
+    @torch.inference_mode()
+    def _draft(self, work: Work, length: int) -> Drafts:
+        runner, widths, whole = self._runner, self._widths(work), self.capacity.length + 1
         batch, following, rejected = lay_out(work, widths, whole, runner.input_buffers, self._graphs)
         runner.req_states.last_sampled_tokens[batch.idx_mapping, 0] = following
         self._map_blocks(work, batch)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft.drafters.batcher import Work
+from foredraft.drafters.model import Work
 
 # Fields that only the target's own sampling reads.
 _FOR_SAMPLING = [

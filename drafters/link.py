@@ -78,6 +78,8 @@ class Link:
                 len(answer.confidences) != len(ask.updates) or max(map(len, answer.confidences)) > ask.length
             ):
                 raise ProtocolError("its confidences do not match its proposals")
+            if max(answer.hits, default=0) >= len(ask.updates):
+                raise ProtocolError("its hits do not match its proposals")
             for drafts in answer.proposals:
                 if (
                     drafts

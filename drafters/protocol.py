@@ -66,6 +66,7 @@ class Answer(msgspec.Struct, array_like=True, tag=1, gc=False):
     # From a confidence head: for each update, each draft's chance of acceptance if those before it are
     # accepted.
     confidences: list[list[Annotated[float, msgspec.Meta(ge=0, le=1)]]] | None = None
+    hits: dict[Count, bool] = {}  # with overlap: whether an update's drafts were ready, by its index
 
 
 class Hello(msgspec.Struct, array_like=True, tag=2):

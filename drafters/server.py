@@ -9,8 +9,9 @@ import threading
 import time
 from typing import Any
 
-from foredraft.drafters.batcher import Batcher, Model
+from foredraft.drafters.batcher import Batcher
 from foredraft.drafters.connection import Connection
+from foredraft.drafters.model import Model
 from foredraft.drafters.protocol import ProtocolError
 
 _MOST_HANDSHAKES = 64
@@ -21,8 +22,10 @@ logger = logging.getLogger(__name__)
 class DraftServer:
     """`serve` runs the model and all established connections on one thread. Handshakes have their own."""
 
-    def __init__(self, model: Model, host: str, secret: bytes, replica: str, node: str) -> None:
-        self._batcher = Batcher(model)
+    def __init__(
+        self, model: Model, host: str, secret: bytes, replica: str, node: str, overlap: bool = False
+    ) -> None:
+        self._batcher = Batcher(model, overlap)
         self._identity = (secret, replica, node)
         self._listener = socket.create_server(
             (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -40,7 +43,7 @@ class DraftServer:
         threading.Thread(target=self._listen, name="foredraft-listen", daemon=True).start()
 
     def status(self) -> dict[str, Any]:
-        batcher, state = self._batcher, self._batcher.state
+        batcher, state, guesser = self._batcher, self._batcher.state, self._batcher.guesser
         return {
             "targets": {
                 target.peer.replica: target.peer.node for target in list(self._targets) if target.peer
@@ -57,6 +60,8 @@ class DraftServer:
             "feature_bytes": batcher.feature_bytes,
             "cached_tokens": state.cached_tokens,
             "skipped_tokens": state.skipped_tokens,
+            "overlap": guesser
+            and {"hits": guesser.hits, "misses": guesser.misses, "fan_out": guesser.fan_out},
         }
 
     @property
@@ -68,16 +73,21 @@ class DraftServer:
         self._ringer.send(b"!")
 
     def serve(self) -> None:
+        state, guesser, may_guess = self._batcher.state, self._batcher.guesser, False
         try:
             while not self._stopping:
-                ready = self._selector.select(0 if self._batcher.state.behind else None)
+                ready = self._selector.select(0 if state.behind or may_guess else None)
                 self._busy_since = time.monotonic()
+                if guesser and not (ready or state.behind):  # idle time is no load, however it is spent
+                    may_guess, self._busy_since = guesser.run_pass(), None
+                    continue
                 for key, _ in ready:
                     self._admit() if key.data is None else self._read(key.data)
                 self._answer()
                 self._batcher.run_pass()
                 self._answer()
                 self._busy_seconds, self._busy_since = self._busy_seconds + self.seconds_in_pass, None
+                may_guess = guesser is not None
         finally:
             self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.drafters.batcher import Drafts
 from foredraft.drafters.connection import Connection
 from foredraft.drafters.features import to_payload
 from foredraft.drafters.link import Link
+from foredraft.drafters.model import Drafts
 from foredraft.drafters.protocol import LOST, REFUSED, TOO_LONG, Ask, Update
 from foredraft.drafters.steps import Progress
 from foredraft.telemetry.records import RemoteDraft
@@ -99,8 +99,9 @@ class Session:
         if answer.confidences:
             by_index = {index: each for (index, _), each in zip(asked, answer.confidences, strict=True)}
             confidences = [by_index.get(index, []) for index in range(len(batch))]
+        hits = {batch[asked[index][0]].request: hit for index, hit in answer.hits.items()}
         return Drafts(proposals, confidences), RemoteDraft(
-            "answered", drafter.replica, drafter.node, transfer_ns, answer.queue_ns, answer.compute_ns
+            "answered", drafter.replica, drafter.node, transfer_ns, answer.queue_ns, answer.compute_ns, hits
         )
 
     def _connect(self) -> bool:

@@ -54,6 +54,14 @@ class DraftRequest:
     awaited: bool = False  # a target is waiting for its drafts
 
 
+class Fork(NamedTuple):
+    """A request's possible future. It shares the full blocks before its last computed token."""
+
+    request: DraftRequest
+    own: list[int]  # blocks
+    copy: tuple[int, int]  # the parent's block that holds that token, and its own, which must be made alike
+
+
 def _between(runs: list[Rows], start: int, end: int) -> list[Rows]:
     """Rows `start` to `end` of these runs, counted across them."""
     kept = []
@@ -119,6 +127,24 @@ class DraftState:
             request.digest = digest_of(request.digest, request.tokens[request.fixed : end])
             self._pool.seal(request.blocks[request.fixed // size], request.digest, request.tokens[end])
             request.fixed = end
+
+    def fork(self, parent: DraftRequest, tokens: list[int]) -> Fork | None:
+        """With `tokens` added, of which the parent has computed all but the last. It evicts no request."""
+        size, tokens = self.capacity.block_size, parent.tokens + tokens
+        computed, reach = len(tokens) - 2, len(tokens) + self.capacity.length
+        shared = computed // size
+        needed = -(-reach // size) - shared
+        if reach > self.capacity.context or needed > self._pool.free or not self._free_slots:
+            return None
+        own = [self._pool.take() for _ in range(needed)]
+        request = DraftRequest(
+            parent.key, self._free_slots.pop(), tokens, computed, 1, parent.blocks[:shared] + own
+        )
+        return Fork(request, own, (parent.blocks[shared], own[0]))
+
+    def drop(self, fork: Fork) -> None:
+        self._free_slots.append(fork.request.slot)
+        self._pool.give_back(fork.own)
 
     def release(self, key: Key) -> None:
         if (request := self.requests.pop(key, None)) is not None:

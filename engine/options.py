@@ -108,6 +108,7 @@ def _settings(pair: Pair, on_cpu: bool, arguments: dict[str, Any]) -> dict[str, 
     if pair.is_remote:
         drafts_on_cpu = on_cpu or (config.drafter.hardware or config.hardware[0]) == "cpu"
         ours["deadline_ms"] = config.drafter.deadline_ms or (2000 if drafts_on_cpu else 100)
+        ours["overlap"] = config.drafter.overlap
         ours["eight_bit"] = config.drafter.eight_bit_features
     return {**as_mapping(arguments.get("additional_config")), "foredraft": ours}
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from foredraft.drafters.batcher import Drafts
 from foredraft.drafters.dialer import Address, Dialer
 from foredraft.drafters.link import Link
+from foredraft.drafters.model import Drafts
 from foredraft.drafters.projection import Projection, checkpoint_of, is_projected
 from foredraft.drafters.session import Session
 from foredraft.drafters.steps import read_progress, to_slots

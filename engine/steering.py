@@ -9,7 +9,7 @@ from typing import Any
 from foredraft.cluster.acceptance import DrafterHealth
 from foredraft.cluster.capacity import Load, LoadMeter
 from foredraft.cluster.config import Slo
-from foredraft.cluster.costs import CPU_CHEAP_ROWS, GPU_CHEAP_ROWS
+from foredraft.cluster.costs import guess_for_cpu, guess_for_gpu
 from foredraft.cluster.length import LengthController
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.drafters.pair import Pair
@@ -33,7 +33,7 @@ class Steering:
         self._meter = LoadMeter(controller, slo, time.monotonic())
         self._previous: Step | None = None
         self._lock = threading.Lock()
-        self._publish()
+        self.publish()
 
     @property
     def alarm(self) -> str | None:
@@ -59,7 +59,7 @@ class Steering:
                 clean = not (step.prefill_tokens or previous.prefill_tokens) and seconds > 0
                 accepted = [min(record.accepted, previous.length) for record in telling]
                 controller.observe(len(decoding), previous.length, accepted, seconds if clean else None)
-                self._publish()
+                self.publish()
             if step.prefill_tokens:
                 self._count_prefill(step)
 
@@ -117,7 +117,7 @@ class Steering:
             total.prefill_seconds + seconds,
         )
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         if self._plan is not None:
             plan = self._controller.plan[: len(self._plan)]
             self._plan[: len(plan)] = plan
@@ -125,12 +125,12 @@ class Steering:
 
 def steering_for(pair: Pair, vllm_config: Any, plan: mmap.mmap) -> Steering:
     max_batch, longest = vllm_config.scheduler_config.max_num_seqs, longest_proposal(pair)
-    rows = CPU_CHEAP_ROWS if vllm_config.device_config.device_type == "cpu" else GPU_CHEAP_ROWS
+    guess = guess_for_cpu if vllm_config.device_config.device_type == "cpu" else guess_for_gpu
     if lengths := steered_lengths(pair):
-        controller = LengthController(lengths, max_batch, graph_batches(vllm_config), cheap_rows=rows)
+        controller = LengthController(lengths, max_batch, graph_batches(vllm_config), guess=guess)
     else:
         schedule = pair.config.speculation.options.get("num_speculative_tokens_per_batch_size") or ()
         known = {0, longest, *(min(length, longest) for _, _, length in schedule)}
-        controller = LengthController(sorted(known), max_batch, fixed=longest, cheap_rows=rows)
+        controller = LengthController(sorted(known), max_batch, fixed=longest, guess=guess)
     has_model = method_of(pair).checkpoint != "refused"
     return Steering(controller, pair.config.slo, plan if may_steer(pair) else None, has_model)

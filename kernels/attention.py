@@ -215,7 +215,7 @@ def _attend(job: Any) -> None:
                 keys = (page + 4 * (size * block_size + column), 4 * block_size, 0)
                 into = (s_at + 4 * (block * block_size + column), s_row)
                 values_ahead = (page + 4 * column * size, 4 * PANEL)
-                multiply_add(False, (rows, 1, size), into, (q_at, 4 * size, 4), keys, False, values_ahead)
+                multiply_add(False, (rows, 1, size), into, (q_at, 4 * size), keys, False, values_ahead)
 
         for row in range(rows):
             begin, end = _visible(past + (first + row) // group, length, causal, window)
@@ -228,7 +228,7 @@ def _attend(job: Any) -> None:
             begin, end = max(low, block * block_size), min(high, (block + 1) * block_size)
             for d in range(0, size, PANEL):
                 values = (page + 4 * (begin % block_size * size + d), 4 * size, 0)
-                weights, into = (s_at + 4 * begin, s_row, 4), (m_at + 4 * d, m_row)
+                weights, into = (s_at + 4 * begin, s_row), (m_at + 4 * d, m_row)
                 multiply_add(False, (rows, 1, end - begin), into, weights, values, begin > low, (page, 0))
         for row in range(rows):
             token, member = starts[request] + (first + row) // group, head * group + (first + row) % group

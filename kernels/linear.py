@@ -15,9 +15,9 @@ from foredraft.kernels.simd import LANES, PANEL, TILE_ROWS, floats, multiply_add
 from foredraft.kernels.threads import claim, launch, worker
 
 _DIRECT_ROWS = 6  # more rows than this, read in place, would share one set of the L1 cache
-_PREFETCH_BYTES = 1024
+_PREFETCH_BYTES = 2048  # shared among the panels that are read at once
 _TASK_BYTES = 1 << 17  # weights that a thread claims at a time when streaming
-_BLOCK_DEPTH = 256  # keeps a slice of a panel in L1 while the row tiles pass over it
+_BLOCK_DEPTH = 8192 // PANEL  # keeps a slice of a panel in L1 while the row tiles pass over it
 _BLOCK_TILES = 16  # keeps a slice of the rows in L2 while the panels pass over it
 _BLOCK_PANELS = 8
 _THREADED_WEIGHTS = 1 << 16  # below this many multiplications, waking a thread costs more than it saves
@@ -66,7 +66,7 @@ class PackedLinear:
         if rows <= _DIRECT_ROWS:
             launch(_stream, x.data_ptr(), out.data_ptr(), rows, *self._operand, threaded=threaded)
         else:
-            tiles = x.new_empty(-(-rows // TILE_ROWS), depth, TILE_ROWS)
+            tiles = x.new_empty(-(-depth // _BLOCK_DEPTH), rows, _BLOCK_DEPTH)
             launch(_pack_rows, x.data_ptr(), tiles.data_ptr(), rows, depth, threaded=threaded)
             launch(_blocked, tiles.data_ptr(), out.data_ptr(), rows, *self._operand, threaded=threaded)
         if self._columns != self.out_features:
@@ -92,16 +92,15 @@ def _pack_bfloat16(job: Any) -> None:
 
 @worker
 def _pack_rows(job: Any) -> None:
-    """[rows, depth] to [tiles, depth, TILE_ROWS]."""
+    """[rows, depth] to [slices, rows, _BLOCK_DEPTH]."""
     x, tiles, rows, depth = floats(job[1]), floats(job[2]), job[3], job[4]
     while True:
-        first = claim(job) * TILE_ROWS
-        if first >= rows:
+        start = claim(job) * _BLOCK_DEPTH
+        if start >= depth:
             return
-        for start in range(0, depth, 256):
-            for row in range(min(TILE_ROWS, rows - first)):
-                for k in range(start, min(start + 256, depth)):
-                    tiles[first * depth + k * TILE_ROWS + row] = x[(first + row) * depth + k]
+        for row in range(rows):
+            for k in range(min(_BLOCK_DEPTH, depth - start)):
+                tiles[start * rows + row * _BLOCK_DEPTH + k] = x[row * depth + start + k]
 
 
 @njit(inline="always")
@@ -126,9 +125,9 @@ def _stream(job: Any) -> None:
         last = min(panel + per_task, panels)
         while panel < last:
             shape = (rows, width if panel + width <= last else 1, depth)
-            a, b = (x, 4 * depth, 4), (weights + panel * stride, step, stride)
+            a, b = (x, 4 * depth), (weights + panel * stride, step, stride)
             c = (out + 4 * PANEL * panel, 4 * PANEL * panels)
-            _multiply_add(bfloat16, shape, c, a, b, False, (b[0] + _PREFETCH_BYTES, step))
+            _multiply_add(bfloat16, shape, c, a, b, False, (b[0] + _PREFETCH_BYTES // min(width, 2), step))
             panel += shape[1]
 
 
@@ -138,6 +137,7 @@ def _blocked(job: Any) -> None:
     x, out, rows, weights, bfloat16, panels, depth = job[1], job[2], job[3], job[4], job[5], job[6], job[7]
     step, out_row = PANEL * (2 if bfloat16 else 4), 4 * PANEL * panels
     tiles = -(-rows // TILE_ROWS)
+    short, taller = divmod(rows, tiles)  # even heights, since a low tile waits on its own sums
     row_blocks = -(-tiles // _BLOCK_TILES)
     width = max(1, min(_BLOCK_PANELS, panels // 8))
     groups = -(-panels // width)
@@ -158,8 +158,9 @@ def _blocked(job: Any) -> None:
                 else:
                     following = weights + (first_panel * depth + k + span) * step
                 for tile in range(first_tile, last_tile):
-                    height = min(TILE_ROWS, rows - tile * TILE_ROWS)
-                    a = (x + 4 * TILE_ROWS * (tile * depth + k), 4, 4 * TILE_ROWS)
-                    c = (out + tile * TILE_ROWS * out_row + 4 * PANEL * panel, out_row)
+                    top = tile * short + min(tile, taller)
+                    height = short + (tile < taller)
+                    a = (x + 4 * (k * rows + top * _BLOCK_DEPTH), 4 * _BLOCK_DEPTH)
+                    c = (out + top * out_row + 4 * PANEL * panel, out_row)
                     ahead = (following + (tile - first_tile) * span * pace, pace)
                     _multiply_add(bfloat16, (height, 1, span), c, a, (b, step, 0), k > 0, ahead)

@@ -22,6 +22,7 @@ LANES = 16 if _AVX512 else 8
 PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 12 if _AVX512 else 6  # two sums a row, and four registers left for the operands
 
+_UNROLL = 4
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _WORDS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 
@@ -67,11 +68,12 @@ def exp(x: Any) -> Any:
 @register_jitable
 def widest(rows: int) -> int:
     """How many panels fit in the registers at once. Reading several streams raises memory throughput."""
-    return 4 if 4 * rows <= TILE_ROWS else 2 if 2 * rows <= TILE_ROWS else 1
+    return 4 if 4 * rows <= TILE_ROWS else 2 if 2 * (rows + 1) <= TILE_ROWS else 1
 
 
 def _emit_tile(builder: Any, rows: int, panels: int, bfloat16: bool, operands: list[Any]) -> None:
-    c, c_row, a, a_row, a_step, b, b_step, b_panel, depth, accumulate, ahead, ahead_step = operands
+    c, c_row, a, a_row, b, b_step, b_panel, depth, accumulate, ahead, ahead_step = operands
+    b_step = _I64(4 * LANES) if bfloat16 else b_step  # a constant folds into the instructions
     fma = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
     )
@@ -82,19 +84,33 @@ def _emit_tile(builder: Any, rows: int, panels: int, bfloat16: bool, operands: l
     )
 
     def at(kind: Any, base: Any, *steps: tuple[Any, Any]) -> Any:
+        pointer = builder.inttoptr(base, cgutils.voidptr_t)
         for count, size in steps:
-            base = builder.add(base, builder.mul(_I64(count) if isinstance(count, int) else count, size))
-        return builder.inttoptr(base, kind.as_pointer())
+            pointer = builder.gep(
+                pointer, [builder.mul(_I64(count) if isinstance(count, int) else count, size)]
+            )
+        return builder.bitcast(pointer, kind.as_pointer())
 
-    def load_panel(panel: int, k: Any) -> list[Any]:
-        upcoming = at(ir.IntType(8), ahead, (k, ahead_step), (panel, b_panel))
-        builder.call(prefetch, [upcoming, _I32(0), _I32(3 if panels > 1 else 2), _I32(1)])
+    def load_panel(panel: int, k: Any, offset: int) -> list[Any]:
+        if not bfloat16 or not 4 * LANES * offset % 64:  # once for each cache line
+            upcoming = at(ir.IntType(8), ahead, (k, ahead_step), (panel, b_panel), (offset, ahead_step))
+            builder.call(prefetch, [upcoming, _I32(0), _I32(3 if panels > 1 else 2), _I32(1)])
+        place = ((panel, b_panel), (k, b_step), (offset, b_step))
         if not bfloat16:
-            halves = [at(_FLOATS, b, (k, b_step), (panel, b_panel), (half, vector)) for half in (0, 1)]
-            return [builder.load(half, align=4) for half in halves]
-        pairs = builder.load(at(_WORDS, b, (k, b_step), (panel, b_panel)), align=4)
+            return [builder.load(at(_FLOATS, b, *place, (half, vector)), align=4) for half in (0, 1)]
+        pairs = builder.load(at(_WORDS, b, *place), align=4)
         low, high = builder.shl(pairs, _WORDS([16] * LANES)), builder.and_(pairs, _WORDS([-65536] * LANES))
         return [builder.bitcast(low, _FLOATS), builder.bitcast(high, _FLOATS)]
+
+    def step(k: Any, offset: int) -> None:
+        columns = [half for panel in range(panels) for half in load_panel(panel, k, offset)]
+        for row in range(rows):
+            scalar = builder.load(at(_F32, a, (row, a_row), (k, _I64(4)), (offset, _I64(4))))
+            single = builder.insert_element(_FLOATS(None), scalar, _I32(0))
+            spread = builder.shuffle_vector(single, single, _WORDS(None))
+            for column, weights in enumerate(columns):
+                total = sums[row, column]
+                builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
 
     vector = _I64(4 * LANES)
     cells = list(product(range(rows), range(2 * panels)))
@@ -103,15 +119,13 @@ def _emit_tile(builder: Any, rows: int, panels: int, bfloat16: bool, operands: l
         for (row, column), total in sums.items():
             builder.store(builder.load(at(_FLOATS, c, (row, c_row), (column, vector)), align=4), total)
 
-    with cgutils.for_range(builder, depth) as loop:
-        columns = [half for panel in range(panels) for half in load_panel(panel, loop.index)]
-        for row in range(rows):
-            scalar = builder.load(at(_F32, a, (row, a_row), (loop.index, a_step)))
-            single = builder.insert_element(_FLOATS(None), scalar, _I32(0))
-            spread = builder.shuffle_vector(single, single, _WORDS(None))
-            for column, weights in enumerate(columns):
-                total = sums[row, column]
-                builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
+    unrolled = builder.and_(depth, _I64(-_UNROLL)) if bfloat16 else _I64(0)
+    if bfloat16:
+        with cgutils.for_range_slice(builder, _I64(0), unrolled, _I64(_UNROLL)) as (k, _):
+            for offset in range(_UNROLL):
+                step(k, offset)
+    with cgutils.for_range_slice(builder, unrolled, depth, _I64(1)) as (k, _):
+        step(k, 0)
 
     for (row, column), total in sums.items():
         builder.store(builder.load(total), at(_FLOATS, c, (row, c_row), (column, vector)), align=4)
@@ -121,7 +135,7 @@ def _tile_function(module: Any, rows: int, panels: int, bfloat16: bool) -> Any:
     """One tile shape as a function of its own, so that it has every register to itself."""
     name = f"foredraft_tile_{rows}x{panels}_{'bf16' if bfloat16 else 'f32'}"
     if name not in module.globals:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_I64] * 12), name)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_I64] * 11), name)
         function.linkage = "internal"
         function.attributes.add("noinline")
         builder = ir.IRBuilder(function.append_basic_block())
@@ -137,7 +151,7 @@ def multiply_add(
     """C[rows, panels * PANEL] = A[rows, depth] @ B[depth, panels * PANEL], added to C if `accumulate`.
 
     `shape` is (rows, panels, depth), with rows up to TILE_ROWS and panels either 1 or `widest(rows)`.
-    Operands are an address and strides in bytes: `c` is (address, row), `a` is (address, row, step), `b`
+    Operands are an address and strides in bytes: `c` and `a` are (address, row), `b`
     is (address, step, panel), and `ahead` is an (address, step) to prefetch along. With the constant
     `bfloat16`, a step of B is LANES words, each holding columns i (low half) and LANES + i (high half).
     """
@@ -162,4 +176,4 @@ def multiply_add(
         return context.get_dummy_value()
 
     pair, triple = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
-    return types.void(bfloat16, triple, pair, triple, triple, types.boolean, pair), emit
+    return types.void(bfloat16, triple, pair, pair, triple, types.boolean, pair), emit

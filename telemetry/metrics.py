@@ -21,6 +21,8 @@ _COUNTERS = {
         "rounds_without_drafter",
         "Rounds in which the remote drafter was late or away.",
     ),
+    "overlap_hits": ("overlap_hits", "Proposals that were drafted while the target verified the last."),
+    "overlap_misses": ("overlap_misses", "Proposals that had to be drafted in turn, although overlap is on."),
     "dropped_spans": ("dropped_spans", "Spans that a full disk or an unreachable collector cost."),
 }
 _GAUGES = {

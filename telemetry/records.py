@@ -35,6 +35,7 @@ class RemoteDraft(msgspec.Struct, array_like=True, frozen=True, gc=False):
     transfer_ns: int = 0  # packing, both directions and unpacking
     queue_ns: int = 0
     compute_ns: int = 0
+    hits: dict[str, bool] = {}  # with overlap: whether a request's drafts were ready
 
 
 class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
@@ -102,6 +103,8 @@ class Totals(msgspec.Struct):
     committed: int = 0
     rounds_without_drafter: int = 0  # it was late or away
     drafter_timeouts: int = 0  # steps
+    overlap_hits: int = 0
+    overlap_misses: int = 0
 
     def add(self, record: Round) -> None:
         self.rounds += not record.prefill
@@ -110,3 +113,5 @@ class Totals(msgspec.Struct):
         self.committed += record.committed
         if record.remote and record.remote.outcome != "answered":
             self.rounds_without_drafter += not record.prefill
+        elif record.remote and (hit := record.remote.hits.get(record.request)) is not None:
+            self.overlap_hits, self.overlap_misses = self.overlap_hits + hit, self.overlap_misses + (not hit)

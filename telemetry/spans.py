@@ -127,21 +127,20 @@ def _choice_spans(request: Span, index: int, choice: Choice, token_text: TokenTe
         time = Interval((draft or record.verify).start, record.verify.end)
         yield (span := _child(request, "foredraft.round", time, counts(record, committed)))
         if draft:
-            yield from _draft_spans(span, draft, previous.remote)
+            yield from _draft_spans(span, draft, previous.remote, record.request)
         yield _child(span, "foredraft.verify", record.verify, {})
         previous = record
 
 
-def _draft_spans(parent: Span, time: Interval, remote: RemoteDraft | None) -> Iterator[Span]:
+def _draft_spans(parent: Span, time: Interval, remote: RemoteDraft | None, request: str) -> Iterator[Span]:
     attributes: Attributes = {"foredraft.outcome": remote.outcome} if remote else {}
     if not (remote and remote.outcome == "answered" and remote.drafter):
         yield _child(parent, "foredraft.draft", time, attributes)
         return
-    yield (
-        draft := _child(
-            parent, "foredraft.draft", time, attributes | {"foredraft.transfer_ns": remote.transfer_ns}
-        )
-    )
+    attributes["foredraft.transfer_ns"] = remote.transfer_ns
+    if request in remote.hits:
+        attributes["foredraft.overlap"] = "hit" if remote.hits[request] else "miss"
+    yield (draft := _child(parent, "foredraft.draft", time, attributes))
     # Centred in the target's wait, so that it nests whatever the drafter's own clock says.
     spent = remote.queue_ns + remote.compute_ns
     start = time.start + max(time.end - time.start - spent, 0) // 2

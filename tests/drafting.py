@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from foredraft.drafters.batcher import Drafts
+from foredraft.drafters.model import Drafts
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.server import DraftServer
 from foredraft.drafters.state import Capacity
@@ -21,7 +21,12 @@ def _serve(config, pipe):
     from foredraft.engine.drafting import load_drafter
 
     server = DraftServer(
-        load_drafter(Pair.open(config, Path()), not ON_GPU), "127.0.0.1", SECRET, "drafter", "node"
+        load_drafter(Pair.open(config, Path()), not ON_GPU),
+        "127.0.0.1",
+        SECRET,
+        "drafter",
+        "node",
+        config.drafter.overlap,
     )
     threading.Thread(
         target=lambda: [pipe.send(server.status()) for _ in iter(pipe.recv, None)], daemon=True
@@ -97,10 +102,27 @@ class SumModel:
             self.features += [torch.cat(runs)[:count]] if runs else []
         return Drafts(drafts)
 
+    def survey(self, work):
+        """It expects its own draft, or else one of the two tokens above it."""
+        self.draft(work, 0)
+        found = []
+        for request, count in work:
+            cells = [
+                (block, offset) for block in request.blocks for offset in range(self.capacity.block_size)
+            ]
+            ends = range(request.computed + 2, request.computed + count + 2)
+            best = [continuation([self._cache[cell] for cell in cells[:end]], 1)[0] for end in ends]
+            found.append([{token: 0.6, (token + 1) % 97: 0.3, (token + 2) % 97: 0.1} for token in best])
+        return found
+
+    def copy_blocks(self, pairs):
+        for source, copy in pairs:
+            self._cache |= {(copy, i): self._cache.get((source, i)) for i in range(self.capacity.block_size)}
+
 
 @contextlib.contextmanager
-def serving(model):
-    server = DraftServer(model, "127.0.0.1", SECRET, "drafter", "node")
+def serving(model, overlap=False):
+    server = DraftServer(model, "127.0.0.1", SECRET, "drafter", "node", overlap)
     thread = threading.Thread(target=server.serve, daemon=True)
     thread.start()
     try:

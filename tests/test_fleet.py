@@ -175,7 +175,8 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
 
 def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet):
     def stopping():
-        return "STOPPING" in serve.status().applications["llm"].deployments["Target-mi300x"].replica_states
+        pool = serve.status().applications["llm"].deployments.get("Target-mi300x")
+        return pool and "STOPPING" in pool.replica_states
 
     (old,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi300x")
     engine = psutil.Process(old["pid"]).children(recursive=True)

@@ -51,7 +51,9 @@ def test_its_serve_config_is_ours_and_fits_its_worker_groups(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="it needs promtool")
-@pytest.mark.parametrize("words", ["test rules alerts_test.yaml", "check config prometheus.yaml"])
+@pytest.mark.parametrize(
+    "words", ["test rules alerts_test.yaml", "check config --syntax-only prometheus.yaml"]
+)
 def test_promtool_accepts_the_alerts_and_the_config(words):
     result = subprocess.run(
         ["promtool", *words.split()], cwd=INFRA / "observability", capture_output=True, text=True

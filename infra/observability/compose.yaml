@@ -1,4 +1,4 @@
-# GRAFANA_PASSWORD=... docker compose -f infra/observability/compose.yaml up
+# RAY_AUTH_TOKEN=... GRAFANA_PASSWORD=... docker compose -f infra/observability/compose.yaml up
 # It shares the host's network, to reach Ray's metrics there, and listens on loopback only.
 # To take spans from other nodes, set OTLP_HOST to this one's private address.
 x-service: &service
@@ -24,6 +24,7 @@ services:
     <<: *service
     image: prom/prometheus:v3.5.0
     command: [--config.file=/etc/prometheus/prometheus.yaml, --web.listen-address=127.0.0.1:9090, --storage.tsdb.path=/prometheus]
+    secrets: [ray_token]
     volumes:
     - ./prometheus.yaml:/etc/prometheus/prometheus.yaml:ro
     - ./alerts.yaml:/etc/prometheus/alerts.yaml:ro
@@ -44,3 +45,6 @@ services:
 
 volumes:
   metrics:
+
+secrets:
+  ray_token: {environment: RAY_AUTH_TOKEN}

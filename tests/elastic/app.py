@@ -13,8 +13,8 @@ from tests.models import TRAINED
 from tests.serving import read_events, streamed_text, wait_for
 
 TOKENS = 140
-SECRETS = ("the-api-key", "the-hub-token")
-ENV = {"FOREDRAFT_API_KEY": SECRETS[0]}
+SECRETS = ("the-api-key", "a-token-of-the-node", "a-token-in-the-config")
+ENV = {"FOREDRAFT_API_KEY": SECRETS[0], "STORE_TOKEN": SECRETS[1]}
 POOL = {"max_replicas": 2, "upscale_delay_s": 2, "downscale_delay_s": 8}
 
 
@@ -26,7 +26,7 @@ class Elastic:
         "target": POOL
         | {
             "engine_args": {"kv_cache_memory_bytes": "8M", "max_num_seqs": 2},
-            "env": {"HF_TOKEN": SECRETS[1]},
+            "env": {"OTHER_TOKEN": SECRETS[2]},
         },
         "drafter": POOL | {"utilisation": 0.1, "engine_args": {"kv_cache_memory_bytes": "8M"}},
         "limits": {"max_queued_requests": 100},

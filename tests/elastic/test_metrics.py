@@ -32,6 +32,7 @@ def query(elastic, tmp_path):
     folder = next(word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--temp_dir="))
     (files,) = (each["files"] for each in config["scrape_configs"][0]["file_sd_configs"])
     files[0] = files[0].replace("/tmp/ray", folder)
+    config["scrape_configs"][0]["authorization"]["credentials_file"] = str(Path.home() / ".ray/auth_token")
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
 
     def ask(expression):

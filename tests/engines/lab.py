@@ -131,8 +131,8 @@ class Lab:
                 runner.run(hosted.start(not ON_GPU))
                 yield Engine(hosted, runner, self._traces)
 
-    def drafter(self, pair=None, speculation=None, **engine_args):
-        pool = {"engine_args": {"kv_cache_memory_bytes": "8M", **engine_args}}
+    def drafter(self, pair=None, speculation=None, overlap=False, **engine_args):
+        pool = {"overlap": overlap, "engine_args": {"kv_cache_memory_bytes": "8M", **engine_args}}
         return contextlib.closing(
             DrafterProcess(self.config("disaggregated", drafter=pool, speculation=speculation, pair=pair))
         )

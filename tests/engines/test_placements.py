@@ -61,6 +61,28 @@ def test_remote_proposals_fare_exactly_as_colocated_ones_and_the_drafters_span_j
         assert sum(parts) <= draft.end - draft.start
 
 
+def test_drafting_ahead_changes_no_proposal_and_no_token_and_shows_in_spans_and_counts(lab, drafter):
+    with (
+        lab.drafter(overlap=True) as ahead,
+        lab.engine("disaggregated", worker_cls="tests.engines.slow.SlowWorker") as engine,
+    ):
+        engine.use(drafter)
+        expected = [reply.acceptance for reply in engine.generate(lab.prompts[2:4], **GREEDY)]
+        engine.use(ahead)
+        wait_for(lambda: engine.use(ahead) or not drafter.status()["targets"])
+        replies = engine.generate(lab.prompts[2:4], **GREEDY)
+        assert [(r.token_ids, r.acceptance) for r in replies] == list(
+            zip(lab.expected[2:4], expected, strict=True)
+        )
+        (sampled,) = engine.generate(lab.prompts[3:4], max_tokens=40, **lab.seeded)
+        assert sampled.token_ids == lab.expected_seeded[3]
+        drafts = [span for span in read_trace(engine.traces, engine.last_trace) if span.name == "draft"]
+        assert {span.attributes.get("overlap") for span in drafts} == {None, "hit", "miss"}
+        counts, status = ahead.status()["overlap"], engine.hosted.status()
+    assert (status["overlap_hits"], status["overlap_misses"]) == (counts["hits"], counts["misses"])
+    assert counts["hits"] >= 5
+
+
 @pytest.mark.parametrize("overlapped", [False, True], ids=["sync", "async"])
 def test_preempted_requests_finish_unchanged_and_keep_their_drafts(lab, drafter, overlapped):
     with lab.engine(
