@@ -17,11 +17,11 @@ import ray
 from ray import serve
 
 from foredraft.cli.terminal import print_json
-from foredraft.cluster.config import parse_config
+from foredraft.cluster.config import Limits, parse_config
 from foredraft.cluster.pools import demands
+from foredraft.deployments.app import bind_gateway
 from foredraft.deployments.asgi import call_app, pause_for
 from foredraft.deployments.continuation import DONE, event
-from foredraft.deployments.gateway import Gateway
 from foredraft.deployments.messages import CHAT, GATEWAY, Body, Call, Part
 from foredraft.deployments.nodes import this_machine
 from foredraft.deployments.router import NamedReplicaRouter
@@ -55,7 +55,7 @@ class StandIn:
 
         self._ongoing += 1
         async for part in call_app(
-            app, call, Context(), asyncio.Queue(), lambda: pause_for(call, self._ongoing)
+            app, call, Context(), asyncio.Queue(), lambda: pause_for(call, self._ongoing, Limits())
         ):
             yield Body(part, [1] * (len(part) // len(TOKEN))) if isinstance(part, bytes) else part
         self._ongoing -= 1
@@ -91,24 +91,20 @@ async def measure(round_seconds: float, processes: dict[str, psutil.Process]) ->
 def main() -> None:
     config = parse_config({"hardware": "cpu"})
     wanted = demands(config, [this_machine()])
-    options: dict[str, Any] = {"ray_actor_options": {"num_cpus": 0}, "max_ongoing_requests": 2 * STREAMS}
     router = {"request_router_class": NamedReplicaRouter}
+    options = {"ray_actor_options": {"num_cpus": 0}, "max_ongoing_requests": 2 * STREAMS}
     target = serve.deployment(StandIn, name=wanted[0].name, request_router_config=router, **options).bind()
     with ray.init("local", log_to_driver=False):
         serve.start(http_options={"port": PORT})
-        serve.run(
-            serve.deployment(Gateway, name=GATEWAY, **options).bind(
-                config, None, wanted, {wanted[0].name: target}
-            )
-        )
+        serve.run(bind_gateway(config, wanted, {wanted[0].name: target}))
         time.sleep(3)
         family = psutil.Process().children(recursive=True)
         processes = {
             name: next(each for each in family if name in " ".join(each.cmdline()))
             for name in (GATEWAY, "ProxyActor", wanted[0].name)
         }
+        asyncio.run(measure(SECONDS, processes))  # a warm-up
         print_json([asyncio.run(measure(seconds, processes)) for seconds in ROUND_SECONDS])
-        serve.shutdown()
 
 
 if __name__ == "__main__":

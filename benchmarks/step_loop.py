@@ -1,7 +1,8 @@
-"""What the round record and the length controller cost the engine's step loop, in a live engine.
+"""What the round record and the length controller cost the engine's step loop, on a tiny model.
 
-Each of our hooks is timed from outside, less the time in the vLLM code that it wraps. The model is tiny, so
-that this is quick. The controller itself runs in the replica, whose share is timed too.
+Each of our hooks is timed from outside, less the time in the vLLM code that it wraps. Live, the hooks run
+on caches that the model has just emptied; a replay times them in isolation. The controller itself runs in the
+replica, whose thread is timed too.
 """
 
 import statistics
@@ -54,14 +55,15 @@ def main() -> None:
             for _ in range(3):
                 prompts = [[1] * (context - 1) + [index] for index in range(batch)]
                 engine.generate(prompts, max_tokens=TOKENS, temperature=0)
-            steps = [spent / 1e3 for size, spent in engine.call("take_times") if size == batch]
+            steps = engine.call("take_times", batch)
             replica = [spent / 1e3 for size, spent in costs if size == batch]
             results.append(
                 {
                     "batch": batch,
                     "context": context,
                     "steps": len(steps),
-                    "step_loop_us": {"mean": statistics.mean(steps), "p50": statistics.median(steps)},
+                    "live_us": statistics.median(steps),
+                    "isolated_us": statistics.median(engine.call("replay", batch)),
                     "replica_thread_us": statistics.median(replica),
                 }
             )

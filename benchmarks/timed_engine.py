@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -11,15 +12,18 @@ from foredraft.engine.scheduler import RecordingScheduler
 from tests.engines.worker import Worker
 
 _SCHEDULER = ("schedule", "_update_after_schedule", "update_from_output")
-_spent, _steps = [0], list[tuple[int, int]]()
+_REPLAYS = 300
+_clock = SimpleNamespace(spent=0, steps=[], kept={}, replaying=None)
 
 
 def _timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+    """With `sign` -1 it is vLLM's own code, which a replay leaves out."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         began = time.perf_counter_ns()
-        result = function(*args, **kwargs)
+        result = _clock.replaying if sign < 0 and _clock.replaying else function(*args, **kwargs)
         elapsed = time.perf_counter_ns() - began
-        _spent[0] += sign * elapsed
+        _clock.spent += sign * elapsed
         return result
 
     return call
@@ -35,10 +39,12 @@ _Ours = type(
 
 class TimedScheduler(_Ours):
     def update_from_output(self, scheduled: Any, result: Any) -> Any:
+        size = len(scheduled.num_scheduled_tokens)
         outputs = super().update_from_output(scheduled, result)
-        if not scheduled.scheduled_new_reqs:
-            _steps.append((len(scheduled.num_scheduled_tokens), _spent[0]))
-        _spent[0] = 0
+        if not (scheduled.scheduled_new_reqs or scheduled.finished_req_ids):
+            _clock.steps.append((size, _clock.spent))
+            _clock.kept[size] = (self, scheduled, result, dict(self.requests))
+        _clock.spent = 0
         return outputs
 
 
@@ -54,9 +60,25 @@ class TimedWorker(Worker):
 
         WorkerExtension.init_worker_extension = between_clocks  # vLLM calls it next
 
-    def take_times(self) -> list[tuple[int, int]]:
-        steps, _steps[:] = list(_steps), []
-        return steps
+    def take_times(self, batch: int) -> list[float]:
+        """Our microseconds in each step of this size since the last call."""
+        steps, _clock.steps = _clock.steps, []
+        return [spent / 1e3 for size, spent in steps if size == batch]
+
+    def replay(self, batch: int) -> list[float]:
+        """The same for one such step, over and over without vLLM's work in between."""
+        scheduler, scheduled, result, requests = _clock.kept[batch]
+        live, scheduler.requests, _clock.replaying = scheduler.requests, requests, scheduled
+        scheduler._synced.update(requests)
+        for _ in range(_REPLAYS):
+            scheduler.schedule()
+            scheduler._update_after_schedule(scheduled)
+            self.model_runner.execute_model(scheduled)
+            self.model_runner.speculator.propose(SimpleNamespace(num_reqs=batch))
+            self.model_runner.sample_tokens(None)
+            scheduler.update_from_output(scheduled, result)
+        scheduler.requests, _clock.replaying = live, None
+        return self.take_times(batch)
 
     def _wrap(self, sign: int) -> None:
         runner = self.model_runner

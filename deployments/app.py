@@ -32,6 +32,8 @@ from foredraft.drafters.review import Review, method_and_placement, review
 _NODE_LABEL = "ray.io/node-id"
 _MOST_PREFERENCES = 64
 _NO_LIMIT = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
+# The gateway never blocks, so its messages need not cross between threads.
+_ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 
 
@@ -128,11 +130,15 @@ def build_app(config: Config) -> Any:
 
     drafters = next((bind(Drafter, demand) for demand in wanted if demand.is_drafter), None)
     pools = {d.name: drafters if d.is_drafter else bind(Target, d, drafters) for d in wanted}
+    return bind_gateway(config, wanted, pools)
+
+
+def bind_gateway(config: Config, wanted: list[Demand], pools: dict[str, Any]) -> Any:
     key = os.environ.get(API_KEY_VARIABLE)
     return serve.deployment(
         Gateway,
         name=GATEWAY,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_LOOP}},
         max_ongoing_requests=_NO_LIMIT,
         graceful_shutdown_timeout_s=config.limits.drain_s,
         graceful_shutdown_wait_loop_s=0.2,

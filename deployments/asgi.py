@@ -7,15 +7,15 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message
 
+from foredraft.cluster.config import Limits
 from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
 
 Piece = Head | Prefilled | bytes
-_MESSAGES_PER_SECOND = 1000  # each takes Ray about a millisecond of processor time on its way to the client
 
 
-def pause_for(call: Call, ongoing: int) -> float:
+def pause_for(call: Call, ongoing: int, limits: Limits) -> float:
     """How long a stream gathers events between messages, so that many streams do not swamp a gateway."""
-    return (max(call.neighbours + 1, ongoing) - 1) / _MESSAGES_PER_SECOND
+    return max(call.neighbours, ongoing - 1) / limits.stream_messages_per_second
 
 
 def _scope(call: Call) -> dict[str, Any]:

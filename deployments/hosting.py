@@ -122,7 +122,9 @@ class HostedTarget:
         self.ongoing, streams = self.ongoing + 1, False
         try:
             async with aclosing(
-                call_app(self._app, call, variables, queue, lambda: pause_for(call, self.ongoing))
+                call_app(
+                    self._app, call, variables, queue, lambda: pause_for(call, self.ongoing, config.limits)
+                )
             ) as parts:
                 async for part in parts:
                     # vLLM would pass these on as an error of the request's own, or as a reply that just ends.

@@ -1,12 +1,14 @@
 """vLLM's schedulers, following the planned proposal length and reporting each step's token counts.
 
 Relies on `update_from_output` seeing every step once, on a request having no output tokens until its
-prefill ends, and on attributes of a SchedulerOutput travelling with it to the workers.
+prefill ends and one list of them, and on attributes of a SchedulerOutput travelling with it to the workers.
 """
 
 import hashlib
-import itertools
 import os
+from itertools import count, repeat
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -20,6 +22,8 @@ from foredraft.telemetry.records import StepCounts
 # At length 0 a drafter still reads every token, to be ready. Once that is no mere probe, it reads only
 # prompts.
 _STEPS_UNTIL_REST = 6
+_output = attrgetter("_output_token_ids")
+_GONE = SimpleNamespace(_output_token_ids=[0])  # a request that has ended: past its prefill, and not growing
 
 
 def _scope(request: Any) -> int:
@@ -35,7 +39,7 @@ class RecordingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._writer = StepWriter()
-        self._steps = itertools.count(os.getpid() << 40)  # data-parallel engines share one reader
+        self._steps = count(os.getpid() << 40)  # data-parallel engines share one reader
         self._resumptions = Resumptions()
         self._plan, self._steps_at_zero = open_plan(), 0
         self._rests: str = self.vllm_config.additional_config["foredraft"]["rests"]
@@ -66,10 +70,12 @@ class RecordingScheduler(Scheduler):
             planned, unsynced = self._plan[len(requests)], frozenset[str]()
             length = scheduled.num_spec_tokens_to_schedule if planned == UNSET else planned
             if self._rests == "with gaps":
-                self._synced -= scheduled.finished_req_ids
-                self._synced.update(new.req_id for new in scheduled.scheduled_new_reqs)
-                unsynced = frozenset(requests.keys() - self._synced)
-                length *= len(unsynced) < len(requests)
+                if scheduled.finished_req_ids or scheduled.scheduled_new_reqs:
+                    self._synced -= scheduled.finished_req_ids
+                    self._synced.update(new.req_id for new in scheduled.scheduled_new_reqs)
+                if not self._synced.issuperset(requests):
+                    unsynced = frozenset(requests.keys() - self._synced)
+                    length *= len(unsynced) < len(requests)
             self._steps_at_zero = 0 if length else self._steps_at_zero + 1
             scheduled.foredraft_rest = (
                 self._rests != "never" and self._steps_at_zero > _STEPS_UNTIL_REST and not prefill
@@ -89,34 +95,20 @@ class RecordingScheduler(Scheduler):
         if not scheduler_output.total_num_scheduled_tokens:
             return super().update_from_output(scheduler_output, model_runner_output)
         result, drafts = model_runner_output, scheduler_output.scheduled_spec_decode_tokens
-        verified = result.num_verified_tokens_per_req or [
-            len(drafts.get(name, ())) for name in result.req_ids
-        ]
-        resumed = self._resumptions.unreported
+        names, resumed = result.req_ids if result.sampled_token_ids else [], self._resumptions.unreported
+        proposed = result.num_verified_tokens_per_req or [*map(len, map(drafts.get, names, repeat(())))]
         # Read before the update, which frees finished requests and cuts their tokens at a stop.
-        before = [
-            (request, 0 if name in resumed else request.num_output_tokens, proposed, len(sampled))
-            for name, proposed, sampled in zip(
-                result.req_ids, verified, result.sampled_token_ids or (), strict=False
-            )
-            if (request := self.requests.get(name)) is not None
-        ]
+        sampled = [*map(len, result.sampled_token_ids or ())]
+        tokens = [*map(_output, map(self.requests.get, names, repeat(_GONE)))]
+        had = [*map(len, tokens)]
+        if resumed:
+            had = [0 if name in resumed else size for name, size in zip(names, had, strict=True)]
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         if resumed:
             self._resumptions.report(outputs, self.requests)
-        rows = [
-            (
-                request.request_id,
-                not had,
-                proposed if committed else 0,
-                sampled - 1 if committed else 0,
-                committed,
-            )
-            for request, had, proposed, sampled in before
-            if (committed := (request.num_output_tokens - had) * bool(sampled)) or not had
-        ]
+        columns = (names, proposed, sampled, had, [*map(len, tokens)])
         self._writer.send(
-            StepCounts(scheduler_output.foredraft_step, rows, *scheduler_output.foredraft_counts)
+            StepCounts(scheduler_output.foredraft_step, *columns, *scheduler_output.foredraft_counts)
         )
         return outputs
 

@@ -10,9 +10,14 @@ import msgspec
 
 
 class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
+    """Columns by request, which the step loop can fill without a loop in Python."""
+
     step: int
-    # (request, whether this is its prefill, proposed, accepted, committed)
-    rows: list[tuple[str, bool, int, int, int]]
+    requests: list[str]
+    proposed: list[int]
+    sampled: list[int]  # accepted drafts and the target's own token; 0 in the middle of a prefill
+    had: list[int]  # output tokens before the step
+    has: list[int]
     length: int = 0  # of the proposals that it drafted
     prefill_tokens: int = 0
     waiting: int = 0  # requests
@@ -80,7 +85,13 @@ class Step(msgspec.Struct, frozen=True):
 
 def join(counts: StepCounts, times: StepTimes) -> Step:
     spans = (times.verify, times.draft, times.remote)
-    rounds = [Round(*row, len(counts.rows), *spans, times.proposals.get(row[0], ())) for row in counts.rows]
+    columns = (counts.requests, counts.proposed, counts.sampled, counts.had, counts.has)
+    rows = [
+        (name, not had, proposed if committed else 0, sampled - 1 if committed else 0, committed)
+        for name, proposed, sampled, had, has in zip(*columns, strict=False)
+        if (committed := (has - had) * bool(sampled)) or not had
+    ]
+    rounds = [Round(*row, len(rows), *spans, times.proposals.get(row[0], ())) for row in rows]
     decoding = [record for record in rounds if not record.prefill]
     return Step(
         counts.step,

@@ -144,8 +144,8 @@ def test_counts_and_times_are_joined_in_either_order(tmp_path, monkeypatch):
     monkeypatch.setenv(ADDRESS_VARIABLE, reader.address)
     writer, times = StepWriter(), [Interval(1, 2), Interval(3, 4)]
     writer.send(StepTimes(0, times[0], None))
-    writer.send(StepCounts(0, [("a", True, 0, 0, 1)]))
-    writer.send(StepCounts(1, [("a", False, 2, 1, 2), ("b", True, 0, 0, 0)]))
+    writer.send(StepCounts(0, ["a"], [0], [1], [0], [1]))
+    writer.send(StepCounts(1, ["a", "b"], [2, 0], [2, 0], [1, 0], [3, 0]))
     writer.send(StepTimes(1, times[1], None))
     wait_for(lambda: len(records) == 3)
     reader.close()

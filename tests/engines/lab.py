@@ -149,7 +149,7 @@ def open_lab(tiny, traces, threads=1):
     with tempfile.TemporaryDirectory() as private, patch.dict(os.environ, env):
         # The fork server keeps the environment that it starts with.
         os.environ |= {
-            ADDRESS_VARIABLE: f"ipc://{private}/rounds",
+            ADDRESS_VARIABLE: f"{private}/rounds",
             FILE_VARIABLE: f"{private}/failure",
             PLAN_VARIABLE: f"{private}/plan",
         }
