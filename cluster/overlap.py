@@ -79,31 +79,35 @@ def follow(estimate: float | None, seconds: float) -> float:
     return seconds if estimate is None else min(seconds, 0.7 * estimate + 0.3 * min(seconds, 2 * estimate))
 
 
+def _nudge(estimate: float, seconds: float) -> float:
+    """A shape's first use, or a stall, may make one pass many times slower."""
+    return 0.7 * estimate + 0.3 * min(seconds, 1.5 * estimate)
+
+
 class GuessCost:
-    """A step of drafting has a fixed cost, which the survey of a proposal shows, and one for each outcome."""
+    """In steps of ordinary drafting, whose own time is known from the passes that answer targets."""
 
     def __init__(self) -> None:
-        self._step: float | None = None
-        self._outcome: float | None = None
+        self._step: float | None = None  # seconds
+        self._survey, self._outcome = 2.0, 0.15
         self._largest = 3  # it only ever doubles what it has timed
 
+    def observe_answer(self, length: int, seconds: float) -> None:
+        self._step = follow(self._step, seconds / length)
+
     def observe_survey(self, seconds: float) -> None:
-        self._step = follow(self._step, seconds)
+        self._survey = _nudge(self._survey, seconds / (self._step or seconds))
 
     def observe_drafting(self, outcomes: int, length: int, seconds: float) -> None:
-        each = max(seconds / length - (self._step or 0), seconds / length / 10) / outcomes
-        self._outcome = (
-            each if self._outcome is None else 0.7 * self._outcome + 0.3 * min(each, 2 * self._outcome)
-        )
+        steps = seconds / (self._step or seconds) / length
+        self._outcome = _nudge(self._outcome, max(steps - 1, steps / 10) / outcomes)
         self._largest = max(self._largest, outcomes)
 
     def observe_rest(self) -> None:
         """Without this, one slow spell would end the guessing for good."""
-        self._step, self._outcome = self._step and 0.99 * self._step, self._outcome and 0.99 * self._outcome
+        self._survey, self._outcome = max(0.99 * self._survey, 1), max(0.99 * self._outcome, 1e-4)
 
     def affordable(self, idle: float, length: int, surveyed: bool) -> int:
         """How many outcomes can be drafted for within `idle` seconds."""
-        spare = _USABLE * idle - (self._step or 0) * (length + (not surveyed))
-        if spare <= 0:
-            return 0
-        return int(min(spare / length / self._outcome if self._outcome else math.inf, 2 * self._largest))
+        steps = _USABLE * idle / (self._step or math.inf) - (0 if surveyed else self._survey)
+        return int(min(max(steps / length - 1, 0) / self._outcome, 2 * self._largest))

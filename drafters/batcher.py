@@ -32,6 +32,7 @@ class _Pending:
     confidences: list[list[float]] | None = None
     drafting: dict[DraftRequest, int] = field(default_factory=dict)  # `waiting`, and those that need not wait
     hits: dict[int, bool] = field(default_factory=dict)
+    is_round: bool = False  # for the guesser, to which prompts alone are nothing
 
 
 class Batcher:
@@ -58,7 +59,8 @@ class Batcher:
 
         pending, now, row = _Pending(ask, frame.arrived_ns, []), time.monotonic(), 0
         waiting, state, guesser = pending.waiting, self.state, self.guesser
-        if guesser and ask.updates:
+        if guesser and any(update.wants_drafts for update in ask.updates):
+            pending.is_round = True
             guesser.on_ask(target, (time.time_ns() - frame.arrived_ns) / 1e9)
         swamped = features is not None and (
             sum(request.backlog for request in state.behind) > _BACKLOG_PASSES * state.capacity.pass_tokens
@@ -134,7 +136,10 @@ class Batcher:
             return
         started_ns = time.time_ns()
         length = min(max((pending.ask.length for pending in served), default=0), self.state.capacity.length)
+        began = self.guesser.clock() if self.guesser else 0
         drafts, row = self._model.draft(work, length), 0
+        if self.guesser and length:
+            self.guesser.cost.observe_answer(length, self.guesser.clock() - began)
         for request, count in work:
             self.state.advance(request, count)
         for pending in served:
@@ -155,7 +160,7 @@ class Batcher:
         for target in [target for target, pending in self._pending.items() if not pending.waiting]:
             pending, now = self._pending.pop(target), time.time_ns()
             started = pending.started_ns or now
-            if self.guesser:
+            if self.guesser and pending.is_round:
                 self.guesser.on_answer(
                     target, {each: pending.proposals[i] for each, i in pending.drafting.items()}
                 )

@@ -45,18 +45,18 @@ class _Target:
 class Guesser:
     def __init__(self, model: Model, state: DraftState, clock: Callable[[], float] = time.monotonic) -> None:
         self.hits = self.misses = self.fan_out = 0
-        self._model, self._state, self._clock = model, state, clock
+        self._model, self._state, self.clock = model, state, clock
         self._targets: dict[object, _Target] = {}
-        self._rates, self._cost = HitRates(), GuessCost()
+        self._rates, self.cost = HitRates(), GuessCost()
 
     def on_ask(self, name: object, waited: float) -> None:
         """`waited` is how long ago the ask arrived."""
         target = self._targets.setdefault(name, _Target())
         if target.answered_at is not None:
-            target.idle = follow(target.idle, max(self._clock() - waited - target.answered_at, 1e-4))
+            target.idle = follow(target.idle, max(self.clock() - waited - target.answered_at, 1e-4))
             if not target.drafted:
                 self.fan_out = 0
-                self._cost.observe_rest()
+                self.cost.observe_rest()
         target.answered_at = None
 
     def on_answer(self, name: object, proposals: dict[DraftRequest, list[int]]) -> None:
@@ -66,7 +66,7 @@ class Guesser:
             if proposal
         }
         length = max(map(len, proposals.values()), default=0)
-        self._targets[name] = _Target(self._clock(), self._targets[name].idle, guesses, length)
+        self._targets[name] = _Target(self.clock(), self._targets[name].idle, guesses, length)
 
     def forget(self, name: object) -> None:
         self._targets.pop(name, None)
@@ -90,7 +90,7 @@ class Guesser:
 
     def run_pass(self) -> bool:
         """Whether there was a pass worth running that would end before any target is expected to ask."""
-        now = self._clock()
+        now = self.clock()
         due = [
             (target.answered_at + target.idle, target)
             for target in self._targets.values()
@@ -101,7 +101,7 @@ class Guesser:
             if target.drafted or not target.guesses:
                 continue
             most = min(
-                self._cost.affordable(idle, target.length, target.surveyed),
+                self.cost.affordable(idle, target.length, target.surveyed),
                 self._state.capacity.pass_tokens // 2,
             )
             # Memory can be short only for a moment, so an evicted request just spoils this round's guesses.
@@ -113,7 +113,7 @@ class Guesser:
         return False
 
     def _survey(self, target: _Target) -> None:
-        began, guesses = self._clock(), target.guesses
+        began, guesses = self.clock(), target.guesses
         work = [
             (
                 replace(request, tokens=request.tokens + guess.proposal, computed=guess.known - 2),
@@ -125,10 +125,10 @@ class Guesser:
         for (request, guess), (view, _), candidates in zip(guesses.items(), work, found, strict=True):
             request.blocks_mapped, guess.candidates = view.blocks_mapped, candidates
         target.surveyed = True
-        self._cost.observe_survey(self._clock() - began)
+        self.cost.observe_survey(self.clock() - began)
 
     def _draft(self, target: _Target, most: int) -> None:
-        began, guesses = self._clock(), list(target.guesses.items())
+        began, guesses = self.clock(), list(target.guesses.items())
         likely = [
             likely_outcomes(guess.proposal, [self._rates.chances(each) for each in guess.candidates])
             for _, guess in guesses
@@ -146,4 +146,4 @@ class Guesser:
         for (fork, guess, outcome), tokens in zip(forks, drafts.tokens, strict=True):
             guess.drafts[outcome] = tokens
             self._state.drop(fork)
-        self._cost.observe_drafting(len(forks), target.length, self._clock() - began)
+        self.cost.observe_drafting(len(forks), target.length, self.clock() - began)

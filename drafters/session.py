@@ -52,6 +52,13 @@ class Session:
         if self._finished and not self._requests and self._connect():  # no step is coming to carry the news
             self._link.exchange(self._ask(0, []), memoryview(b""))
 
+    def send_prompts(self, names: Iterable[str]) -> None:
+        """Before the target computes them, so that the drafter does so meanwhile. Only without features."""
+        if self._connect():
+            new = [(name, self._requests[name]) for name in names if name in self._requests]
+            batch = [Progress(name, 0, each.tokens[:-1], None, 0) for name, each in new if not each.sent]
+            self.propose([progress for progress in batch if progress.kept], 0)
+
     def propose(
         self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = (), resting: bool = False
     ) -> tuple[Drafts, RemoteDraft]:

@@ -5,6 +5,7 @@ from typing import Any
 from vllm.distributed import get_pp_group, get_tp_group
 
 from foredraft.drafters.confidence import trim_by_confidence, use_confidence_head
+from foredraft.engine.remote import send_prompts_first
 from foredraft.engine.slots import allow_empty_slots, allow_rest, skip_empty_slots
 from foredraft.engine.timing import StepTimer
 from foredraft.engine.verifier import verify_by_matching
@@ -23,6 +24,8 @@ class WorkerExtension:
             allow_empty_slots(runner)
             if on_cpu:
                 skip_empty_slots(runner)
+        if is_remote and self.vllm_config.additional_config["foredraft"]["overlap"]:
+            send_prompts_first(runner)
         if runner.speculator is not None:
             verify_by_matching(self.vllm_config)
             allow_rest(runner)

@@ -34,6 +34,8 @@ class RemoteSpeculator(BaseSpeculator):
             settings["confidence"],
         )
         self._session: Session | None = None
+        self._added = list[str]()
+        self._sends_prompts: bool = settings["overlap"]
         self._project: Projection | None = None
         if get_tp_group().rank_in_group == 0:
             dialer = Dialer(bytes.fromhex(os.environ[SECRET_VARIABLE]))
@@ -63,6 +65,12 @@ class RemoteSpeculator(BaseSpeculator):
             self._session.add(
                 new_req_data.req_id, new_req_data.prefill_token_ids, new_req_data.foredraft_scope
             )
+            self._added += [new_req_data.req_id] * self._sends_prompts
+
+    def send_prompts(self) -> None:
+        if self._session and self._added:
+            self._session.send_prompts(self._added)
+            self._added.clear()
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         if self._session:
@@ -103,3 +111,14 @@ class RemoteSpeculator(BaseSpeculator):
             self.draft_token_confidence_probs = get_tp_group().broadcast(confidences, src=0)
         result: Tensor = get_tp_group().broadcast(to_slots(drafts.tokens, self._length, self._device), src=0)
         return result
+
+
+def send_prompts_first(runner: Any) -> None:
+    """Relies on `prepare_inputs` coming after a step's `add_request` calls and before its forward pass."""
+    prepare_inputs = runner.prepare_inputs
+
+    def prepare(*args: Any, **kwargs: Any) -> Any:
+        runner.speculator.send_prompts()
+        return prepare_inputs(*args, **kwargs)
+
+    runner.prepare_inputs = prepare

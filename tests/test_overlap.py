@@ -39,7 +39,9 @@ def test_hit_rates_learn_that_a_greedy_target_takes_the_favourite():
 
 def test_one_slow_spell_does_not_end_the_guessing():
     cost = GuessCost()
-    cost.observe_survey(1.0)
+    cost.observe_answer(3, 0.06)
+    for _ in range(20):
+        cost.observe_survey(1.0)
     assert cost.affordable(0.1, 3, surveyed=False) == 0
     for _ in range(500):
         cost.observe_rest()

@@ -101,6 +101,19 @@ def test_chunked_prefill_a_prefix_hit_and_preemption_all_end_in_right_drafts():
         assert sum(map(sum, model.passes)) == sum(target.computed.values())  # nothing was computed twice
 
 
+def test_a_prompt_sent_ahead_is_computed_before_the_target_has_finished_it_and_only_once():
+    with serving(model := SumModel(), overlap=True) as server:
+        target = Target(server.port)
+        target.add("long", 40)
+        target.add("single", 1)
+        target.session.send_prompts(["long", "single", "gone"])
+        wait_for(lambda: sum(map(sum, model.passes)) == 39)
+        target.finish("single")
+        while not target.drafts["long"]:
+            target.step()
+        assert sum(map(sum, model.passes)) == 40
+
+
 def test_finishing_or_leaving_frees_the_drafters_state():
     with serving(SumModel()) as server:
         staying, leaving = Target(server.port), Target(server.port, name="other")

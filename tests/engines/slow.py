@@ -1,4 +1,4 @@
-"""A worker that takes as long to verify as a large model would, so that a tiny drafter has time to spare."""
+"""Workers that give a tiny model the costs of a large one."""
 
 import time
 
@@ -6,6 +6,18 @@ from tests.engines.worker import Worker
 
 
 class SlowWorker(Worker):
+    """It leaves a tiny drafter time to spare."""
+
     def execute_model(self, scheduled, *args, **kwargs):
-        time.sleep(0.06 * bool(scheduled.total_num_scheduled_tokens))
+        time.sleep(self.seconds(scheduled.total_num_scheduled_tokens))
         return super().execute_model(scheduled, *args, **kwargs)
+
+    def seconds(self, rows):
+        return 0.06 * bool(rows)
+
+
+class RowBoundWorker(SlowWorker):
+    """Every draft has a price."""
+
+    def seconds(self, rows):
+        return (0.004 + 0.0007 * rows) * bool(rows)

@@ -64,7 +64,9 @@ def test_remote_proposals_fare_exactly_as_colocated_ones_and_the_drafters_span_j
 def test_drafting_ahead_changes_no_proposal_and_no_token_and_shows_in_spans_and_counts(lab, drafter):
     with (
         lab.drafter(overlap=True) as ahead,
-        lab.engine("disaggregated", worker_cls="tests.engines.slow.SlowWorker") as engine,
+        lab.engine(
+            "disaggregated", drafter={"overlap": True}, worker_cls="tests.engines.slow.SlowWorker"
+        ) as engine,
     ):
         engine.use(drafter)
         expected = [reply.acceptance for reply in engine.generate(lab.prompts[2:4], **GREEDY)]

@@ -70,7 +70,9 @@ def traffic(engine, topic, batches):
 
 
 def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tmp_path):
-    with lab.engine("colocated", pair=TRAINED["dflash"], speculation=AUTO) as engine:
+    with lab.engine(
+        "colocated", pair=TRAINED["dflash"], speculation=AUTO, worker_cls="tests.engines.slow.RowBoundWorker"
+    ) as engine:
         easy, hard, again = (
             traffic(engine, topic, batches) for topic, batches in (("A", 4), ("D", 4), ("B", 12))
         )
