@@ -55,7 +55,7 @@ class StandIn:
 
         self._ongoing += 1
         async for part in call_app(
-            app, call, Context(), asyncio.Queue(), lambda: pause_for(call, self._ongoing, Limits())
+            app, call, Context(), asyncio.Queue(), lambda: pause_for(self._ongoing, Limits(), on_cpu=False)
         ):
             yield Body(part, [1] * (len(part) // len(TOKEN))) if isinstance(part, bytes) else part
         self._ongoing -= 1

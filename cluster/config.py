@@ -128,7 +128,7 @@ class Limits(Section):
     max_queued_requests: NonNegativeInt = 256  # beyond those that the running targets' batches hold
     target_wait_s: PositiveFloat = 600
     drain_s: NonNegativeFloat = 600
-    stream_messages_per_second: PositiveFloat = 600  # each takes about a millisecond of a gateway's one core
+    stream_messages_per_second: PositiveFloat | None = None
 
 
 class Slo(Section):

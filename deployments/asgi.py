@@ -11,11 +11,17 @@ from foredraft.cluster.config import Limits
 from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
 
 Piece = Head | Prefilled | bytes
+_GPU_MESSAGES, _CPU_MESSAGES, _CPU_LONGEST_PAUSE = 600, 8, 0.5
 
 
-def pause_for(call: Call, ongoing: int, limits: Limits) -> float:
-    """How long a stream gathers events between messages, so that many streams do not swamp a gateway."""
-    return max(call.neighbours, ongoing - 1) / limits.stream_messages_per_second
+def pause_for(streams: int, limits: Limits, on_cpu: bool) -> float:
+    """How long a stream gathers events between messages, each of which costs Ray a millisecond or two.
+
+    Many streams would swamp the gateway, and on a CPU even one takes its time from the model.
+    """
+    if on_cpu and not limits.stream_messages_per_second:
+        return max(min(streams / _CPU_MESSAGES, _CPU_LONGEST_PAUSE), streams / _GPU_MESSAGES)
+    return (streams - 1) / (limits.stream_messages_per_second or _GPU_MESSAGES)
 
 
 def _scope(call: Call) -> dict[str, Any]:

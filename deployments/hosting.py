@@ -59,6 +59,7 @@ class HostedTarget:
         self._plan = create_plan(private_directory / "plan")
 
     async def start(self, on_cpu: bool) -> None:
+        self._on_cpu = on_cpu
         try:
             with without_collection():
                 if on_cpu:
@@ -86,6 +87,9 @@ class HostedTarget:
         if (now := time.monotonic()) - self._measured >= 1:
             self._measured, self._load = now, self.steering.measure(self.ongoing, self._startup_seconds)
         return self._load
+
+    def _pause(self, call: Call) -> float:
+        return pause_for(max(call.neighbours + 1, self.ongoing), self._config.limits, self._on_cpu)
 
     def _on_step(self, step: Step) -> None:
         self._tracer.on_rounds(step.rounds)
@@ -122,9 +126,7 @@ class HostedTarget:
         self.ongoing, streams = self.ongoing + 1, False
         try:
             async with aclosing(
-                call_app(
-                    self._app, call, variables, queue, lambda: pause_for(call, self.ongoing, config.limits)
-                )
+                call_app(self._app, call, variables, queue, partial(self._pause, call))
             ) as parts:
                 async for part in parts:
                     # vLLM would pass these on as an error of the request's own, or as a reply that just ends.

@@ -20,7 +20,7 @@ from foredraft.telemetry.records import Step, StepCounts, StepTimes, join
 # A variable rather than an engine argument, which would change the key of vLLM's compilation cache.
 ADDRESS_VARIABLE = "FOREDRAFT_ROUNDS_ADDRESS"
 _BACKLOG, _BACKLOG_BYTES = 10_000, 64 << 20  # steps that are half reported, and reports that are unsent
-_POLL_SECONDS, _POLLS = 0.005, 10
+_POLL_SECONDS, _POLLS = 0.02, 3
 
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(StepCounts | StepTimes).decode

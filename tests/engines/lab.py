@@ -115,6 +115,7 @@ class Lab:
             "model": pair.target,
             "speculation": "none" if placement == "plain" else drafting,
             "target": {"tensor_parallel_size": ranks, "engine_args": ENGINE | engine_args},
+            "limits": {"stream_messages_per_second": 1e6},  # so that each round is a message
             "tracing": {"directory": self._traces, **(tracing or {})},
         }
         if placement == "disaggregated":
