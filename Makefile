@@ -57,9 +57,16 @@ format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
+# For example: make bench ONLY=peer PEER=http://127.0.0.1:8080 PROMPTS="chat.jsonl code.jsonl"
+WITH_PROMPTS := speed peer overlap steering bare
+ONLY ?= $(filter-out $(if $(PEER),,peer),$(WITH_PROMPTS)) gateway step_loop transport scaling traces eight_bit
+bench: $(addprefix bench-,$(ONLY))
+.NOTPARALLEL:
+
 # The variable keeps Ray on loopback. `serve` must not set it: a client without it could not connect.
-bench: install
-	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/python -m benchmarks.speed $(ARGS)
+bench-%: install
+	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/python -m benchmarks.$* $(if $(filter $*,$(WITH_PROMPTS)),$(PROMPTS)) \
+	  $(if $(filter $*,peer),$(addprefix --peer ,$(PEER)) $(addprefix --crowd-peer ,$(CROWD_PEER))) $(ARGS)
 
 # `speculators` needs an older transformers than ours, so both go in a folder of their own.
 checkpoints: install

@@ -16,10 +16,11 @@ def main() -> None:
     )
     parser.add_argument("--crowd-peer", action="append", metavar="URL", help="others for concurrency 8")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--alone", type=int, default=6, help="prompts at concurrency 1")
     options = parser.parse_args()
     prompts, report = mixed_prompts(options.files), {"limits": machine_limits()}
     levels = {
-        1: (options.peer, [[prompt] for prompt in prompts[:6]]),
+        1: (options.peer, [[prompt] for prompt in prompts[: options.alone]]),
         8: (options.crowd_peer or options.peer, [prompts[:8]] * 2),
     }
     with served({"llm": {"hardware": "cpu"}}) as run:

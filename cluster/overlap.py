@@ -9,6 +9,7 @@ from typing import NamedTuple
 Candidates = dict[int, float]  # for one position: the drafter's likeliest tokens, and its probabilities
 
 CANDIDATES = 8  # at each position
+LARGEST_BATCH = 32  # in a larger one, some request nearly always misses
 _FAN_OUTS = (1, 2, 3, 6, 9, 12, 18, 24, 36, 48, 72, 96, 144, 192, 288, 384, 512)  # few shapes, so they recur
 _LEAST_CHANCE = 0.002  # of an outcome that is worth a row
 _LEAST_BATCH_CHANCE = 0.05  # that every request hits, since a target waits for its last miss

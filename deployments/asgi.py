@@ -11,17 +11,18 @@ from foredraft.cluster.config import Limits
 from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
 
 Piece = Head | Prefilled | bytes
-_GPU_MESSAGES, _CPU_MESSAGES, _CPU_LONGEST_PAUSE = 600, 8, 0.5
+_GPU_MESSAGES, _CPU_MESSAGES = 600, 8  # a second
+_LONGEST_PAUSE = 0.5
 
 
-def pause_for(streams: int, limits: Limits, on_cpu: bool) -> float:
+def pause_for(streams: float, limits: Limits, on_cpu: bool) -> float:
     """How long a stream gathers events between messages, each of which costs Ray a millisecond or two.
 
     Many streams would swamp the gateway, and on a CPU even one takes its time from the model.
     """
     if on_cpu and not limits.stream_messages_per_second:
-        return max(min(streams / _CPU_MESSAGES, _CPU_LONGEST_PAUSE), streams / _GPU_MESSAGES)
-    return (streams - 1) / (limits.stream_messages_per_second or _GPU_MESSAGES)
+        return min(streams / _CPU_MESSAGES, _LONGEST_PAUSE)
+    return min((streams - 1) / (limits.stream_messages_per_second or _GPU_MESSAGES), _LONGEST_PAUSE)
 
 
 def _scope(call: Call) -> dict[str, Any]:

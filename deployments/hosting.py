@@ -88,8 +88,9 @@ class HostedTarget:
             self._measured, self._load = now, self.steering.measure(self.ongoing, self._startup_seconds)
         return self._load
 
-    def _pause(self, call: Call) -> float:
-        return pause_for(max(call.neighbours + 1, self.ongoing), self._config.limits, self._on_cpu)
+    def _pause(self, share: float) -> float:
+        """`share` is this replica's part of the gateway's requests, as it was when the stream began."""
+        return pause_for(self.ongoing / share, self._config.limits, self._on_cpu)
 
     def _on_step(self, step: Step) -> None:
         self._tracer.on_rounds(step.rounds)
@@ -124,10 +125,9 @@ class HostedTarget:
             current_request.set, serving := Serving(trace, partial(watcher.follow, watch), call.resume)
         )
         self.ongoing, streams = self.ongoing + 1, False
+        pause = partial(self._pause, min(self.ongoing / (call.neighbours + 1), 1))
         try:
-            async with aclosing(
-                call_app(self._app, call, variables, queue, partial(self._pause, call))
-            ) as parts:
+            async with aclosing(call_app(self._app, call, variables, queue, pause)) as parts:
                 async for part in parts:
                     # vLLM would pass these on as an error of the request's own, or as a reply that just ends.
                     if self.engine.errored or any(c.finish_reason == "abort" for c in trace.choices.values()):

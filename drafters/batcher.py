@@ -80,6 +80,8 @@ class Batcher:
                     pending.drafting[request] = index
                     if (ready := guesser.resolve(request, update, ask.length)) is not None:
                         pending.hits[index] = bool(ready)
+                elif guesser:
+                    guesser.discard(request)
                 pending.proposals.append(ready or [])
                 if wanted and not ready:
                     waiting[request], request.awaited = index, True

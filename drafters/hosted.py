@@ -7,7 +7,7 @@ the speculator finding its blocks in the runner's block tables.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ from foredraft.drafters.layout import lay_out
 from foredraft.drafters.model import Drafts, Work
 from foredraft.drafters.projection import is_projected
 from foredraft.drafters.state import Capacity, DraftRequest, Rows
+
+_SURVEY_ROWS = 32  # of logits at a time, since vLLM has set no memory aside for them
 
 ModelRegistry.register_model(AbsentTarget.__name__, AbsentTarget)
 
@@ -125,13 +127,17 @@ class HostedSpeculator:
         speculator, counts = self._runner.speculator, [count for _, count in work]
         starts = accumulate((width + 1 for width in self._widths(work)), initial=0)
         rows = [start + 1 + row for start, count in zip(starts, counts, strict=False) for row in range(count)]
-        logits = speculator.model.compute_logits(speculator.latest[rows])[:, : self.capacity.vocab]
-        best = logits.float().softmax(-1).nan_to_num().topk(CANDIDATES)
-        found = (
-            dict(zip(*row, strict=True))
-            for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        )
+        found = chain.from_iterable(map(self._candidates, speculator.latest[rows].split(_SURVEY_ROWS)))
         return [list(islice(found, count)) for count in counts]
+
+    def _candidates(self, hidden_states: Tensor) -> list[Candidates]:
+        logits = self._runner.speculator.model.compute_logits(hidden_states)[:, : self.capacity.vocab].float()
+        best = logits.topk(min(CANDIDATES, logits.shape[1]))
+        probabilities = (best.values - logits.logsumexp(-1, keepdim=True)).exp().nan_to_num()
+        return [
+            dict(zip(*row, strict=True))
+            for row in zip(best.indices.tolist(), probabilities.tolist(), strict=True)
+        ]
 
     @torch.inference_mode()
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -185,6 +191,9 @@ class HostedSpeculator:
                 Rows(torch.zeros(count, capacity.feature_width, device=self.device), 0, count)
             ]
             self.draft([(request, count)], capacity.length)
+            if count == 1 and hasattr(self._runner.speculator, "latest"):
+                self.survey([(request, count)])
+                self.copy_blocks([(0, 1)])
 
     def _map_blocks(self, work: Work, batch: Any) -> None:
         tables = self._runner.block_tables

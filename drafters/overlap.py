@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from foredraft.cluster.overlap import (
+    LARGEST_BATCH,
     Candidates,
     GuessCost,
     HitRates,
@@ -71,6 +72,11 @@ class Guesser:
     def forget(self, name: object) -> None:
         self._targets.pop(name, None)
 
+    def discard(self, request: DraftRequest) -> None:
+        """For a request that has changed in any other way than by a round."""
+        if target := self._targets.get(request.key[0]):
+            target.guesses.pop(request, None)
+
     def resolve(self, request: DraftRequest, update: Update, length: int) -> list[int] | None:
         """The drafts for an update that was just applied: empty on a miss, None if it follows no proposal."""
         guess = self._targets[request.key[0]].guesses.pop(request, None)
@@ -98,7 +104,7 @@ class Guesser:
         ]
         idle = min((moment for moment, _ in due), default=now) - now
         for _, target in sorted(due, key=lambda each: each[0]):
-            if target.drafted or not target.guesses:
+            if target.drafted or not 0 < len(target.guesses) <= LARGEST_BATCH:
                 continue
             most = min(
                 self.cost.affordable(idle, target.length, target.surveyed),

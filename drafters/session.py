@@ -27,6 +27,7 @@ class _Request:
     scope: int
     sent: int = 0  # the drafter has been told of the target computing `tokens[:sent]`
     resume_at: int = 0
+    ahead: int = 0  # tokens that were sent early, which the drafter may still owe its first proposal
 
 
 class Session:
@@ -58,6 +59,8 @@ class Session:
             new = [(name, self._requests[name]) for name in names if name in self._requests]
             batch = [Progress(name, 0, each.tokens[:-1], None, 0) for name, each in new if not each.sent]
             self.propose([progress for progress in batch if progress.kept], 0)
+            for progress in batch:
+                self._requests[progress.request].ahead = len(progress.kept)
 
     def propose(
         self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = (), resting: bool = False
@@ -83,7 +86,7 @@ class Session:
                     rows += range(row + len(kept) - update.feature_rows, row + len(kept))
                 updates.append(update)
                 asked.append((index, request))
-                request.sent, room = end, room - (end - first)
+                request.sent, room, request.ahead = end, room - (end - first) - request.ahead, 0
         if not updates:
             return Drafts(proposals), RemoteDraft("answered" if connected else "unavailable")
         assert self._connection is not None

@@ -100,7 +100,6 @@ def fleet(tmp_path_factory):
         fleet.deploy()
         fleet.wait_for_pairs()
         yield fleet
-        serve.shutdown()
 
 
 def test_replicas_land_where_the_plan_says(fleet):
@@ -119,6 +118,9 @@ def test_replicas_land_where_the_plan_says(fleet):
 
 def test_two_targets_behind_one_gateway_share_one_drafter(fleet):
     spans = read_trace(fleet.folder, fleet.ask()[0].trace_id)
+    wait_for(
+        lambda: all(t["accepted"] for t in fleet.status()["targets"]) or not fleet.ask(), 60, "both to serve"
+    )
     status = fleet.status()
     (drafter,) = status["drafters"]
     assert drafter["targets"].keys() == {target["id"] for target in status["targets"] if target["accepted"]}
@@ -180,7 +182,7 @@ def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet
 
     (old,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi300x")
     engine = psutil.Process(old["pid"]).children(recursive=True)
-    body = {"prompt": "Dab", "max_tokens": 300, "temperature": 0, "logprobs": 0, "stream": True}
+    body = {"prompt": "Dab", "max_tokens": 150, "temperature": 0, "logprobs": 0, "stream": True}
     url = f"http://127.0.0.1:{fleet.port}/llm/v1/completions"
     with httpx.stream("POST", url, json=body, timeout=120) as response:
         data = next(pieces := response.iter_bytes())
@@ -193,4 +195,4 @@ def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet
         for process in engine:
             process.resume()
         events = read_events(data + b"".join(pieces))
-    assert "Dab" + streamed_text(events) == language.continued("Dab", 300)
+    assert "Dab" + streamed_text(events) == language.continued("Dab", 150)

@@ -96,6 +96,23 @@ def test_drafts_made_ahead_are_those_that_would_have_been_made_in_turn(requests)
     assert late == 0
 
 
+def test_a_request_that_is_rolled_back_between_rounds_is_not_guessed_for():
+    batcher = Batcher(model := TimedModel())
+    batcher.guesser = Guesser(model, batcher.state, lambda: model.now)
+    for update in (
+        Update(0, 0, [1] * 12, True),
+        Update(0, 11, [1, 2], True),
+        Update(0, 12, [5, 6, 7], False),
+    ):
+        model.now += 500 * update.wants_drafts
+        batcher.accept("target", Frame(Ask(0, 3, [update], []), memoryview(b""), time.time_ns()))
+        batcher.run_pass()
+        assert len(list(batcher.answers())) == 1
+        if update.start == 11:
+            assert batcher.guesser.run_pass()
+    assert not batcher.guesser.run_pass()
+
+
 def test_the_fan_out_follows_the_idle_time():
     (roomy, _), (tight, late), (busy, _) = play(200), play(65), play(20)
     assert roomy.fan_out > tight.fan_out > busy.fan_out == busy.hits == 0

@@ -9,7 +9,7 @@ from foredraft.cli.pages import Page, label
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result
 
-HEADINGS = ("setting", "workload", "concurrency", "tokens/s", "speed-up", "tokens/round", "TPOT ms", "output")
+HEADINGS = ("setting", "workload", "clients", "tokens/s", "speed-up", "tokens/round", "TPOT ms", "output")
 
 
 def _as_text(cell: object) -> object:

@@ -1,6 +1,8 @@
 """schemathesis on the HTTP API, from the schemas of vLLM's own requests."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
@@ -20,18 +22,24 @@ LEFT_OUT = {
     "ec_transfer_params",
     "max_completion_tokens",
 }
+DUMP_SCHEMAS = """
+import json
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+requests = (CompletionRequest, ChatCompletionRequest)
+print(json.dumps([each.model_json_schema(ref_template="#/components/schemas/{model}") for each in requests]))
+"""
 SMALL = {"type": "integer", "minimum": -1, "maximum": 3}
 
 
 @pytest.fixture(scope="module")
 def api():
     import schemathesis
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
+    # In a process of its own, since importing vLLM here would settle its platform for every later test.
+    schemas = json.loads(subprocess.check_output([sys.executable, "-c", DUMP_SCHEMAS]).splitlines()[-1])
     paths, definitions = {}, {}
-    for path, request in zip(VALID, (CompletionRequest, ChatCompletionRequest), strict=True):
-        schema = request.model_json_schema(ref_template="#/components/schemas/{model}")
+    for path, schema in zip(VALID, schemas, strict=True):
         definitions |= schema["$defs"]
         fields = {name: field for name, field in schema["properties"].items() if name not in LEFT_OUT}
         body = {

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -95,6 +96,17 @@ def test_a_cut_stream_continues_with_nothing_lost_doubled_or_changed(lab):
             engine.run(engine.post({"prompt": "Hello", "n": 2}, losing(engine, 0, 0)))[0] == 200
         )  # not yet begun
         assert engine.run(engine.post({"prompt": "Hello"}, losing(engine, 0, 0, 0)))[0] == 503
+
+
+def test_a_stream_too_long_for_the_next_target_ends_in_an_error_and_harms_no_engine(lab):
+    with lab.engine("plain", max_model_len=64) as engine:
+
+        def send(call):
+            return engine.hosted.handle(replace(call, resume=[1] * 100), start_trace({}, 0))
+
+        _, events = engine.run(engine.post({"prompt": "Hello", "stream": True, "max_tokens": None}, send))
+        assert "too short to continue" in events[-1]["error"]["message"]
+        assert engine.generate(["Hello"], max_tokens=3)[0].completion_tokens == 3
 
 
 def test_tools_and_grammars_are_not_continued():

@@ -26,8 +26,8 @@ def application(speculation, **engine_args):
 
 APPS = {
     "none": application({"method": "none"}),
-    "ngram": application({"method": "ngram"}, async_scheduling=True),
-    "suffix": application(None),
+    "ngram": application({"method": "ngram", "num_speculative_tokens": 5}, async_scheduling=True),
+    "suffix": application({"num_speculative_tokens": 5}),
     "draft_model": application(
         {"method": "draft_model", "model": SMALL_DRAFTER, "num_speculative_tokens": 3}
     ),
