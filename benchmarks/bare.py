@@ -53,12 +53,19 @@ def main() -> None:
         stack.callback(bare.terminate)
         run = stack.enter_context(served({"llm": app}))
         wait_for(lambda: is_up(url), 300, "vllm serve", pause=1)
-        entrants = {"foredraft": Entrant(f"{run.url}/llm", run.process.pid), "bare": Entrant(url, bare.pid)}
+        entrants = {
+            "foredraft": Entrant(f"{run.url}/llm", run.process.pid),
+            "bare": Entrant(url, bare.pid),
+            "bare_beside_idle_ray": Entrant(url, bare.pid, beside=run.process.pid),
+        }
         for concurrency, turn in ((1, prompts[:3]), (8, prompts)):
             take_turns(entrants, [turn], concurrency, 16)  # the first use of each shape is slow in both
             results = take_turns(entrants, [turn] * options.turns, concurrency, 128)
-            ours, theirs = (results[name]["tokens_per_second"] for name in entrants)
-            report[f"concurrency_{concurrency}"] = results | {"ratio": ours / theirs}
+            ours, theirs, slowed = (results[name]["tokens_per_second"] for name in entrants)
+            report[f"concurrency_{concurrency}"] = results | {
+                "ratio": ours / theirs,
+                "left_by_idle_ray": slowed / theirs,
+            }
     print_json(report)
 
 

@@ -11,7 +11,7 @@ import torch
 from foredraft.cli.terminal import print_json
 from foredraft.kernels.linear import PackedLinear, empty_weight
 from foredraft.kernels.simd import PANEL, TILE_ROWS, multiply_add
-from foredraft.kernels.threads import launch, worker
+from foredraft.kernels.threads import claim, launch, worker
 
 WEIGHTS = 1.711e9  # of the default target
 _DEPTH, _REPEATS = 128, 200_000
@@ -20,9 +20,10 @@ _DEPTH, _REPEATS = 128, 200_000
 @worker
 def _multiply_in_cache(job: Any) -> None:
     """Multiply-adds on float32 that never leaves L1, so that nothing else limits them."""
+    sums = job[2] + claim(job) * 4 * TILE_ROWS * PANEL  # a place for each row, or LLVM would skip rows
     for _ in range(_REPEATS):
         a, b = (job[1], 4 * _DEPTH), (job[1], 4 * PANEL, 0)
-        multiply_add(False, (TILE_ROWS, 1, _DEPTH), (job[2], 0), a, b, False, (job[1], 0))
+        multiply_add(False, (TILE_ROWS, 1, _DEPTH), (sums, 4 * PANEL), a, b, False, (job[1], 0))
 
 
 def _seconds(work: Callable[[], Any], pick: Callable[[list[float]], float] = min) -> float:
@@ -36,7 +37,8 @@ def _seconds(work: Callable[[], Any], pick: Callable[[list[float]], float] = min
 
 def machine_limits() -> dict[str, Any]:
     """The limits are the best of several tries, and the kernel's times the median."""
-    data, sums = empty_weight((_DEPTH, PANEL), torch.float32).zero_(), torch.zeros(PANEL)
+    data = empty_weight((_DEPTH, PANEL), torch.float32).zero_()
+    sums = torch.zeros(torch.get_num_threads(), TILE_ROWS, PANEL)
     flops = 2 * TILE_ROWS * PANEL * _DEPTH * _REPEATS * torch.get_num_threads()
     flops /= _seconds(partial(launch, _multiply_in_cache, data.data_ptr(), sums.data_ptr()))
     layer = PackedLinear(torch.ones(1 << 17, 2048, dtype=torch.bfloat16))

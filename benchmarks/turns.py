@@ -22,6 +22,7 @@ from tests.serving import BIN, ServeRun, free_port, write_config
 class Entrant:
     url: str
     process: int | None = None  # with its descendants, stopped while others have their turn
+    beside: int | None = None  # another entrant's process that goes on running
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
@@ -83,7 +84,7 @@ def take_turns(
         for name in list(entrants)[:: -1 if index % 2 else 1]:
             with contextlib.ExitStack() as others:
                 for other in entrants.values():
-                    if other.process != entrants[name].process:
+                    if other.process not in (entrants[name].process, entrants[name].beside):
                         others.enter_context(other.stopped())
                 results[name].append(result := bench(entrants[name].url, prompts, concurrency, tokens))
             err.print(

@@ -3,7 +3,6 @@
 `multiply_add` is the one inner loop behind linear layers and attention. Each output is a single chain
 of fused multiply-adds in a fixed order, so a row's result does not depend on the rows beside it. That
 makes verifying several tokens bit-identical to decoding them one at a time.
-
 """
 
 from itertools import product
@@ -20,6 +19,7 @@ _AVX512 = "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None 
 
 LANES = 16 if _AVX512 else 8
 PANEL = 2 * LANES  # columns of a tile
+_REGISTERS = 32 if _AVX512 else 16
 TILE_ROWS = 12 if _AVX512 else 6  # two sums a row, and four registers left for the operands
 
 _UNROLL = 4
@@ -68,7 +68,7 @@ def exp(x: Any) -> Any:
 @register_jitable
 def widest(rows: int) -> int:
     """How many panels fit in the registers at once. Reading several streams raises memory throughput."""
-    return 4 if 4 * rows <= TILE_ROWS else 2 if 2 * (rows + 1) <= TILE_ROWS else 1
+    return 4 if 4 * rows <= TILE_ROWS else 2 if 4 * rows + 6 <= _REGISTERS else 1
 
 
 def _emit_tile(builder: Any, rows: int, panels: int, bfloat16: bool, operands: list[Any]) -> None:

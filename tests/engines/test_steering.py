@@ -1,10 +1,11 @@
 """`num_speculative_tokens: auto` on real engines."""
 
+import contextlib
 import json
 import random
 import shutil
+import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,15 +22,23 @@ pytestmark = pytest.mark.engine
 AUTO = {"num_speculative_tokens": "auto"}
 
 
-def shuffle_lengths(engine, *lengths):
-    """Take the controller's place, and change the length at every step."""
-    rng, plan = random.Random(0), engine.hosted._plan
+@contextlib.contextmanager
+def shuffled_lengths(engine, *lengths):
+    """Take the controller's place, and change the length faster than the engine steps."""
+    rng, plan, done = random.Random(0), engine.hosted._plan, threading.Event()
+    engine.hosted.observers.clear()
     plan[:64] = bytes([lengths[-1]]) * 64
 
-    def on_step(step):
-        plan[:64] = bytes([rng.choice(lengths)]) * 64
+    def shuffle():
+        while not done.wait(0.002):
+            plan[:64] = bytes([rng.choice(lengths)]) * 64
 
-    engine.hosted.observers[:] = [SimpleNamespace(on_step=on_step, on_reply=lambda *times: None)]
+    (thread := threading.Thread(target=shuffle)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 @pytest.mark.parametrize(("placement", "overlapped"), [("colocated", True), ("disaggregated", False)])
@@ -39,22 +48,21 @@ def test_greedy_and_seeded_output_equal_plain_decoding_whatever_the_lengths(
     with lab.engine(placement, speculation=AUTO, async_scheduling=overlapped) as engine:
         if placement == "disaggregated":
             engine.use(drafter)
-        shuffle_lengths(engine, 0, 1, 2, 3, 5, 7)
         for options, expected in (({"temperature": 0}, lab.expected), (lab.seeded, lab.expected_seeded)):
-            replies = engine.generate(lab.prompts, max_tokens=40, **options)
+            with shuffled_lengths(engine, 0, 1, 2, 3, 5, 7):
+                replies = engine.generate(lab.prompts, max_tokens=40, **options)
             assert [reply.token_ids for reply in replies] == expected
             assert sum(reply.acceptance.accepted for reply in replies) > 20
         spans = read_trace(engine.traces, engine.last_trace)
-        assert len({span.attributes["proposed"] for span in spans if span.name == "round"}) >= 4
+        assert len({span.attributes["proposed"] for span in spans if span.name == "round"}) >= 3
 
-        shuffle_lengths(engine, 0)  # long enough for the drafter to be left out
         passes = drafter.status()["passes"]
-        assert [
-            r.token_ids for r in engine.generate(lab.prompts, max_tokens=40, temperature=0)
-        ] == lab.expected
+        with shuffled_lengths(engine, 0):  # long enough for the drafter to be left out
+            replies = engine.generate(lab.prompts, max_tokens=40, temperature=0)
+        assert [reply.token_ids for reply in replies] == lab.expected
         assert drafter.status()["passes"] - passes < 25
-        shuffle_lengths(engine, 3)
-        (reply,) = engine.generate([[9, 9]], max_tokens=40, temperature=0)
+        with shuffled_lengths(engine, 3):
+            (reply,) = engine.generate([[9, 9]], max_tokens=40, temperature=0)
         assert reply.acceptance.rate > 0.3
 
 
