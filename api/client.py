@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -32,7 +32,7 @@ def _find_app(wanted: str | None) -> str:
 
 
 def _stream_call(prompt: Prompt | Messages, options: dict[str, Any]) -> Call:
-    if prompt and isinstance(prompt[0], Mapping):
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
         return make_call(CHAT, {"messages": prompt}, options, stream=True)
     return make_call(COMPLETIONS, {"prompt": prompt}, options, stream=True)
 

@@ -17,9 +17,8 @@ Prompt = str | Sequence[int]
 
 def make_call(path: str, content: dict[str, Any], options: dict[str, Any], stream: bool = False) -> Call:
     prompt = content.get("prompt", "")
-    if options.get("n", 1) != 1 or not (
-        isinstance(prompt, str) or all(isinstance(token, int) for token in prompt)
-    ):
+    is_ids = isinstance(prompt, Sequence) and all(isinstance(token, int) for token in prompt)
+    if options.get("n", 1) != 1 or not (isinstance(prompt, str) or is_ids):
         raise RequestError(
             "the client returns one sequence a call: pass one text or list of token ids, and n=1"
         )

@@ -27,7 +27,7 @@ from foredraft.engine.steering import Steering
 from tests.engines.lab import open_lab
 from tests.models import Pair
 
-TOKENS, LENGTHS = 128, (1, 2, 3, 5)
+TOKENS, LENGTHS = 128, (1, 2, 3, 5, 7)
 ENGINE = {"kv_cache_memory_bytes": "1280M", "max_num_batched_tokens": 512, "max_model_len": 1024}
 
 
@@ -36,15 +36,25 @@ def host(drafter: str | None, pipe: Any) -> None:
     options = {"pair": Pair(DEFAULT_TARGET, drafter), "speculation": {"num_speculative_tokens": "auto"}}
     placement = "colocated" if drafter else "plain"
     with open_lab(None, None, threads=2) as lab, lab.engine(placement, **options, **ENGINE) as engine:
-        hosted, longest = engine.hosted, engine.hosted.engine.vllm_config.num_speculative_tokens
+        hosted, longest = engine.hosted, engine.hosted.engine.vllm_config.num_speculative_tokens or 0
         policies = {None: hosted.steering}
-        pipe.send("ready")
-        for length, prompts in iter(pipe.recv, None):
+
+        def steer(length: int | None) -> None:
             if length not in policies:
                 controller = LengthController(ladder(longest), 32, fixed=length, guess=guess_for_cpu)
                 policies[length] = Steering(controller, Slo(), open_plan(), True)
             hosted.steering = hosted.observers[0] = policies[length]
             hosted.steering.publish()
+
+        # The first use of each shape is slow, and the setting that goes first would pay for all.
+        for length in ladder(longest):
+            steer(length)
+            engine.generate([[1] * 32], max_tokens=length + 3, temperature=0, ignore_eos=True)
+            engine.run(asyncio.sleep(0.1))
+        policies = {None: policies[None]}
+        pipe.send("ready")
+        for length, prompts in iter(pipe.recv, None):
+            steer(length)
             began = time.perf_counter()
             engine.generate(prompts, max_tokens=TOKENS, temperature=0, ignore_eos=True, cache_salt=str(began))
             seconds = time.perf_counter() - began
@@ -56,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
     parser.add_argument("--alone", type=int, default=6, help="prompts at concurrency 1")
-    parser.add_argument("--crowds", type=int, default=2, help="turns of 8 prompts at once")
+    parser.add_argument("--crowds", type=int, default=1, help="turns of 8 prompts at once")
     options, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained(DEFAULT_TARGET)
     chats = mixed_prompts(options.files)[: max(8, options.alone)]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]

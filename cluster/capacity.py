@@ -94,10 +94,10 @@ class Speed:
 class LoadMeter:
     """Add to `total` as things happen, and call `measure` every second or so."""
 
-    def __init__(self, controller: LengthController, slo: Slo, now: float) -> None:
+    def __init__(self, controller: LengthController, slo: Slo, now: float, engines: int = 1) -> None:
         self.total, self.capacity, self.demand = Traffic(), Capacity(0, 0, "unmeasured"), 0.0
         self.speed: Speed | None = None
-        self._controller, self._slo = controller, slo
+        self._controller, self._slo, self._engines = controller, slo, engines
         self._history = deque([(now, Traffic())])
         self._typical = Traffic()  # of about the last few hundred requests, however long ago
 
@@ -121,11 +121,12 @@ class LoadMeter:
         )
         prefill = typical.prefill_seconds / max(typical.prefills, 1)
         batches, pace = self._pace(prefill)
-        self.capacity = capacity(batches, pace, prefill, output, self._slo)
-        usual = min(max(ongoing, 2), len(batches))
+        each, engines = capacity(batches, pace, prefill, output, self._slo), self._engines
+        self.capacity = Capacity(each.tokens_per_second * engines, each.batch * engines, each.limit)
+        usual = min(max(ongoing // engines, 2), len(batches))
         slope = max(float(pace[usual - 1] - pace[0]) / max(usual - 1, 1), 0)
         per_token = typical.prefill_seconds / max(typical.prefill_tokens, 1)
-        self.speed = Speed(float(pace[0]), slope, per_token, output, len(batches))
+        self.speed = Speed(float(pace[0]), slope / engines, per_token, output, len(batches) * engines)
         rate, offered = self.capacity.tokens_per_second, recent.arrived * output
         self.demand = max(offered, recent.committed) / seconds
         return Load(

@@ -125,7 +125,10 @@ class DrafterPool(Pool):
 
 class Limits(Section):
     max_body_megabytes: PositiveFloat = 32
-    max_queued_requests: NonNegativeInt = 256  # beyond those that the running targets' batches hold
+    max_sequences: PositiveInt = 1024  # of one request
+    max_queued_requests: NonNegativeInt = (
+        256  # sequences, beyond those that the running targets' batches hold
+    )
     target_wait_s: PositiveFloat = 600
     drain_s: NonNegativeFloat = 600
     stream_messages_per_second: PositiveFloat | None = None
@@ -221,7 +224,7 @@ class Config(Section):
                 "them; use draft_model, or set this to false"
             )
         for key, usual in _ONLY_COLOCATED.items():
-            if options.get(key, usual) != usual:
+            if _from_text(options.get(key, usual)) != usual:
                 raise ValueError(f"speculation.{key}: {options[key]!r} needs `placement: colocated`")
 
 

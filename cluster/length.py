@@ -9,7 +9,7 @@ import numpy as np
 from foredraft.cluster.acceptance import AcceptanceModel, Floats
 from foredraft.cluster.costs import FirstGuess, RoundCost, guess_for_gpu
 
-_LADDER = (0, 1, 2, 3, 5, 7, 11, 15)  # each costs a GPU a set of graphs, and a neighbour is nearly as good
+_LADDER = (*range(8), 11, 15)  # each costs a GPU a set of graphs, and long ones differ little
 _PROBE_SHARE = 0.005  # of all time, that trying other lengths may lose
 _FIRST_CREDIT, _MOST_CREDIT = 3.0, 4.0  # in rounds
 _PROBE_ROUNDS = 2

@@ -39,6 +39,8 @@ def decide(
     memory: Memory,
 ) -> Scaling:
     """`loads` are the fresh reports of the `running` replicas, and `wanted` is the last decision in force."""
+    if not running and not wanted:
+        return Scaling(bounds[0], "idle", memory)
     if not loads or len(loads) < running / 2:
         return Scaling(wanted, f"holding: {len(loads)} of {running} replicas have fresh statistics", memory)
     unheard = running / len(loads)

@@ -34,6 +34,8 @@ _MOST_PREFERENCES = 64
 _NO_LIMIT = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
 # The gateway never blocks, so its messages need not cross between threads.
 _ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+# It holds every stream's state, so it must not be lost with a target's node.
+_ON_THE_HEAD = {"node:__internal_head__": 0.001}
 _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 
 
@@ -138,7 +140,7 @@ def bind_gateway(config: Config, wanted: list[Demand], pools: dict[str, Any]) ->
     return serve.deployment(
         Gateway,
         name=GATEWAY,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_LOOP}},
+        ray_actor_options={"num_cpus": 0, "resources": _ON_THE_HEAD, "runtime_env": {"env_vars": _ONE_LOOP}},
         max_ongoing_requests=_NO_LIMIT,
         graceful_shutdown_timeout_s=config.limits.drain_s,
         graceful_shutdown_wait_loop_s=0.2,

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
 from typing import Any
 
+import msgspec
 from starlette.types import ASGIApp, Message
 
 from foredraft.cluster.config import Limits
@@ -42,6 +43,14 @@ def _scope(call: Call) -> dict[str, Any]:
     }
 
 
+def _opening(head: Head, body: bytes) -> tuple[Head, bytes]:
+    """vLLM checks much of a request only once its stream has begun. Give such an error its own status."""
+    if head.is_event_stream and body.startswith(b'data: {"error"'):
+        body = body.partition(b"\n\n")[0].removeprefix(b"data: ")
+        head = Head(msgspec.json.decode(body)["error"]["code"], {"content-type": "application/json"})
+    return head, body
+
+
 async def call_app(
     app: ASGIApp,
     call: Call,
@@ -56,6 +65,7 @@ async def call_app(
     """
     requests = [{"type": "http.request", "body": call.body, "more_body": False}]
     left = asyncio.Event()
+    held: list[Head] = []
     answered = False
 
     async def receive() -> Message:
@@ -68,10 +78,14 @@ async def call_app(
         nonlocal answered
         if message["type"] == "http.response.start":
             headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in message["headers"]}
-            parts.put_nowait(Head(message["status"], headers))
-        else:
-            answered = not message.get("more_body")
-            parts.put_nowait(message.get("body", b""))
+            held.append(Head(message["status"], headers))
+        elif not answered:
+            answered, body = not message.get("more_body"), message.get("body", b"")
+            if held:
+                head, body = _opening(given := held.pop(), body)
+                answered |= head is not given
+                parts.put_nowait(head)
+            parts.put_nowait(body)
 
     async def run() -> None:
         try:

@@ -14,6 +14,7 @@ from ray import serve
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.pools import Demand
+from foredraft.deployments.admission import Admission, count_sequences
 from foredraft.deployments.http import API_KEY_VARIABLE, build_http_app, key_digest
 from foredraft.deployments.messages import CHAT, MODELS, Call, Head, Part, Prefilled, RefusalError
 from foredraft.deployments.overview import Overview
@@ -36,7 +37,7 @@ class Gateway:
         self._streams = {d.name: pools[d.name].options(stream=True) for d in wanted if not d.is_drafter}
         self._overview = Overview()
         self._router = Router({name: pools[name] for name in self._streams}, self._overview)
-        self._ongoing = self._rejected = 0
+        self._admission = Admission(config.limits)
         local_key = os.environ.get(API_KEY_VARIABLE)
         self._api_key_digest = api_key_digest or (key_digest(local_key) if local_key else None)
 
@@ -47,16 +48,14 @@ class Gateway:
     async def relay(self, call: Call) -> AsyncGenerator[Head | bytes]:
         """A target's reply. If that cannot be had whole, the reply says so: it never just stops."""
         context, limits = start_trace(call.headers, self._config.tracing.sample_ratio), self._config.limits
-        request, refusal = dict[str, Any](), None
+        request, refusal, sequences, admission = dict[str, Any](), None, 0, self._admission
         try:
             request = call.fields(limits.max_body_megabytes * 1e6)
-            if call.path != MODELS and self._ongoing >= self._router.places + max(
-                limits.max_queued_requests, not self._router.places
-            ):
-                self._rejected += 1
-                raise RefusalError(
-                    429, "Every target is busy, and the queue is full.", self._router.retry_seconds()
+            if call.path != MODELS:
+                admission.enter(
+                    count := count_sequences(request), self._router.places, self._router.retry_seconds()
                 )
+                sequences = count
         except RefusalError as error:
             refusal = error
 
@@ -64,10 +63,15 @@ class Gateway:
             if refusal:
                 raise refusal
             async with self._router.ticket(request, limits.target_wait_s) as ticket:
-                attempt = replace(attempt, neighbours=self._ongoing - 1)
+                if sequences:
+                    attempt = replace(
+                        attempt, neighbours=admission.requests - 1, refused=admission.take_refusals()
+                    )
                 response = self._streams[ticket.pool].handle.remote(attempt, context, replica=ticket.replica)
+                ticket.withdraw = response.cancel
                 try:
                     async for part in response:
+                        ticket.withdraw = None
                         if isinstance(part, Prefilled):
                             ticket.prefilled()
                         yield part
@@ -76,13 +80,13 @@ class Gateway:
                         response.cancel()
                     raise
 
-        self._ongoing += not refusal
         try:
             async with contextlib.aclosing(deliver(call, request, send, context.trace_id)) as parts:
                 async for part in parts:
                     yield part
         finally:
-            self._ongoing -= not refusal
+            if sequences:
+                admission.leave(sequences)
 
     async def can_serve(self) -> bool:
         return await self._overview.can_serve()
@@ -91,8 +95,8 @@ class Gateway:
         picture = await describe(self._config, self._wanted, self._pools, self._overview)
         return picture | {
             "routing": self._router.status(),
-            "ongoing_requests": self._ongoing,
-            "rejected_requests": self._rejected,
+            "ongoing_requests": self._admission.requests,
+            "rejected_requests": self._admission.refused,
         }
 
     async def _announce(self) -> None:
@@ -113,6 +117,11 @@ class Gateway:
 
     async def _say_ready(self) -> None:
         url = await self._overview.url()
+        if not (self._api_key_digest or self._overview.is_on_loopback()):
+            logger.warning(
+                "The API is open to other machines and needs no key. Set %s in the nodes' environment.",
+                API_KEY_VARIABLE,
+            )
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._api_key_digest else ""
         body = json.dumps(
             {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}

@@ -48,7 +48,7 @@ class HostedTarget:
         self._pair, self._config, self.ongoing = pair, pair.config, 0
         self._began = self._measured = time.monotonic()
         self._load: Load | None = Load()
-        self._watcher = Watcher(lambda: None, [])  # the warm-up is no demand
+        self._watcher = Watcher(lambda count: None, [])  # the warm-up is no demand
         self._resources = ExitStack()
         self._tracer = Tracer(self._config.tracing, replica)
         self._resources.callback(self._tracer.close)
@@ -120,7 +120,7 @@ class HostedTarget:
         )
         variables = contextvars.copy_context()
         queue, loop, watcher = asyncio.Queue[Piece | None](), asyncio.get_running_loop(), self._watcher
-        watch = Watch(trace, partial(loop.call_soon_threadsafe, queue.put_nowait, Prefilled()))
+        watch = Watch(trace, partial(loop.call_soon_threadsafe, queue.put_nowait, Prefilled()), call.refused)
         variables.run(
             current_request.set, serving := Serving(trace, partial(watcher.follow, watch), call.resume)
         )

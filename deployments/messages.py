@@ -20,6 +20,7 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)
     resume: Sequence[int] = ()  # the tokens that a lost target had generated
     neighbours: int = 0  # other requests in the same gateway
+    refused: int = 0  # requests that the gateway has turned away since its last call
 
     def fields(self, most_bytes: float) -> dict[str, Any]:
         """Raises for a body that no target need see."""

@@ -6,11 +6,13 @@ it is about to join or start. Relies on Ray's private address lookup and resourc
 
 import logging
 import socket
+from dataclasses import replace
 
 import click
 import ray
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.services import get_ray_address_from_environment
+from ray._private.state import available_resources_per_node
 
 from foredraft.cluster.hardware import Node, identify
 
@@ -43,6 +45,16 @@ def running_cluster(address: str | None = None) -> list[Node] | None:
         return None
     with ray.init(address, logging_level=logging.ERROR, log_to_driver=False):
         return _connected_nodes()
+
+
+def unused(nodes: list[Node]) -> list[Node]:
+    """Each node of the connected cluster, less what is running on it."""
+    free = available_resources_per_node()
+    return [
+        replace(node, gpus=int(left.get("GPU", 0)), cpus=int(left.get("CPU", 0)))
+        for node in nodes
+        for left in [free.get(node.id, {})]
+    ]
 
 
 def this_machine() -> Node:

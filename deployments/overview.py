@@ -40,7 +40,17 @@ class Overview:
         }
 
     async def can_serve(self) -> bool:
-        return any(count for name, count in (await self.running()).items() if name.startswith(TARGET))
+        """A pool that has scaled to zero counts, since a request wakes it."""
+        deployments = (await self.application()).get("deployments", {})
+        return any(
+            count or not deployments[name]["target_num_replicas"]
+            for name, count in (await self.running()).items()
+            if name.startswith(TARGET) and name in deployments
+        )
+
+    def is_on_loopback(self) -> bool:
+        host = (self._details.get("http_options") or {}).get("host") or ""
+        return host in ("localhost", "::1") or host.startswith("127.")
 
     async def url(self) -> str:
         prefix = (await self.application()).get("route_prefix") or ""

@@ -48,7 +48,8 @@ async def deliver(
                 yield head
                 yield b"".join(whole)
                 return
-            failure = RefusalError(503, "The target failed, and the next one refused to continue the reply.")
+            cause = msgspec.json.decode(b"".join(whole))["error"]["message"]
+            failure = RefusalError(503, f"The target failed, and the next one refused to continue: {cause}")
             break
         except RefusalError as refusal:
             failure = refusal

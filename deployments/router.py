@@ -6,7 +6,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from foredraft.deployments.overview import Overview
 _POLL_SECONDS = 2
 _SUSPECT_SECONDS = 15  # longer than three failed health checks take
 _WAKE_SLOWDOWN = 2  # against an idle replica, at which a pool that has scaled to zero is woken
+_WAKE_SECONDS = 120  # that a woken pool gets to come up, before the next is tried
 
 
 class NamedReplicaRouter(RequestRouter):
@@ -37,12 +38,13 @@ class NamedReplicaRouter(RequestRouter):
         return [chosen, random.sample(candidate_replicas, min(len(candidate_replicas), 2))]
 
 
-@dataclass
+@dataclass(eq=False)
 class Ticket:
     pool: str
     replica: str
     backlog: Backlog
     prompt_tokens: float = 0
+    withdraw: Callable[[], None] | None = None  # its call, until a replica has answered that
 
     def prefilled(self) -> None:
         self.backlog.prompt_tokens, self.prompt_tokens = self.backlog.prompt_tokens - self.prompt_tokens, 0
@@ -69,7 +71,8 @@ class Router:
         self._backlogs: dict[str, Backlog] = {}
         self._pool_of: dict[str, str] = {}
         self._foreign: dict[str, int] = {}  # requests from other gateways
-        self._asleep: list[str] = []
+        self._asleep, self._waking = list[str](), dict[str, float]()
+        self._tickets = set[Ticket]()
         self._batches, self._suspects = dict[str, int](), dict[str, float]()
         self._names, self._usual = list[str](), usual_speed(())
         self._homes, self._reasons, self._last = PrefixHomes(), Counter[str](), ""
@@ -104,6 +107,7 @@ class Router:
         ticket = self._choose(body, names)
         ticket.backlog.requests += 1
         ticket.backlog.prompt_tokens += ticket.prompt_tokens
+        self._tickets.add(ticket)
         try:
             yield ticket
         except Exception:
@@ -112,6 +116,7 @@ class Router:
         finally:
             ticket.prefilled()
             ticket.backlog.requests -= 1
+            self._tickets.remove(ticket)
 
     def status(self) -> dict[str, Any]:
         return {"requests_by_reason": dict(self._reasons), "last": self._last}
@@ -122,7 +127,16 @@ class Router:
         return [name for name in self._names if name not in self._suspects] if self._suspects else self._names
 
     def _wake(self) -> None:
-        self._pools[self._asleep.pop(0)].load.remote()  # any call makes Serve start a replica
+        if (now := time.monotonic()) > max(self._waking.values(), default=0):
+            self._waking[pool := self._asleep.pop(0)] = now + _WAKE_SECONDS
+            self._pools[pool].load.remote()  # any call makes Serve start a replica
+
+    def _withdraw_stranded(self, listed: set[str]) -> None:
+        """Serve would hold a call to a pool that has lost its last replica for as long as it has none."""
+        serving = set(self._pool_of.values())
+        for ticket in self._tickets:
+            if ticket.withdraw and ticket.pool not in serving and ticket.replica not in listed:
+                ticket.withdraw()
 
     def _choose(self, body: Mapping[str, Any], names: list[str]) -> Ticket:
         backlogs = self._backlogs
@@ -163,6 +177,8 @@ class Router:
             for replica in each["replicas"]
             if replica["state"] == "RUNNING"
         }
+        self._withdraw_stranded({r["replica_id"] for each in ours.values() for r in each["replicas"]})
+        self._waking = {pool: end for pool, end in self._waking.items() if pool not in self._pool_of.values()}
         self._backlogs = {name: self._backlogs.get(name) or Backlog() for name in self._pool_of}
         self._names = random.sample(list(self._pool_of), len(self._pool_of))
         self._foreign = {name: self._foreign.get(name, 0) for name in self._pool_of}

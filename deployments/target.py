@@ -76,7 +76,8 @@ class Target:
         """For the gateway's routing."""
         self._hosted.measure()
         hosted = self._hosted
-        batch = hosted.engine.vllm_config.scheduler_config.max_num_seqs
+        config = hosted.engine.vllm_config
+        batch = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         return {
             "id": self._id,
             "ongoing": hosted.ongoing,

@@ -18,19 +18,20 @@ class Observer(Protocol):
 class Watch:
     trace: RequestTrace
     on_first_token: Callable[[], object]  # called on the thread that reads the rounds
+    refused: int = 0  # requests that arrived with it, and that the gateway turned away
     first_token_ns: int = 0
 
 
 class Watcher:
     """First tokens come from the round records, since an unstreamed reply shows none until its end."""
 
-    def __init__(self, on_arrival: Callable[[], None], observers: list[Observer]) -> None:
+    def __init__(self, on_arrival: Callable[[int], None], observers: list[Observer]) -> None:
         self.observers = observers
         self._on_arrival, self._prefilling = on_arrival, dict[str, Watch]()
 
     def follow(self, watch: Watch, sequence: str) -> None:
         if not watch.trace.choices:
-            self._on_arrival()
+            self._on_arrival(1 + watch.refused)
         self._prefilling[sequence] = watch
 
     def on_step(self, step: Step) -> None:

@@ -10,6 +10,7 @@ from foredraft.drafters.protocol import Answer, Ask, ProtocolError
 
 Outcome = Literal["answered", "timeout", "unavailable"]
 _LONGEST_REST = 10.0  # seconds
+_HOPELESS = 6  # times overdue. A slow drafter that is catching up with a long context must get to finish.
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,11 @@ class Link:
     def is_working(self) -> bool:
         """Whether there is a connection on which no answer is long overdue."""
         self.ready()
-        overdue = self._unanswered and time.monotonic() - self._asked_at > max(_LONGEST_REST, self._deadline)
-        return self._connection is not None and not overdue
+        waited = time.monotonic() - self._asked_at if self._unanswered else 0
+        overdue = waited / max(_LONGEST_REST, self._deadline)
+        if overdue > _HOPELESS:
+            self._give_up(ConnectionError("an answer never came whole"))
+        return self._connection is not None and overdue <= 1
 
     def ready(self) -> Connection | None:
         """The connection, if the drafter can be asked now."""

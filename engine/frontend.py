@@ -69,9 +69,7 @@ class TracedEngine(AsyncLLM):
         serving = current_request.get()
         trace, repeated = serving.trace, len(serving.resume)
         if repeated and repeated >= sampling_params.max_tokens:  # which vLLM has cut to this target's context
-            raise ValueError(
-                "The target failed, and the next one's context is too short to continue the reply."
-            )
+            raise ValueError("its context is too short for the reply so far.")
         if repeated or sampling_params.extra_args:  # a client may not set it
             sampling_params.extra_args = (sampling_params.extra_args or {}) | {
                 RESUME_KEY: list(serving.resume)

@@ -17,7 +17,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from foredraft.engine.plan import UNSET, open_plan
 from foredraft.engine.resuming import Resumptions
 from foredraft.telemetry.channel import StepWriter
-from foredraft.telemetry.records import StepCounts
+from foredraft.telemetry.records import ENGINE_SHIFT, StepCounts
 
 # At length 0 a drafter still reads every token, to be ready. Once that is no mere probe, it reads only
 # prompts.
@@ -39,7 +39,7 @@ class RecordingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._writer = StepWriter()
-        self._steps = count(os.getpid() << 40)  # data-parallel engines share one reader
+        self._steps = count(os.getpid() << ENGINE_SHIFT)
         self._resumptions = Resumptions()
         self._plan, self._steps_at_zero = open_plan(), 0
         self._rests: str = self.vllm_config.additional_config["foredraft"]["rests"]

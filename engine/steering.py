@@ -14,24 +14,28 @@ from foredraft.cluster.length import LengthController
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.drafters.pair import Pair
 from foredraft.engine.lengths import graph_batches, may_steer, steered_lengths
-from foredraft.telemetry.records import Step
+from foredraft.telemetry.records import ENGINE_SHIFT, Step
 
 _BROKEN = (
     "the drafter is broken: next to none of its drafts are accepted, on any request, so speculation is off "
-    "until "
-    "a probe succeeds; check that it was trained for this target"
+    "until a probe succeeds; check that it was trained for this target"
 )
 
 
 class Steering:
     def __init__(
-        self, controller: LengthController, slo: Slo, plan: mmap.mmap | None, has_model: bool
+        self,
+        controller: LengthController,
+        slo: Slo,
+        plan: mmap.mmap | None,
+        has_model: bool,
+        engines: int = 1,
     ) -> None:
         """Without a `plan`, it only measures. Drafts that come from no model cannot be broken."""
         self._controller, self._plan, self._slo = controller, plan, slo
         self._health = DrafterHealth() if has_model else None
-        self._meter = LoadMeter(controller, slo, time.monotonic())
-        self._previous: Step | None = None
+        self._meter = LoadMeter(controller, slo, time.monotonic(), engines)
+        self._previous: dict[int, Step] = {}  # of each data-parallel engine
         self._lock = threading.Lock()
         self.publish()
 
@@ -41,7 +45,8 @@ class Steering:
 
     def on_step(self, step: Step) -> None:
         with self._lock:
-            previous, self._previous = self._previous, step
+            engine = step.number >> ENGINE_SHIFT
+            previous, self._previous[engine] = self._previous.get(engine), step
             total, controller, decoding = self._meter.total, self._controller, step.decoding
             total.committed += sum([record.committed for record in step.rounds])
             # The proposals of this step were drafted in the last, so a round runs from one verify's end to
@@ -63,9 +68,9 @@ class Steering:
             if step.prefill_tokens:
                 self._count_prefill(step)
 
-    def arrive(self) -> None:
+    def arrive(self, requests: int) -> None:
         with self._lock:
-            self._meter.total.arrived += 1
+            self._meter.total.arrived += requests
 
     def on_reply(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
         with self._lock:
@@ -73,7 +78,7 @@ class Steering:
 
     def measure(self, ongoing: int, startup_seconds: float) -> Load | None:
         with self._lock:
-            waiting = min(self._previous.waiting, ongoing) if self._previous else 0
+            waiting = min(sum([step.waiting for step in self._previous.values()]), ongoing)
             load = self._meter.measure(time.monotonic(), ongoing, waiting)
             return load and replace(load, startup_seconds=startup_seconds)
 
@@ -133,4 +138,5 @@ def steering_for(pair: Pair, vllm_config: Any, plan: mmap.mmap) -> Steering:
         known = {0, longest, *(min(length, longest) for _, _, length in schedule)}
         controller = LengthController(sorted(known), max_batch, fixed=longest, guess=guess)
     has_model = method_of(pair).checkpoint != "refused"
-    return Steering(controller, pair.config.slo, plan if may_steer(pair) else None, has_model)
+    engines = vllm_config.parallel_config.data_parallel_size
+    return Steering(controller, pair.config.slo, plan if may_steer(pair) else None, has_model, engines)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import msgspec
 
+ENGINE_SHIFT = 40  # above this bit, a step's number names its engine: data-parallel ones share a reader
+
 
 class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
     """Columns by request, which the step loop can fill without a loop in Python."""

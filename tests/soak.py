@@ -38,30 +38,26 @@ def one_request(app):
     return kind
 
 
-def kill(app, kind):
+def kill(app, kind, spared):
     pool = "drafters" if kind == "drafter" else "targets"
-    if len(running := app.running(pool)) < 2:  # a request may lose its target twice, and no more
+    if not (others := [each["pid"] for each in app.running(pool) if each["pid"] != spared[pool].pid]):
         return None
-    replica = psutil.Process(random.choice(running)["pid"])
+    replica = psutil.Process(others[0])
     for process in replica.children(recursive=True) if kind == "engine" else [replica]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     return kind
 
 
-def at_rest(app):
-    """Proportional memory of the whole cluster, once it is whole again and holds no request."""
+def at_rest(app, spared):
+    """Their resident megabytes, once the cluster is whole again and holds no request."""
 
     def held(status):
         counts = (status["ongoing_requests"], *(t["ongoing_requests"] for t in status["targets"]))
         return sum(counts) + sum(d["requests"] + d["kv_blocks_used"] for d in status["drafters"])
 
     wait_for(lambda: not held(app.wait_for_pairs(2, 2)), 60, "every request's state to be freed", pause=1)
-    total = 0
-    for process in psutil.Process(app.run.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
+    return {name: round(process.memory_info().rss / 1e6) for name, process in spared.items()}
 
 
 def main():
@@ -79,18 +75,22 @@ def main():
         (app := Elastic(run)).wait_for_pairs(2, 2)
         with app.traffic(lambda: one_request(app), clients=8) as warm_up:
             wait_for(lambda: len(warm_up) > 100, 300)
-        before, kills, deadline = at_rest(app), Counter(), time.monotonic() + options.seconds
+        spared = {pool: psutil.Process(app.running(pool)[0]["pid"]) for pool in ("targets", "drafters")}
+        spared["engine"] = max(spared["targets"].children(recursive=True), key=psutil.Process.num_threads)
+        family = psutil.Process(run.process.pid).children(recursive=True)
+        spared["gateway"] = next(each for each in family if ":Gateway" in "".join(each.cmdline()))
+        before, kills, deadline = at_rest(app, spared), Counter(), time.monotonic() + options.seconds
         with app.traffic(lambda: one_request(app), clients=16) as sent:
             for kind in itertools.cycle(random.sample(["target", "engine", "drafter"], 3)):
                 time.sleep(random.uniform(3, 10))
                 if len(sent) >= options.requests and len(+kills) == 3:
                     break
                 assert time.monotonic() < deadline, "out of time"
-                kills[kind] += bool(kill(app, kind))
-        after = at_rest(app)
+                kills[kind] += bool(kill(app, kind, spared))
+        after = at_rest(app, spared)
     kinds = Counter(request.result() for request in sent)
-    print(json.dumps({"requests": kinds, "kills": kills, "gigabytes": [before / 1e9, after / 1e9]}, indent=2))
-    assert after < MOST_GROWTH * before, "memory did not return"
+    print(json.dumps({"requests": kinds, "kills": kills, "megabytes": [before, after]}, indent=2))
+    assert all(after[name] < MOST_GROWTH * before[name] for name in spared), "memory did not return"
 
 
 if __name__ == "__main__":

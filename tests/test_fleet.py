@@ -15,6 +15,8 @@ import yaml
 from ray import serve
 
 import foredraft
+from foredraft.cli.sweep.measuring import deploy_on_ray
+from foredraft.cluster.config import parse_config
 from tests import language
 from tests.models import TRAINED
 from tests.raycluster import ray_cluster
@@ -131,6 +133,12 @@ def test_two_targets_behind_one_gateway_share_one_drafter(fleet):
     assert picture.count(drafter["id"]) == 3
 
 
+def test_a_sweep_does_not_wait_for_gpus_that_are_in_use(fleet):
+    config = parse_config(fleet.args | {"hardware": "mi355x"})
+    with pytest.raises(foredraft.DeployError, match="other applications hold"), deploy_on_ray(config):
+        pass
+
+
 def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     model = {
         "model": tiny.target,
@@ -160,12 +168,16 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
         await asyncio.to_thread(wait_for, lambda: len(begun) == len(prompts), pause=0.005)
         for process in family:
             process.kill()
+        # The gateway still lists the lost target, and sends some of these to its empty pool.
+        late = asyncio.gather(*(client.generate(prompt, max_tokens=5, temperature=0) for prompt in prompts))
+        texts = [reply.text for reply in await asyncio.wait_for(late, 200)]
+        assert texts == [language.continued(prompt, 5)[3:] for prompt in prompts]
         return await streams
 
     prompts, begun = [f"D{a}{b}" for a in "abcd" for b in "abcd"], set()
     (doomed,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi355x")
     raylet = psutil.Process(doomed["pid"]).parent()
-    family = [raylet, replica := psutil.Process(doomed["pid"]), *replica.children(recursive=True)]
+    family = [raylet, *raylet.children(recursive=True)]
     served = sum(
         target["committed"] for target in fleet.status()["targets"] if target["hardware"] == "mi300x"
     )

@@ -50,7 +50,8 @@ def test_each_batch_size_gets_its_own_length():
     for batch in (2, 64) * 3:
         serve(controller, 200, batch, 0.85)
     chosen = dict(zip(controller.tiers, controller.chosen(), strict=True))
-    assert (LENGTHS[chosen[2]], LENGTHS[chosen[64]]) == (7, 0)
+    assert rate(2, LENGTHS[chosen[2]], 0.85) > 0.98 * rate(2, 7, 0.85)
+    assert LENGTHS[chosen[64]] == 0
 
 
 @pytest.mark.parametrize("batch", [1, 4])
@@ -79,9 +80,10 @@ def test_the_declared_schedule_gives_every_length_nearly_every_batch_size(longes
     schedule = declaring_schedule(ladder(longest), max_batch)
     covered = [batch for start, end, _ in schedule for batch in range(start, end + 1)]
     assert covered == list(range(1, max_batch + 1))
-    assert max_batch < 8 or {length for _, end, length in schedule if end > max_batch - 8} == set(
-        ladder(longest)
-    )
+    count = len(lengths := ladder(longest))
+    assert max_batch < count or {length for _, end, length in schedule if end > max_batch - count} == {
+        *lengths
+    }
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from foredraft.drafters import protocol, state
+from foredraft.drafters import link, protocol, state
 from foredraft.drafters.batcher import Batcher
 from foredraft.drafters.connection import Connection, Frame
 from foredraft.drafters.dialer import Address, Dialer
@@ -217,6 +217,21 @@ def test_a_bad_answer_gives_no_drafts(reply):
         target = Target(listener.getsockname()[1])
         target.add("a", 5)
         assert (target.step().outcome, target.drafts) == ("unavailable", {"a": []})
+
+
+def test_an_answer_that_never_comes_whole_ends_the_connection(monkeypatch):
+    monkeypatch.setattr(link, "_LONGEST_REST", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(10)
+        (dialer := Dialer(SECRET)).want(Address(*listener.getsockname()), "target", "node")
+        ours = Link(dialer, vocab=97, deadline=0.02)
+        with contextlib.closing(Connection(listener.accept()[0])) as theirs:
+            theirs.authenticate(SECRET, "drafter", "node", as_drafter=True)
+            wait_for(ours.ready)
+            theirs.socket.send(protocol.encode(Answer(1, [[1]], 0, 0))[:-1])
+            assert ours.exchange(Ask(1, 3, [Update(0, 0, [1, 2], True)], []), memoryview(b"")) == "timeout"
+            wait_for(lambda: not ours.is_working() and dialer.connection is None)
+            listener.accept()[0].close()  # it dials again
 
 
 @pytest.mark.parametrize("eight_bit", [False, True])

@@ -49,6 +49,15 @@ def test_the_load_rises_as_acceptance_falls_with_nothing_yet_queued():
     assert [meter.measure(second, 0, 0) for second in (70, 90)][-1] == Load()
 
 
+def test_data_parallel_engines_add_to_one_replicas_capacity():
+    (controller := LengthController((0,), 8, fixed=0)).observe(8, 0, [0] * 8, 0.02)
+    meters = [LoadMeter(controller, Slo(), 0, engines) for engines in (1, 4)]
+    for meter in meters:
+        meter.total.arrived += 8
+    one, four = (meter.measure(2, 8, 0).offered for meter in meters)
+    assert (four, meters[1].speed.max_batch) == (pytest.approx(one / 4), 32)
+
+
 def test_it_holds_on_missing_statistics_and_shrinks_only_when_all_have_reported():
     assert (scale([], 4).replicas, scale([Load(served=5)], 4).replicas, scale([], 0, wanted=1).replicas) == (
         4,
@@ -63,6 +72,7 @@ def test_it_holds_on_missing_statistics_and_shrinks_only_when_all_have_reported(
 def test_an_idle_pool_returns_to_its_minimum_whatever_came_before():
     result = scale([Load(finished=3, missed=3)] * 9, memory=Memory(0, 30, 1, 2), now=1)
     assert (result.replicas, result.reason) == (1, "idle")
+    assert decide([], 0, 0, (0, 5), 0.95, 0, Memory()).reason == "idle"
 
 
 def test_it_asks_ahead_of_rising_demand_by_its_start_up_time():

@@ -25,16 +25,20 @@ Deploy = Callable[[Config], AbstractContextManager[Any]]  # gives an AsyncClient
 
 @contextmanager
 def deploy_on_ray(config: Config) -> Iterator[Any]:
+    import ray
     from ray import serve
 
     import foredraft
     from foredraft.cluster.placement import place
     from foredraft.cluster.pools import demands
-    from foredraft.deployments.nodes import running_cluster
+    from foredraft.deployments.nodes import running_cluster, unused
 
     nodes = running_cluster() or []
-    if problems := place(demands(config, nodes), nodes).problems:
+    wanted, free = demands(config, nodes), ray.available_resources()
+    if problems := place(wanted, nodes).problems:
         raise DeployError("\n".join(problems))
+    if problems := place(wanted, unused(nodes)).problems:
+        raise DeployError("\n".join(["other applications hold what the sweep needs:", *problems]))
     try:
         serve.run(foredraft.build(config), name=_APP, route_prefix=None)
         with asyncio.Runner() as runner:
@@ -43,6 +47,10 @@ def deploy_on_ray(config: Config) -> Iterator[Any]:
         raise DeployError(str(error).rpartition(f"{DeployError.__name__}: ")[2].strip()) from None
     finally:
         serve.delete(_APP)
+        for _ in range(60):  # Ray frees them a moment later, and the next setting needs them
+            if all(ray.available_resources().get(kind, 0) >= free.get(kind, 0) for kind in ("GPU", "CPU")):
+                break
+            time.sleep(0.25)
 
 
 @dataclass(frozen=True)
@@ -105,6 +113,10 @@ class Sweep:
         seconds, status = time.perf_counter() - started, await client.status()
         outputs, firsts, paces, counts = zip(*(replies[index] for index in range(len(prompts))), strict=True)
         hardware = "cpu" if status["rehearsal"] else status["targets"][0]["hardware"]
+        if plain and plain.hardware != hardware:
+            raise DeployError(
+                f"plain decoding was measured on {plain.hardware}, not {hardware}; choose another --output"
+            )
         histogram = [sum(column) for column in zip_longest(*(each.histogram for each in counts), fillvalue=0)]
         speeds = (sum(map(len, outputs)) / seconds, 1e3 * median(firsts), 1e3 * median(paces))
         result = Result(
@@ -117,6 +129,7 @@ class Sweep:
             histogram,
             sum(c.proposed for c in counts),
             list(outputs),
+            broken=bool(status["alarms"]),
         )
         for prompt, ours, theirs in zip(prompts, outputs, plain.outputs, strict=True) if plain else ():
             if ours != theirs:

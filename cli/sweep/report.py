@@ -28,8 +28,8 @@ class Report:
         return result.tokens_per_second / self._plain[result.workload, result.concurrency]
 
     def best(self) -> tuple[Setting, float]:
-        """By the geometric mean of its speed-ups, among those that never changed the output."""
-        wrong = {result.setting for result in self.results if result.differences}
+        """By the geometric mean of its speed-ups, among those that worked and never changed the output."""
+        wrong = {result.setting for result in self.results if result.differences or result.broken}
         means = {
             setting: geometric_mean([self.speed_up(r) for r in self.results if r.setting == setting])
             for setting in dict.fromkeys(result.setting for result in self.results)
@@ -56,19 +56,16 @@ class Report:
                 "tpot_ms": round(r.tpot_ms, 2),
                 "near_ties": r.near_ties,
                 "differences": r.differences,
+                "broken_drafter": r.broken,
             }
             for r in self.results
         ]
 
     def table(self) -> list[tuple[object, ...]]:
         def output(r: Result) -> str:
-            return (
-                f"{r.differences} DIFFER"
-                if r.differences
-                else f"{r.near_ties} near ties"
-                if r.near_ties
-                else "same"
-            )
+            if r.differences:
+                return f"{r.differences} DIFFER"
+            return "BROKEN drafter" if r.broken else f"{r.near_ties} near ties" if r.near_ties else "same"
 
         return [
             (

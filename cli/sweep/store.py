@@ -25,6 +25,7 @@ class Result(msgspec.Struct):
     outputs: list[list[int]]
     near_ties: int = 0  # replies that left plain decoding's where the target all but tied
     differences: int = 0  # and those that left it elsewhere
+    broken: bool = False  # the target found the drafter broken, and so mostly decoded without it
     version: int = 1
 
     @property

@@ -126,6 +126,7 @@ class Lab:
 
     @contextlib.contextmanager
     def engine(self, *args, **options):
+        (self._private / "failure").unlink(missing_ok=True)
         with asyncio.Runner() as runner:
             hosted = HostedTarget(Pair.open(self.config(*args, **options), Path()), {}, self._private)
             with contextlib.closing(hosted):

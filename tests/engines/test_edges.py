@@ -217,7 +217,7 @@ ODD = [
 
 def test_bad_input_gets_a_4xx_and_odd_input_harms_no_engine(lab):
     with lab.engine("colocated") as engine:
-        for body in BAD:
+        for body in (each | {"stream": stream} for each in BAD for stream in (False, True)):
             status, reply = engine.run(engine.post(body))
             assert (status // 100, bool(reply["error"]["message"])) == (4, True), str(body)[:80]
         for body in ODD:

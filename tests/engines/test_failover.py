@@ -62,23 +62,28 @@ def gist(status, events):
     )
 
 
-def test_a_cut_stream_continues_with_nothing_lost_doubled_or_changed(lab):
-    with lab.engine("colocated", async_scheduling=True) as engine:
-        for request in ({"prompt": "Hello"}, {"messages": [{"role": "user", "content": "Hello"}]}):
-            body = request | STREAM | SAMPLED
-            text = gist(*engine.run(engine.post(body)))[0]
-            assert any(
-                ord(character) > 127 and character != "\ufffd" for character in text
-            )  # of several tokens
-            for each in (body, body | {"stop": [text[-12:-9]]}):
-                whole = gist(*engine.run(engine.post(each)))
-                cuts = [(cut,) for cut in range(50)] + [(5, 1), (9, 7)]
-                for cut, reply in zip(
-                    cuts,
-                    engine.together(engine.post(each, losing(engine, *cut)) for cut in cuts),
-                    strict=True,
-                ):
-                    assert gist(*reply) == whole, cut
+@pytest.mark.parametrize(
+    ("placement", "asked"),
+    [
+        ("colocated", {"prompt": "Hello"}),
+        ("disaggregated", {"messages": [{"role": "user", "content": "Hello"}]}),
+    ],
+)
+def test_a_cut_stream_continues_with_nothing_lost_doubled_or_changed(lab, drafter, placement, asked):
+    with lab.engine(placement, async_scheduling=True) as engine:
+        if placement == "disaggregated":
+            engine.use(drafter)
+        body = asked | STREAM | SAMPLED
+        text = gist(*engine.run(engine.post(body)))[0]
+        assert any(ord(each) > 127 and each != "\ufffd" for each in text)  # a character of several tokens
+        for each in (body, body | {"stop": [text[-12:-9]]}):
+            whole, cuts = (
+                gist(*engine.run(engine.post(each))),
+                [(cut,) for cut in range(50)] + [(5, 1), (9, 7)],
+            )
+            replies = engine.together(engine.post(each, losing(engine, *cut)) for cut in cuts)
+            for cut, reply in zip(cuts, replies, strict=True):
+                assert gist(*reply) == whole, cut
 
         for body, cuts in (
             (STREAM | {"n": 2}, (3,)),
@@ -102,10 +107,12 @@ def test_a_stream_too_long_for_the_next_target_ends_in_an_error_and_harms_no_eng
     with lab.engine("plain", max_model_len=64) as engine:
 
         def send(call):
-            return engine.hosted.handle(replace(call, resume=[1] * 100), start_trace({}, 0))
+            if call.resume:
+                return engine.hosted.handle(replace(call, resume=[1] * 100), start_trace({}, 0))
+            return losing(engine, 3)(call)
 
         _, events = engine.run(engine.post({"prompt": "Hello", "stream": True, "max_tokens": None}, send))
-        assert "too short to continue" in events[-1]["error"]["message"]
+        assert (events[-1]["error"]["code"], "too short" in events[-1]["error"]["message"]) == (503, True)
         assert engine.generate(["Hello"], max_tokens=3)[0].completion_tokens == 3
 
 

@@ -1,12 +1,19 @@
 """Every placement, tensor-parallel size and scheduler gives the target's own output."""
 
 import asyncio
+import contextlib
 import os
 import signal
+import socket
+import threading
+from types import SimpleNamespace
 
 import pytest
 
 from foredraft import DeployError
+from foredraft.drafters.connection import Connection
+from foredraft.drafters.protocol import Answer, encode
+from tests.drafting import SECRET
 from tests.models import SMALL_DRAFTER, SMALL_TARGET, Pair
 from tests.serving import read_trace, total, wait_for
 
@@ -21,6 +28,30 @@ def same_as_plain(lab, engine):
     replies = engine.generate(lab.prompts, **GREEDY)
     assert [reply.token_ids for reply in replies] == lab.expected
     return sum(r.acceptance.proposed for r in replies), sum(r.acceptance.accepted for r in replies)
+
+
+def streams_as_plain(lab, engine):
+    async def tokens(prompt):
+        return [token async for chunk in engine.stream(prompt, **GREEDY) for token in chunk.token_ids]
+
+    assert engine.together(map(tokens, lab.prompts)) == lab.expected
+
+
+@contextlib.contextmanager
+def lying_drafter(lies):
+    """Answers the first ask on each connection with the next of `lies`, and takes it from the list."""
+
+    def serve():
+        while lies:
+            with contextlib.closing(Connection(listener.accept()[0])) as connection:
+                connection.authenticate(SECRET, "drafter", "node", as_drafter=True)
+                while not (ask := connection.receive(60).message).updates:
+                    pass
+                connection.socket.send(lies.pop()(ask))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield SimpleNamespace(port=listener.getsockname()[1])
 
 
 @pytest.mark.parametrize("overlapped", [False, True], ids=["sync", "async"])
@@ -111,6 +142,7 @@ def test_a_drafter_that_is_absent_frozen_dead_or_too_small_changes_no_token(lab)
                 if s.name == "draft"
             ]
             assert (reply.token_ids, outcomes) == (lab.expected[0], ["timeout"] + ["unavailable"] * 38)
+            streams_as_plain(lab, engine)
             os.kill(drafter.process.pid, signal.SIGCONT)
             assert same_as_plain(lab, engine)[1] > 0
         assert same_as_plain(lab, engine) == (0, 0)
@@ -118,6 +150,19 @@ def test_a_drafter_that_is_absent_frozen_dead_or_too_small_changes_no_token(lab)
             engine.use(drafter)
             wait_for(lambda: same_as_plain(lab, engine)[1] > 0)
             assert engine.generate(lab.prompts[-1:], **GREEDY)[0].acceptance.proposed == 0
+
+
+def test_garbage_and_tokens_outside_the_vocabulary_change_no_stream_and_drafting_resumes(lab, drafter):
+    lies = [
+        lambda ask: b"HTTP/1.1 400 Bad Request\r\n\r\n",
+        lambda ask: encode(Answer(ask.serial, [[10**6]] * len(ask.updates), 0, 0)),
+    ]
+    with lab.engine("disaggregated", drafter={"deadline_ms": 1000}) as engine:
+        with lying_drafter(lies) as liar:
+            engine.use(liar)
+            wait_for(lambda: streams_as_plain(lab, engine) or not lies)
+        engine.use(drafter)
+        wait_for(lambda: same_as_plain(lab, engine)[1] > 0)
 
 
 def test_a_cancelled_request_frees_its_state_on_the_drafter(lab, drafter):

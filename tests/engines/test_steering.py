@@ -49,7 +49,7 @@ def test_greedy_and_seeded_output_equal_plain_decoding_whatever_the_lengths(
         if placement == "disaggregated":
             engine.use(drafter)
         for options, expected in (({"temperature": 0}, lab.expected), (lab.seeded, lab.expected_seeded)):
-            with shuffled_lengths(engine, 0, 1, 2, 3, 5, 7):
+            with shuffled_lengths(engine, *range(8)):
                 replies = engine.generate(lab.prompts, max_tokens=40, **options)
             assert [reply.token_ids for reply in replies] == expected
             assert sum(reply.acceptance.accepted for reply in replies) > 20

@@ -39,7 +39,11 @@ def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny
         ) as engine:
 
             async def status():
-                return {"rehearsal": False, "targets": [{"hardware": "cpu"}]}
+                return {
+                    "rehearsal": False,
+                    "targets": [{"hardware": "cpu"}],
+                    "alarms": ["broken"] * (length == 1),
+                }
 
             yield (
                 SimpleNamespace(stream=engine.stream, chat=engine.chat, generate=engine.ask, status=status),
@@ -78,7 +82,8 @@ def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny
     assert [(row["n"], row["concurrency"], row["differences"]) for row in report["results"]] == [
         (n, c, 0) for n in (0, 1, 2) for c in (1, 2)
     ]
-    parse_config(report["config"]["applications"][0]["args"])
+    assert [row["n"] for row in report["results"] if row["broken_drafter"]] == [1, 1]
+    assert parse_config(report["config"]["applications"][0]["args"]).speculation.num_speculative_tokens != 1
     first, _ = read_sweeps(tmp_path / "sweeps.csv")
     assert (set(first.points), first.concurrency) == ({0, 1, 2}, 1)
     assert first.points[2].tokens == pytest.approx(report["results"][4]["mean_accepted_length"], abs=0.01)

@@ -30,7 +30,7 @@ def test_models_and_status_describe_the_application(cluster, official, ours):
     assert [model.id for model in official("ngram").models.list()] == [SMALL_TARGET]
     status = httpx.get(f"{cluster.url}/ngram/foredraft/status").json()
     assert status == ours("ngram").status()
-    assert (status["ready"], status["method"], status["proposal_length"]) == (True, "ngram", "auto")
+    assert (status["ready"], status["method"], status["proposal_length"]) == (True, "ngram", 5)
     (target,) = status["targets"]
     assert (target["state"], target["hardware"], target["async_scheduling"]) == ("RUNNING", "cpu", True)
 
@@ -66,7 +66,12 @@ def test_bad_requests_are_refused_with_their_cause(cluster, official, ours):
         ours("none").generate("word " * 2000)
     with pytest.raises(foredraft.RequestError, match="temperature"):
         list(ours("none").stream("Hi", temperature=-1))
+    for wrong in (None, 5, {"role": "user"}):
+        with pytest.raises(foredraft.RequestError, match="one text"):
+            list(ours("none").stream(wrong))
     for path, body, status in [
+        ("v1/completions", b'{"prompt": [99999999], "stream": true}', 400),
+        ("v1/completions", b'{"prompt": ["a", "b"], "n": "1000"}', 400),
         ("v1/completions", b"{", 400),
         ("v1/completions", b" " * 32_000_001, 413),
         ("sleep", b"", 404),
