@@ -117,7 +117,7 @@ class Gateway:
 
     async def _say_ready(self) -> None:
         url = await self._overview.url()
-        if not (self._api_key_digest or self._overview.is_on_loopback()):
+        if self._overview.is_exposed() and not self._api_key_digest:
             logger.warning(
                 "The API is open to other machines and needs no key. Set %s in the nodes' environment.",
                 API_KEY_VARIABLE,

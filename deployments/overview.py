@@ -9,11 +9,18 @@ import time
 from typing import Any
 
 from ray import serve
+from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
 from foredraft.cluster.pools import TARGET
 
 _FRESH_SECONDS = 0.5
+
+
+def listens_beyond_loopback(http_options: dict[str, Any]) -> bool:
+    """Serve reports only the options that were set."""
+    host = http_options.get("host", HTTPOptions().host)
+    return host not in (None, "localhost", "::1") and not host.startswith("127.")
 
 
 class Overview:
@@ -48,9 +55,8 @@ class Overview:
             if name.startswith(TARGET) and name in deployments
         )
 
-    def is_on_loopback(self) -> bool:
-        host = (self._details.get("http_options") or {}).get("host") or ""
-        return host in ("localhost", "::1") or host.startswith("127.")
+    def is_exposed(self) -> bool:
+        return listens_beyond_loopback(self._details.get("http_options") or {})
 
     async def url(self) -> str:
         prefix = (await self.application()).get("route_prefix") or ""

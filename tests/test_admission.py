@@ -7,6 +7,7 @@ from foredraft.cluster.config import Limits
 from foredraft.deployments import admission
 from foredraft.deployments.admission import Admission, count_sequences
 from foredraft.deployments.messages import COMPLETIONS, Call, RefusalError
+from foredraft.deployments.overview import listens_beyond_loopback
 from foredraft.deployments.relay import deliver
 from foredraft.replies import Reply
 
@@ -60,3 +61,8 @@ def test_a_full_queue_reaches_the_python_client_with_its_delay():
     with pytest.raises(OverloadedError) as caught:
         asyncio.run(ask())
     assert (caught.value.retry_after, caught.value.trace_id) == (7, "trace")
+
+
+def test_only_a_host_that_others_can_reach_counts_as_exposed():
+    options = [{}, {"host": "127.0.0.1"}, {"host": None}, {"host": "0.0.0.0"}, {"host": "10.0.0.1"}]
+    assert [*map(listens_beyond_loopback, options)] == [False, False, False, True, True]
