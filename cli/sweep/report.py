@@ -9,7 +9,7 @@ from foredraft.cli.pages import Page, label
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result
 
-HEADINGS = ("setting", "workload", "clients", "tokens/s", "speed-up", "tokens/round", "TPOT ms", "output")
+HEADINGS = ("setting", "workload", "clients", "tokens/s", "/round", "speed-up", "TPOT ms", "output")
 
 
 def _as_text(cell: object) -> object:
@@ -73,8 +73,8 @@ class Report:
                 r.workload,
                 r.concurrency,
                 f"{r.tokens_per_second:,.1f}",
-                f"{self.speed_up(r):.2f}x",
                 f"{r.mean_accepted_length:.2f}",
+                f"{self.speed_up(r):.2f}x",
                 f"{r.tpot_ms:.1f}",
                 output(r),
             )
