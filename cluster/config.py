@@ -126,9 +126,7 @@ class DrafterPool(Pool):
 class Limits(Section):
     max_body_megabytes: PositiveFloat = 32
     max_sequences: PositiveInt = 1024  # of one request
-    max_queued_requests: NonNegativeInt = (
-        256  # sequences, beyond those that the running targets' batches hold
-    )
+    max_queued_requests: NonNegativeInt = 256  # sequences, beyond what the running targets' batches hold
     target_wait_s: PositiveFloat = 600
     drain_s: NonNegativeFloat = 600
     stream_messages_per_second: PositiveFloat | None = None

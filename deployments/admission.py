@@ -7,17 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from foredraft.cluster.config import Limits
-from foredraft.deployments.messages import RefusalError
+from foredraft.deployments.messages import RefusalError, count_prompts
 
 _RECENT_SECONDS = 5  # older refusals say nothing of present demand
 
 
 def count_sequences(request: Mapping[str, Any]) -> int:
     """`n` for each prompt. vLLM reads numbers in quotes too, and refuses what is none."""
-    prompts, choices = 0, 1
-    for given in (request.get("prompt"), request.get("prompt_embeds")):
-        several = isinstance(given, list) and given and not isinstance(given[0], int)
-        prompts += len(given) if several else bool(given)  # type: ignore[arg-type]
+    prompts, choices = count_prompts(request.get("prompt")) + count_prompts(request.get("prompt_embeds")), 1
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         choices = int(float(request.get("n", 1)))
     return max(prompts, 1) * max(choices, 1)

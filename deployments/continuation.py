@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+from foredraft.deployments.messages import count_prompts
+
 DONE = b"data: [DONE]\n\n"
 _NEED_STATE = ("tools", "functions", "structured_outputs", "echo", "use_beam_search", "prompt_embeds")
 
@@ -21,8 +23,7 @@ class DivergedError(Exception):
 
 def can_continue(request: Mapping[str, Any]) -> bool:
     """Whether the stream is one sequence of plain text."""
-    prompt, form = request.get("prompt"), request.get("response_format") or {}
-    several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    several, form = count_prompts(request.get("prompt")) > 1, request.get("response_format") or {}
     scored = any(
         request.get(key) is not None and request[key] is not False for key in ("logprobs", "prompt_logprobs")
     )

@@ -66,6 +66,11 @@ class RefusalError(Exception):
         self.status, self.headers = status, {"retry-after": str(retry_seconds)} if retry_seconds else {}
 
 
+def count_prompts(given: Any) -> int:
+    """In a request's field, where a list of token ids is one."""
+    return len(given) if isinstance(given, list) and given and not isinstance(given[0], int) else bool(given)
+
+
 def too_large(most_bytes: float) -> RefusalError:
     return RefusalError(413, f"The request body is over the limit of {most_bytes / 1e6:g} MB.")
 

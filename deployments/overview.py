@@ -50,9 +50,9 @@ class Overview:
         """A pool that has scaled to zero counts, since a request wakes it."""
         deployments = (await self.application()).get("deployments", {})
         return any(
-            count or not deployments[name]["target_num_replicas"]
-            for name, count in (await self.running()).items()
-            if name.startswith(TARGET) and name in deployments
+            not each["target_num_replicas"] or any(r["state"] == "RUNNING" for r in each["replicas"])
+            for name, each in deployments.items()
+            if name.startswith(TARGET)
         )
 
     def is_exposed(self) -> bool:

@@ -21,6 +21,7 @@ async def deliver(
     call: Call, request: Mapping[str, Any], send: Send, trace_id: str
 ) -> AsyncGenerator[Head | bytes]:
     transcript, traced, began = Transcript(), {"x-trace-id": trace_id}, False
+    continues = can_continue(request)
     failure = RefusalError(503, "Its target failed several times before it finished the reply.")
     for _ in range(_ATTEMPTS):
         head, whole, data = Head(0, {}), list[bytes](), b""
@@ -32,7 +33,7 @@ async def deliver(
                     elif isinstance(part, Body) and not head.is_event_stream:
                         whole.append(part.data)
                     elif isinstance(part, Body):
-                        data = transcript.forward(part.data) if can_continue(request) else part.data
+                        data = transcript.forward(part.data) if continues else part.data
                         transcript.tokens += part.tokens
                         transcript.prompt_tokens = part.prompt_tokens
                         if not began:  # held until here, so that an earlier failure gets a status of its own
@@ -64,7 +65,7 @@ async def deliver(
         if transcript.finished:
             yield b"" if transcript.done else transcript.ending(request)
             return
-        if began and not can_continue(request):
+        if began and not continues:
             failure = RefusalError(
                 503, "The target failed, and only a stream of one plain text can continue elsewhere."
             )
