@@ -28,8 +28,12 @@ def test_it_says_when_it_is_ready_with_a_request_that_works(cluster):
 
 def test_models_and_status_describe_the_application(cluster, official, ours):
     assert [model.id for model in official("ngram").models.list()] == [SMALL_TARGET]
-    status = httpx.get(f"{cluster.url}/ngram/foredraft/status").json()
-    assert status == ours("ngram").status()
+
+    def agreed():  # the status is live, so two readings may differ
+        status = httpx.get(f"{cluster.url}/ngram/foredraft/status").json()
+        return status == ours("ngram").status() and "rounds" in status["targets"][0] and status
+
+    status = wait_for(agreed, what="both routes to give the same status", pause=0.5)
     assert (status["ready"], status["method"], status["proposal_length"]) == (True, "ngram", 5)
     (target,) = status["targets"]
     assert (target["state"], target["hardware"], target["async_scheduling"]) == ("RUNNING", "cpu", True)
