@@ -123,9 +123,8 @@ class Gateway:
                 API_KEY_VARIABLE,
             )
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._api_key_digest else ""
-        body = json.dumps(
-            {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 64}
-        )
+        question = {"role": "user", "content": "Why is the sky blue?"}
+        body = json.dumps({"messages": [question], "max_tokens": 64, "temperature": 0})
         print(
             f"Foredraft is ready at {url}/v1, serving {self._config.model}. Try:\n"
             f"  curl {url}{CHAT}{key} -H 'Content-Type: application/json' -d '{body}'",
