@@ -2,8 +2,10 @@
 
 import multiprocessing
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from foredraft.cluster.capacity import capacity
@@ -14,7 +16,7 @@ from foredraft.cluster.simulation.sweeps import Point, Sweep
 from foredraft.cluster.simulation.traffic import Arrivals
 
 _SEARCH_STEPS = 4  # each keeps a third of the range
-_GIVEN: list[Any] = []  # in a worker, which has them from the fork and not through a pipe
+_GIVEN: list[Any] = []  # in a worker: the scenario and its requests, which are sent once
 
 
 def best_proposal(sweep: Sweep) -> int:
@@ -70,22 +72,24 @@ def compare(scenario: Scenario, requests: list[Request], full_batch: int) -> tup
     """
     runs, goal = list[FleetRun](), scenario.slo.attainment
     low, high = full_batch / 24, full_batch * 1.5
-    with multiprocessing.get_context("fork").Pool(3, _keep, (scenario, requests)) as pool:
-        pending = pool.apply_async(_run, (None,))
+    given = cloudpickle.dumps((scenario, requests))  # a scenario holds closures
+    # Not forks: one of a process that has used Ray crashes when it collects Ray's objects.
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn"), _keep, (given,)) as pool:
+        pending = pool.submit(_run, None)
         for _ in range(_SEARCH_STEPS):
             edges = [float(f"{edge:.3g}") for edge in np.geomspace(low, high, 4)]
-            runs += (tried := pool.map(_run, edges[1:3]))
+            runs += (tried := list(pool.map(_run, edges[1:3])))
             third = max(
                 (index for index, run in enumerate(tried, 1) if run.slo_attainment >= goal), default=0
             )
             low, high = edges[third : third + 2]
-        ours = pending.get()
+        ours = pending.result()
     goal = min(goal, ours.slo_attainment)
     return ours, sorted(runs, key=lambda run: (-min(run.slo_attainment, goal), run.gpu_hours))
 
 
-def _keep(*given: Any) -> None:
-    _GIVEN[:] = given
+def _keep(given: bytes) -> None:
+    _GIVEN[:] = cloudpickle.loads(given)
 
 
 def _run(request_count: float | None) -> FleetRun:
