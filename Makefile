@@ -42,6 +42,7 @@ test-quick: install
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
 	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/test_transfer_kernels.py tests/engines $(ARGS)
+	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/test_gpu_defaults.py $(ARGS)
 	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
 
 soak: install

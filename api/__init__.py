@@ -41,12 +41,14 @@ _MODULES = {
 def build(args: "Mapping[str, Any] | Config | None" = None) -> Any:
     """The Serve application for these arguments. Without any, it serves the default pair."""
     from foredraft.cluster.config import parse_config
-
-    config = parse_config(args)
-
+    from foredraft.cluster.errors import DeployError
     from foredraft.deployments.app import build_app
+    from foredraft.deployments.refusal import BuildError
 
-    return build_app(config)
+    try:
+        return build_app(parse_config(args))
+    except DeployError as error:
+        raise BuildError(error.message) from None
 
 
 def __getattr__(name: str) -> Any:

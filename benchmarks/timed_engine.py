@@ -7,11 +7,11 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from foredraft.engine.extension import WorkerExtension
 from foredraft.engine.scheduler import RecordingScheduler
 from tests.engines.worker import Worker
 
 _SCHEDULER = ("schedule", "_update_after_schedule", "update_from_output")
+_RUNNER = ("execute_model", "prepare_inputs", "sample_tokens", "sample", "postprocess_sampled")
 _REPLAYS = 300
 _clock = SimpleNamespace(spent=0, steps=[], kept={}, replaying=None)
 
@@ -48,17 +48,20 @@ class TimedScheduler(_Ours):
         return outputs
 
 
+def _timed_class(base: type, sign: int) -> type:
+    return type(base.__name__, (base,), {name: _timed(getattr(base, name), sign) for name in _RUNNER})
+
+
 class TimedWorker(Worker):
+    """Its runner has clocks below and above Foredraft's subclass."""
+
     def init_device(self) -> None:
         super().init_device()
-        extend = WorkerExtension.init_worker_extension
+        self.model_runner.__class__ = _timed_class(type(self.model_runner), -1)  # which ours then extends
 
-        def between_clocks(worker: Any) -> None:
-            self._wrap(-1)
-            extend(worker)
-            self._wrap(1)
-
-        WorkerExtension.init_worker_extension = between_clocks  # vLLM calls it next
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        self.model_runner.__class__ = _timed_class(type(self.model_runner), 1)
+        super().load_model(*args, **kwargs)
 
     def take_times(self, batch: int) -> list[float]:
         """Our microseconds in each step of this size since the last call."""
@@ -74,17 +77,10 @@ class TimedWorker(Worker):
             scheduler.schedule()
             scheduler._update_after_schedule(scheduled)
             self.model_runner.execute_model(scheduled)
-            self.model_runner.speculator.propose(SimpleNamespace(num_reqs=batch))
+            self.model_runner.prepare_inputs()
+            self.model_runner.sample(None, None)
+            self.model_runner.postprocess_sampled()
             self.model_runner.sample_tokens(None)
             scheduler.update_from_output(scheduled, result)
         scheduler.requests, _clock.replaying = live, None
         return self.take_times(batch)
-
-    def _wrap(self, sign: int) -> None:
-        runner = self.model_runner
-        for owner, name in (
-            (runner, "execute_model"),
-            (runner, "sample_tokens"),
-            (runner.speculator, "propose"),
-        ):
-            setattr(owner, name, _timed(getattr(owner, name), sign))

@@ -18,12 +18,13 @@ import torch
 
 from foredraft.cli.terminal import print_json
 from foredraft.drafters.dialer import Address, Dialer
+from foredraft.drafters.features import pack_rows
 from foredraft.drafters.link import Link
 from foredraft.drafters.model import Drafts
 from foredraft.drafters.server import DraftServer
 from foredraft.drafters.session import Session
 from foredraft.drafters.state import Capacity
-from foredraft.drafters.steps import read_progress, to_slots
+from foredraft.drafters.steps import kept_rows, read_step, to_slots
 
 LENGTH, ROWS, VOCAB, ROUNDS, WARM_UP = 4, 5, 150_000, 300, 50
 CASES = (  # batch, context, targets, and whether hidden states travel
@@ -82,6 +83,8 @@ class Target:
         size = self._size
         batch = SimpleNamespace(
             req_ids=self.names,
+            num_reqs=size,
+            num_tokens=size * ROWS,
             idx_mapping=torch.arange(size),
             query_start_loc=torch.arange(size + 1, dtype=torch.int32) * ROWS,
             seq_lens=self._computed + ROWS,
@@ -90,8 +93,11 @@ class Target:
         sampled, last = torch.randint(1, ROWS + 1, (size,)).int(), torch.randint(VOCAB, (size, 1))
         rejected, self._computed = ROWS - sampled, self._computed + sampled
         started = time.perf_counter()
-        progress = read_progress(batch, sampled, rejected, last)
-        (proposals, _), _ = self.session.propose(progress, LENGTH, self._hidden_states)
+        features = None
+        if self._hidden_states:
+            features = pack_rows(self._hidden_states, kept_rows(batch, rejected), eight_bit=False)
+        reading = read_step(batch, sampled, rejected, SimpleNamespace(last_sampled_tokens=last), known={})
+        (proposals, _), _ = self.session.propose(reading.progress, LENGTH, features)
         to_slots(proposals, LENGTH, InstantModel.device)
         return 1e3 * (time.perf_counter() - started), all(proposals)
 

@@ -3,25 +3,63 @@
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
 from foredraft.cli.configs import AppOption, ConfigArgument, read_config
 from foredraft.cli.terminal import JsonFlag, out, print_json, printable
+from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
+from foredraft.cluster.pools import Demand, demands
+from foredraft.deployments.vetting import Engine, Verdict, vet
 from foredraft.drafters.pair import Pair
-from foredraft.drafters.review import Review, review
+from foredraft.drafters.review import Review
 
 
-def _draw(result: Review) -> None:
+def _demands(config: Config) -> list[Demand]:
+    """`hardware: auto` means what it would to `serve run` on this machine."""
+    if "auto" not in (*config.hardware, config.drafter.hardware):
+        return demands(config, [])
+    from foredraft.deployments.nodes import running_cluster, this_machine
+
+    try:
+        cluster = running_cluster()
+    except ConnectionError:
+        cluster = None
+    return demands(config, cluster or [this_machine()])
+
+
+def _engine_fields(engine: Engine) -> dict[str, Any]:
+    graphs = engine.graphs
+    return {
+        "deployment": engine.deployment,
+        "hardware": engine.hardware,
+        "full_graphs": graphs and graphs.full,
+        "colocated_drafter_graphs": graphs and graphs.colocated_drafter,
+        "all_reduce_buffers": graphs and graphs.all_reduces,
+    }
+
+
+def _draw(verdict: Verdict) -> None:
+    result = verdict.findings
     by_reason: dict[str, list[str]] = {}
     for name, reason in result.skipped.items():
         by_reason.setdefault(reason, []).append(name)
-    lines = [("passed", "green", ", ".join(result.passed))] * bool(result.passed)
+    lines = [("passed", "green", ", ".join(result.passed))] if result.passed else []
+    lines += [
+        (
+            "engine",
+            "green",
+            f"{engine.deployment} on {engine.hardware}, with {engine.graphs.full} full graphs",
+        )
+        for engine in verdict.engines
+        if engine.graphs
+    ]
     lines += [("skipped", "dim", f"{', '.join(names)}: {reason}") for reason, names in by_reason.items()]
     lines += [("note", "yellow", advice) for advice in result.advice]
+    lines += [("crashed", "red", f"{name}: {what}") for name, what in result.crashed.items()]
     lines += [("problem", "red", problem) for problem in result.problems]
     for label, colour, text in lines:
         out.print(Text(f"{label:<8}", colour), printable(text), soft_wrap=True)
@@ -35,17 +73,21 @@ def check(
     app: AppOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check that a config's target and drafter fit each other, from their headers alone."""
+    """Check that a config's target and drafter fit each other, and that vLLM takes it on its hardware."""
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        result = review(Pair.open(read_config(config, app), Path.cwd(), offline))
+        parsed = read_config(config, app)
+        verdict = vet(Pair.open(parsed, Path.cwd(), offline), _demands(parsed), always_ask_vllm=as_json)
     except DeployError as error:
-        result = Review(problems=str(error).splitlines())
+        verdict = Verdict(Review(problems=str(error).splitlines()), [])
+    findings = verdict.findings
+    is_ok = not (findings.problems or findings.crashed)
     if as_json:
-        print_json({"ok": not result.problems, **asdict(result)})
+        engines = [_engine_fields(engine) for engine in verdict.engines]
+        print_json({"ok": is_ok, **asdict(findings), "engines": engines})
     else:
-        _draw(result)
-    raise typer.Exit(bool(result.problems))
+        _draw(verdict)
+    raise typer.Exit(not is_ok)

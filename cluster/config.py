@@ -185,7 +185,11 @@ class Config(Section):
             speculation = {"method": speculation or "none"}
         speculation = as_mapping(speculation)
         default_target = "model" not in data and isinstance(speculation, Mapping)
-        if default_target and "draft" in str(speculation.get("method", "draft_model")).lower():
+        if (
+            default_target
+            and "subfolder" not in speculation
+            and "draft" in str(speculation.get("method", "draft_model")).lower()
+        ):
             speculation = {"model": DEFAULT_DRAFTER, **speculation}
         return data | {"speculation": speculation}
 

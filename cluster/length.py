@@ -13,6 +13,7 @@ _LADDER = (*range(8), 11, 15)  # each costs a GPU a set of graphs, and long ones
 _PROBE_SHARE = 0.005  # of all time, that trying other lengths may lose
 _FIRST_CREDIT, _MOST_CREDIT = 3.0, 4.0  # in rounds
 _PROBE_ROUNDS = 2
+_LAUNCH_BOUND_ROWS = 256  # in a step of more rows, the arithmetic hides the launches that a graph would save
 _OPTIMISM = 2  # standard deviations
 _WORTH_A_CHANGE, _WORTH_HASTE, _DWELL_ROUNDS = 1.01, 1.1, 32
 
@@ -48,8 +49,9 @@ def probe_column(rates: Floats, variance: Floats, current: int, credit: float) -
 class LengthController:
     """Call `observe` after each round. `plan[batch]` is then the length to propose.
 
-    `graph_batches` gives, for each length, the largest batch that has a captured graph. With `fixed`, it
-    only learns, and keeps to that length until `suspended`.
+    `graph_batches` gives, for each length, the largest batch that has a captured graph. Past that, a length
+    is still used where the step is large enough to do without one. With `fixed`, it only learns, and keeps to
+    that length until `suspended`.
     """
 
     def __init__(
@@ -67,8 +69,10 @@ class LengthController:
         limits = np.array([(graph_batches or {}).get(length, 0) for length in lengths])
         steps = {round(2 ** (half / 2)) for half in range(32)} | {*limits.tolist(), max_batch}
         self.tiers = sorted(batch for batch in steps if 0 < batch <= max_batch)  # the top of each
-        captured = np.array(self.tiers)[:, None] <= limits
-        self._allowed = captured | ~captured.any(1, keepdims=True)
+        batches = np.array(self.tiers)[:, None]
+        captured = batches <= limits
+        needs_no_graph = batches * (np.array(lengths) + 1) > _LAUNCH_BOUND_ROWS
+        self._allowed = captured | needs_no_graph | ~captured.any(1, keepdims=True)
         self._batch, self._credit, self._probe = 1, _FIRST_CREDIT, (0, 0)  # (column, rounds left)
         self._rates = self._estimate()[0]
         self._columns, self._changed_at = self._rates.argmax(1).tolist(), [-_DWELL_ROUNDS] * len(self.tiers)

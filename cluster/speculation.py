@@ -5,14 +5,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, field_validator, model_validator
 
-from foredraft.cluster.section import Section, one_of
+from foredraft.cluster.section import Section, one_of, option_name
 
-METHOD_NAMES = ("none", "ngram", "suffix", "draft_model", "mtp", "gemma4_mtp", "eagle3", "dflash", "dspark")
+_OURS = ("none", "ngram", "suffix", "draft_model", "mtp", "gemma4_mtp", "eagle3", "dflash", "dspark")
+METHOD_NAMES = (*_OURS, "eagle", "dfly", "ngram_gpu")  # the last go to vLLM as they are
+_NOT_SERVED = {
+    "medusa": "this vLLM no longer has it",
+    "mlp_speculator": "this vLLM no longer has it",
+    "extract_hidden_states": "it proposes no tokens",
+}
 _MARKS = {
     "dspark": "dspark",
     "dflash": "dflash",
     "eagle3": "eagle3",
     "eagle-3": "eagle3",
+    "eagle-": "eagle",
     "assistant": "gemma4_mtp",
 }
 _LOSSLESS_VERIFIERS = ("standard", "block")
@@ -40,11 +47,16 @@ class Speculation(Section):
     @classmethod
     def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
         """Without `method`, go by the drafter's name, as vLLM does."""
-        name = str(data.get("model") or "").lower().rstrip("/").rpartition("/")[2]
+        name = str(data.get("model") or data.get("subfolder") or "").lower().rstrip("/").rpartition("/")[2]
         guess = next((method for mark, method in _MARKS.items() if mark in name), "draft_model")
         data = {"method": guess if name else "suffix"} | data
         if re.fullmatch(r"(?!gemma)\w+[-_ ]mtp", str(data["method"]).lower()):  # native_mtp, deepseek_mtp
             data["method"] = "mtp"
+        if reason := _NOT_SERVED.get(option_name(data["method"]).lower()):
+            raise ValueError(
+                f"method {data['method']} cannot be served, since {reason}; use suffix, which needs no "
+                "drafter, or draft_model, eagle3, dflash or dspark with one"
+            )
         return data
 
     @field_validator("num_speculative_tokens", mode="before")
@@ -64,6 +76,10 @@ class Speculation(Section):
             raise ValueError(
                 f"rejection_sample_method {verifier!r} changes the target's output; use standard or block"
             )
+        if self.model and self.options.get("subfolder"):
+            raise ValueError("subfolder is a folder of the target, so it cannot go with `model`; remove one")
+        if self.subfolder and self.method.startswith(("ngram", "suffix")):
+            raise ValueError(f"method {self.method} takes no `subfolder`; remove it")
         return self
 
     @property
@@ -75,6 +91,12 @@ class Speculation(Section):
     def trims(self) -> bool:
         """Whether proposals are shortened, request by request, by how sure the drafter is."""
         return str(self.options.get("enable_adaptive_verification")).lower() == "true"
+
+    @property
+    def subfolder(self) -> str | None:
+        """Where in the target's checkpoint the drafter is, if the configuration says so."""
+        folder = self.options.get("subfolder")
+        return str(folder) if folder and self.method != "none" else None
 
     @property
     def checkpoint(self) -> str | None:

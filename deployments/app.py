@@ -1,5 +1,6 @@
 """Build the Serve application from its configuration."""
 
+import hmac
 import logging
 import os
 import re
@@ -9,25 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from ray import serve
-from ray.serve.config import HTTPOptions
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.errors import DeployError
 from foredraft.cluster.hardware import Node, selectors
-from foredraft.cluster.placement import Placement, place
+from foredraft.cluster.placement import place
 from foredraft.cluster.pools import Demand, demands
-from foredraft.deployments import preflight
 from foredraft.deployments.autoscaling import REPORT_SECONDS, ScalingPolicy
 from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway import Gateway
 from foredraft.deployments.http import API_KEY_VARIABLE, key_digest
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.nodes import running_cluster, this_machine, under_serve_run
+from foredraft.deployments.nodes import joined_cluster, this_machine, under_serve_run
+from foredraft.deployments.refusal import refuse_for_cluster, refuse_on_this_machine
 from foredraft.deployments.replica import Launch
 from foredraft.deployments.router import NamedReplicaRouter
 from foredraft.deployments.target import Target
-from foredraft.drafters.pair import Pair
-from foredraft.drafters.review import Review, method_and_placement, review
 
 _NODE_LABEL = "ray.io/node-id"
 _MOST_PREFERENCES = 64
@@ -36,6 +34,7 @@ _NO_LIMIT = 1_000_000  # the gateway bounds the queue, where Serve would let it 
 _ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 # It holds every stream's state, so it must not be lost with a target's node.
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}
+_SECRET_KEY = "foredraft/drafter-secret"
 _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password)$", re.IGNORECASE)
 
 
@@ -49,14 +48,14 @@ def _warn_of_secrets(config: Config) -> None:
             )
 
 
-def _check_this_machine(config: Config, wanted: list[Demand], placement: Placement) -> None:
-    """Fail before Ray starts. Replicas check again, each on its own node."""
-    if placement.problems:  # a cluster that `serve run` starts never grows
-        raise DeployError("\n".join(placement.problems))
-    review(pair := Pair.open(config, Path.cwd())).require()
-    preflight.check_memory(pair, [d for d in wanted if d.on_cpu for _ in range(d.pool.min_replicas)])
-    http = HTTPOptions()
-    preflight.check_port(http.host, http.port)
+def _drafter_secret(config: Config) -> bytes:
+    """The same for each build of one config on the connected cluster.
+
+    Deploying the running config again, as after a refused one, builds it again and restarts nothing. A
+    replica that starts later must still be admitted by those that ran on.
+    """
+    _internal_kv_put(_SECRET_KEY, secrets.token_bytes(32), overwrite=False)
+    return hmac.digest(_internal_kv_get(_SECRET_KEY), config.model_dump_json().encode(), "sha256")
 
 
 def _cpu_threads(demand: Demand, wanted: list[Demand], nodes: Sequence[Node]) -> int | None:
@@ -101,18 +100,19 @@ def _scaling(config: Config, demand: Demand) -> dict[str, Any]:
 
 
 def build_app(config: Config) -> Any:
-    Review().run(Pair.open(config, Path.cwd(), offline=True), method_and_placement).require()
     _warn_of_secrets(config)
-    cluster = running_cluster()
-    nodes = cluster or [this_machine()]
-    wanted = demands(config, nodes)
-    placement = place(wanted, nodes)
-    if cluster is None and under_serve_run():
-        _check_this_machine(config, wanted, placement)
+    with joined_cluster() as cluster:
+        nodes = cluster or [this_machine()]
+        wanted = demands(config, nodes)
+        placement = place(wanted, nodes)
+        if cluster is None and under_serve_run():
+            refuse_on_this_machine(config, wanted, placement)
+        else:
+            refuse_for_cluster(config, wanted, placement, cluster)
+        secret = _drafter_secret(config) if cluster else secrets.token_bytes(32)
     if directory := config.tracing.directory:
         tracing = config.tracing.model_copy(update={"directory": directory.expanduser().absolute()})
         config = config.model_copy(update={"tracing": tracing})
-    secret = secrets.token_bytes(32)
 
     def bind(kind: type, demand: Demand, *others: Any) -> Any:
         launch = Launch(config, demand, _cpu_threads(demand, wanted, nodes), Path.cwd(), secret)

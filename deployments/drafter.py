@@ -45,10 +45,11 @@ class Drafter:
         launch = self._launch
         try:
             with without_collection():
-                from foredraft.drafters.server import DraftServer
-                from foredraft.engine.drafting import load_drafter  # imports vLLM
+                # vLLM comes first, since it prepares the environment for PyTorch, Triton and the GPU.
+                from foredraft.engine.drafting import load_drafter
 
                 model = load_drafter(self._pair, launch.on_cpu)
+                from foredraft.drafters.server import DraftServer
             server = DraftServer(
                 model, self._host, launch.secret, self._id, self._node, launch.config.drafter.overlap
             )

@@ -20,8 +20,6 @@ from foredraft.deployments.watching import Observer, Watch, Watcher
 from foredraft.drafters.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
-from foredraft.engine.lengths import steered_lengths
-from foredraft.engine.options import target_options
 from foredraft.engine.plan import create_plan
 from foredraft.engine.startup import without_collection
 from foredraft.engine.steering import steering_for
@@ -64,11 +62,11 @@ class HostedTarget:
             with without_collection():
                 if on_cpu:
                     start_fork_server()
-                from foredraft.engine.frontend import start_frontend  # imports vLLM
+                from foredraft.engine.configuration import configure_target  # imports vLLM
+                from foredraft.engine.frontend import start_frontend
 
-                self.engine, self._app = await start_frontend(
-                    target_options(self._pair, on_cpu), self._tracer, steered_lengths(self._pair)
-                )
+                arguments, vllm_config = configure_target(self._pair, on_cpu)
+                self.engine, self._app = await start_frontend(arguments, vllm_config, self._tracer)
                 self._resources.callback(self.engine.shutdown)
                 self.steering = steering_for(self._pair, self.engine.vllm_config, self._plan)
                 await self._warm_up()

@@ -6,6 +6,8 @@ it is about to join or start. Relies on Ray's private address lookup and resourc
 
 import logging
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import click
@@ -22,6 +24,14 @@ def under_serve_run() -> bool:
     return context is not None and "config_or_import_path" in context.params and context.command.name == "run"
 
 
+def brings_its_own_environment() -> bool:
+    """Whether `serve run` will give the replicas files or variables that the builder does not have."""
+    if not under_serve_run():
+        return False
+    options = click.get_current_context().params
+    return any(options.get(name) for name in ("runtime_env", "runtime_env_json", "working_dir"))
+
+
 def _connected_nodes() -> list[Node]:
     nodes = []
     for node in ray.nodes():
@@ -33,18 +43,27 @@ def _connected_nodes() -> list[Node]:
     return sorted(nodes, key=lambda node: (node.name, node.id))
 
 
-def running_cluster(address: str | None = None) -> list[Node] | None:
-    """The live cluster's nodes, or None if Ray would start a new one."""
+@contextmanager
+def joined_cluster(address: str | None = None) -> Iterator[list[Node] | None]:
+    """The live cluster's nodes while connected to it, or None if Ray would start a new one."""
     if ray.is_initialized():
-        return _connected_nodes()
+        yield _connected_nodes()
+        return
     if address is None and under_serve_run():
         address = click.get_current_context().params.get("address")
     if address in (None, "auto"):
         address = get_ray_address_from_environment(address, None)
     if address in (None, "local"):
-        return None
+        yield None
+        return
     with ray.init(address, logging_level=logging.ERROR, log_to_driver=False):
-        return _connected_nodes()
+        yield _connected_nodes()
+
+
+def running_cluster(address: str | None = None) -> list[Node] | None:
+    """The live cluster's nodes, or None if Ray would start a new one."""
+    with joined_cluster(address) as nodes:
+        return nodes
 
 
 def unused(nodes: list[Node]) -> list[Node]:

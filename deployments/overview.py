@@ -23,6 +23,35 @@ def listens_beyond_loopback(http_options: dict[str, Any]) -> bool:
     return host not in (None, "localhost", "::1") and not host.startswith("127.")
 
 
+async def _unlisted_deployments(controller: Any, app_name: str) -> dict[str, Any]:
+    """The application's deployments in the form of Serve's details, from the state that its handles follow.
+
+    While a new config is being built, and after that has failed, Serve lists none, though their replicas run
+    on and are replaced if they die. Only running replicas can be seen this way.
+    """
+    running = await controller._all_running_replicas.remote()
+    deployments = {}
+    for deployment, replicas in running.items():
+        if deployment.app_name != app_name:
+            continue
+        deployments[deployment.name] = {
+            "status": "UPDATING",
+            "message": "",
+            # Serve does not scale meanwhile, so a pool at zero cannot be woken, and must not count as asleep.
+            "target_num_replicas": max(len(replicas), 1),
+            "replicas": [
+                {
+                    "replica_id": replica.replica_id.unique_id,
+                    "state": "RUNNING",
+                    "node_id": replica.node_id,
+                    "node_ip": replica.node_ip,
+                }
+                for replica in replicas
+            ],
+        }
+    return deployments
+
+
 class Overview:
     def __init__(self) -> None:
         self.app_name: str = serve.get_replica_context().app_name
@@ -34,10 +63,17 @@ class Overview:
         if time.monotonic() - self._fetched > _FRESH_SECONDS:
             self._fetched = time.monotonic()
             with contextlib.suppress(Exception):
-                controller = _get_global_client()._controller
-                self._details = await asyncio.wait_for(controller.get_serve_instance_details.remote(), 2)
+                self._details = await asyncio.wait_for(self._fetch(), 2)
         application: dict[str, Any] = self._details.get("applications", {}).get(self.app_name, {})
         return application
+
+    async def _fetch(self) -> dict[str, Any]:
+        controller = _get_global_client()._controller
+        details: dict[str, Any] = await controller.get_serve_instance_details.remote()
+        application = details["applications"].get(self.app_name)
+        if application is not None and not application["deployments"]:
+            application["deployments"] = await _unlisted_deployments(controller, self.app_name)
+        return details
 
     async def running(self) -> dict[str, int]:
         """How many replicas of each deployment can serve."""

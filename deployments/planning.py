@@ -14,6 +14,7 @@ from foredraft.drafters.methods.checks import heads_over_ranks
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.review import Review, method_and_placement
 from foredraft.drafters.sizes import drafter_size
+from foredraft.engine.memory import MORE_ROOM, drafter_memory
 
 
 @dataclass(frozen=True)
@@ -40,35 +41,42 @@ def make_plan(config: Config, nodes: Sequence[Node], base: Path) -> Plan:
         if demand.hardware.gpu_bytes is None:
             plan.notes.append(f"{demand.name}: memory is not checked on {demand.hardware.name}.")
             continue
-        models = {each.name: each.size() for each in pair.loaded_by(demand.is_drafter)}
+        models = {each.location: each.size() for each in pair.loaded_by(demand.is_drafter)}
         if demand.is_drafter:
-            models = {pair.drafter.name: drafter_size(pair)}
+            models = {pair.drafter.location: drafter_size(pair)}
         unread = [
             f"Cannot read the size of {name}, so its memory is not checked."
             for name in models
             if not models[name]
         ]
         plan.notes.extend(note for note in unread if note not in plan.notes)
-        if not unread:
-            ranks = 1 if demand.is_drafter else config.target.tensor_parallel_size
-            gpu_bytes = demand.hardware.gpu_bytes * min(demand.gpus, 1)
-            _check_memory(plan, demand, [size for size in models.values() if size], ranks, gpu_bytes)
+        if unread:
+            continue
+        if demand.is_drafter:
+            memory, context = drafter_memory(pair, demand.hardware.gpu_bytes), 0  # it takes what fits
+        else:
+            sizes = [size for size in models.values() if size]
+            memory, context = _target_memory(config, sizes, demand.hardware.gpu_bytes), sizes[0].context
+        if memory:
+            _check_memory(plan, demand, memory, context, demand.hardware.gpu_bytes * min(demand.gpus, 1))
     plan.problems.extend(Review().run(pair, method_and_placement).problems)
     if all(each.size() for each in pair.loaded_by(is_drafter=False)):
         plan.problems.extend(Review().run(pair, heads_over_ranks).problems)
     return plan
 
 
-def _check_memory(plan: Plan, demand: Demand, models: list[ModelSize], ranks: int, gpu_bytes: float) -> None:
-    arguments = demand.pool.engine_args
+def _target_memory(config: Config, models: list[ModelSize], gpu_bytes: int) -> Memory:
+    arguments = config.target.engine_args
     utilisation = float(arguments.get("gpu_memory_utilization", UTILISATION))
-    fixed, context = (
-        human_number(arguments.get(name)) for name in ("kv_cache_memory_bytes", "max_model_len")
-    )
-    if "max_model_len" not in arguments and not demand.is_drafter:  # a drafter takes what its cache holds
-        context = models[0].context
-    memory = plan.memory[demand.name] = divide(models, gpu_bytes, ranks, utilisation, fixed)
-    fix = "raise drafter.gpus" if demand.is_drafter else "raise tensor_parallel_size"
+    fixed = human_number(arguments.get("kv_cache_memory_bytes"))
+    return divide(models, gpu_bytes, config.target.tensor_parallel_size, utilisation, fixed)
+
+
+def _check_memory(plan: Plan, demand: Demand, memory: Memory, context: int, gpu_bytes: float) -> None:
+    plan.memory[demand.name] = memory
+    if "max_model_len" in demand.pool.engine_args:
+        context = human_number(demand.pool.engine_args["max_model_len"])
+    fix = MORE_ROOM if demand.is_drafter else "raise tensor_parallel_size"
     if memory.kv_bytes <= 0:
         plan.problems.append(
             f"{demand.name}: {memory.weight_bytes / 2**30:.1f} GiB of weights a GPU leave no room for "

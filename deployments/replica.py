@@ -2,6 +2,8 @@
 
 import logging
 import os
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +13,10 @@ from foredraft.cluster.pools import Demand
 from foredraft.deployments import preflight
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.review import review
-from foredraft.engine.options import SECRET_VARIABLE
+from foredraft.engine.options import SECRET_VARIABLE, pool_environment
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
+
+_COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +52,7 @@ def prepare_replica(launch: Launch) -> Pair:
     else:
         _require_gpu(demand)
     where = f"{demand.hardware.name}{' (rehearsed on the CPU)' * (launch.on_cpu and demand.gpus > 0)}"
-    logger.info("Loading %s on %s.", " and ".join(each.name for each in loaded) or "the MTP head", where)
+    logger.info("Loading %s on %s.", " and ".join(each.location for each in loaded) or "the MTP head", where)
     return pair
 
 
@@ -62,19 +66,16 @@ def _set_environment(launch: Launch) -> None:
         os.environ.pop(PLATFORM_VARIABLE, None)
         if "HIP_VISIBLE_DEVICES" in os.environ:  # Ray sets only this on AMD, and vLLM refuses a mismatch
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    # A drafter reads the target's configuration too, so it needs the same access to the hub.
-    os.environ.update(
-        {name: value for name, value in launch.config.target.env.items() if name.startswith("HF_")}
-    )
-    os.environ.update(launch.demand.pool.env)
+    os.environ.update(pool_environment(launch.config, launch.demand.pool))
     os.environ[SECRET_VARIABLE] = launch.secret.hex()
 
 
 def _require_gpu(demand: Demand) -> None:
-    import torch
-
-    if torch.cuda.device_count() < max(demand.gpus, 1):
+    """Counts in another process, since HIP reads its environment once and vLLM has yet to finish that."""
+    counting = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True, check=True)
+    visible = int(counting.stdout.split()[-1])
+    if visible < max(demand.gpus, 1):
         raise DeployError(
-            f"hardware: Ray gave this replica {demand.needs()}, but PyTorch sees "
-            f"{torch.cuda.device_count()}; check its driver, or set `rehearsal: true` to compute on the CPU"
+            f"hardware: Ray gave this replica {demand.needs()}, but PyTorch sees {visible}; "
+            "check its driver, or set `rehearsal: true` to compute on the CPU"
         )

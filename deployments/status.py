@@ -33,7 +33,11 @@ def waiting_for(application: dict[str, Any], wanted: Sequence[Demand]) -> list[s
 def failures(application: dict[str, Any]) -> list[str]:
     """Each failed deployment's cause, without the traceback that Serve wraps around it."""
     lines = []
-    for name, each in application.get("deployments", {}).items():
+    deployments = application.get("deployments", {})
+    has_own_failure = any(each["status"] == "DEPLOY_FAILED" for each in deployments.values())
+    if application.get("status") == "DEPLOY_FAILED" and not has_own_failure:
+        lines.append(f"The latest config was not deployed: {application['message'].strip()}")
+    for name, each in deployments.items():
         if each["status"] in ("DEPLOY_FAILED", "UNHEALTHY") and (message := each["message"].strip()):
             _, ours, cause = message.rpartition(f"{DeployError.__name__}: ")
             lines.append(f"{name}: {cause if ours else message.splitlines()[-1]}")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models import ModelRegistry
 from vllm.model_executor.models.interfaces import SupportsEagle3, SupportsMRoPE
 
 from foredraft.drafters.methods.mtp import is_head
@@ -81,6 +82,9 @@ class AbsentTarget(nn.Module, SupportsEagle3, SupportsMRoPE):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self.load_borrowed()
+
+
+ModelRegistry.register_model(AbsentTarget.__name__, AbsentTarget)
 
 
 @register_model_loader("foredraft_borrowed")

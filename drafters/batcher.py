@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from foredraft.cluster.memory import BACKLOG_PASSES
 from foredraft.drafters.connection import Frame
 from foredraft.drafters.features import from_payload
 from foredraft.drafters.model import Model
@@ -16,7 +17,6 @@ from foredraft.drafters.protocol import REFUSED, Answer, Ask, ProtocolError
 from foredraft.drafters.state import DraftRequest, DraftState, Rows
 
 _CATCH_UP_TOKENS = 512  # in one pass: a target's deadline allows for no more work that is not its own
-_BACKLOG_PASSES = 4  # how many passes' worth of features may wait in memory
 
 
 @dataclass(slots=True)
@@ -63,7 +63,7 @@ class Batcher:
             pending.is_round = True
             guesser.on_ask(target, (time.time_ns() - frame.arrived_ns) / 1e9)
         swamped = features is not None and (
-            sum(request.backlog for request in state.behind) > _BACKLOG_PASSES * state.capacity.pass_tokens
+            sum(request.backlog for request in state.behind) > BACKLOG_PASSES * state.capacity.pass_tokens
         )
         for index, update in enumerate(ask.updates):
             key, rows = (target, update.request), Rows(features, row, update.feature_rows)

@@ -10,7 +10,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.memory import ModelSize
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+PICKLE = "pytorch_model.bin"  # as the authors of EAGLE publish their drafters
 
 
 class UnreadError(Exception):
@@ -41,6 +42,15 @@ class Checkpoint:
     cache_dir: str | None = None
     token: str | None = field(default=None, repr=False)
     offline: bool = False
+    subfolder: str | None = None
+
+    @property
+    def location(self) -> str:
+        return f"{self.name}/{self.subfolder}" if self.subfolder else self.name
+
+    def inside(self, subfolder: str) -> "Checkpoint":
+        """The drafter that this target keeps in a subfolder."""
+        return replace(self, key="speculation.subfolder", subfolder=subfolder)
 
     @property
     def is_folder(self) -> bool:
@@ -54,6 +64,7 @@ class Checkpoint:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import RemoteEntryNotFoundError
 
+        name = f"{self.subfolder}/{name}" if self.subfolder else name
         if self.is_folder:
             return path if (path := Path(self.name, name)).is_file() else None
         with self._asking_the_hub():
@@ -69,8 +80,8 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         if (config := self._json("config.json")) is not None:
             return config
-        if self.is_folder and not self.file("params.json"):
-            raise self.error(f"the folder {self.name!r} holds no config.json")
+        if self.subfolder or (self.is_folder and not self.file("params.json")):
+            raise self.error(f"the folder {self.location!r} holds no config.json")
         raise UnreadError(f"{self.name} has no config.json")
 
     @property
@@ -82,6 +93,11 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         return str(next(iter(self.config.get("architectures") or ()), "model of no named architecture"))
+
+    @property
+    def format_names(self) -> str:
+        """Its architecture, and its algorithm if `speculators` wrote it, in lower case."""
+        return f"{self.architecture} {self.config.get('speculators_model_type', '')}".lower()
 
     def setting(self, *keys: str) -> Any:
         """The first of these that is set, wherever a published format keeps it, or None."""
@@ -110,9 +126,11 @@ class Checkpoint:
         if not (files := self._local_files()) and not self.is_folder:
             return self._hub_tensors()
         if not files:
-            if any(path.suffix in (".bin", ".pt", ".pth", ".gguf") for path in Path(self.name).iterdir()):
-                raise UnreadError(f"{self.name} is not in the safetensors format")
-            raise self.error(f"the folder {self.name!r} holds no weights; download its *.safetensors files")
+            if any(path.suffix in (".bin", ".pt", ".pth", ".gguf") for path in Path(self.location).iterdir()):
+                raise UnreadError(f"{self.location} is not in the safetensors format")
+            raise self.error(
+                f"the folder {self.location!r} holds no weights; download its *.safetensors files"
+            )
         found = {name: stored for path in files for name, stored in self._header(path)}
         index = self._json(_INDEX) if (files[0].parent / _INDEX).exists() else None
         if absent := sorted((index or {}).get("weight_map", {}).keys() - found.keys()):
@@ -137,7 +155,16 @@ class Checkpoint:
 
     def size(self) -> ModelSize | None:
         with contextlib.suppress(UnreadError, DeployError, KeyError, TypeError):
-            return ModelSize.from_config(self.text, weights) if (weights := self.weight_bytes()) else None
+            weights = self.weight_bytes()
+            if not weights and (pickle := self.local_pickle()):
+                weights = pickle.stat().st_size
+            return ModelSize.from_config(self.text, weights) if weights else None
+        return None
+
+    def local_pickle(self) -> Path | None:
+        """Its weights in PyTorch's own format, if they are on this machine."""
+        with contextlib.suppress(UnreadError):
+            return replace(self, offline=True).file(PICKLE)
         return None
 
     def read_ahead(self) -> None:
@@ -159,7 +186,7 @@ class Checkpoint:
         except DeployError:
             raise
         except (OSError, ValueError, TypeError) as error:
-            raise self.error(f"cannot read {name} of {self.name!r}: {error}") from None
+            raise self.error(f"cannot read {name} of {self.location!r}: {error}") from None
 
     def _local_files(self) -> list[Path]:
         """Its safetensors files, or none if the hub has yet to send some."""
@@ -188,18 +215,23 @@ class Checkpoint:
             raise self.error(f"{path} is cut short or damaged; download it again") from None
 
     def _hub_tensors(self) -> dict[str, Stored]:
-        from huggingface_hub import get_safetensors_metadata
+        from huggingface_hub import get_safetensors_metadata, parse_safetensors_file_metadata
 
         self._require_download()
+        access: dict[str, Any] = {"revision": self.revision, "token": self.token, "timeout": 20}
         try:
-            stored = get_safetensors_metadata(self.name, revision=self.revision, token=self.token, timeout=20)
+            if self.subfolder:
+                path = f"{self.subfolder}/{_SINGLE}"
+                headers = {_SINGLE: parse_safetensors_file_metadata(self.name, path, **access)}
+            else:
+                headers = get_safetensors_metadata(self.name, **access).files_metadata
         except Exception as error:  # another format, most often
             raise UnreadError(
-                f"the hub gave no tensor list for {self.name}: {type(error).__name__}"
+                f"the hub gave no tensor list for {self.location}: {type(error).__name__}"
             ) from None
         return {
             name: Stored(file, tensor.dtype, tuple(tensor.shape))
-            for file, header in stored.files_metadata.items()
+            for file, header in headers.items()
             for name, tensor in header.tensors.items()
         }
 

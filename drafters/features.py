@@ -1,6 +1,7 @@
 """Hidden states between a device and a frame's payload."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,14 +11,28 @@ from foredraft.drafters.protocol import Features, ProtocolError
 from foredraft.kernels import transfer
 
 
-def to_payload(sources: Sequence[Tensor], rows: list[int], eight_bit: bool) -> tuple[Features, memoryview]:
-    """The given rows of `sources`, each [tokens, width]."""
+@dataclass(frozen=True)
+class PackedRows:
+    """Hidden states in the payload's format, on the host or on their way there."""
+
+    layout: Features
+    packed: Tensor  # uint8 [rows, bytes]
+
+    def payload(self, rows: list[int]) -> memoryview:
+        """These rows, which ascend. Call it only after a wait for the device."""
+        array = self.packed.numpy()
+        is_prefix = rows[-1] == len(rows) - 1
+        chosen = array[: len(rows)] if is_prefix else array[rows]
+        return chosen.reshape(-1).data
+
+
+def pack_rows(sources: Sequence[Tensor], rows: Tensor, eight_bit: bool) -> PackedRows:
+    """Start to copy the given rows of `sources`, each [tokens, width], to the host."""
     first = sources[0]
-    packed = transfer.pack(sources, torch.tensor(rows, dtype=torch.int32, device=first.device), eight_bit)
-    if not packed.is_cpu:  # PyTorch keeps pinned buffers for reuse
-        packed = torch.empty(packed.shape, dtype=torch.uint8, pin_memory=True).copy_(packed)
     dtype: Any = str(first.dtype).removeprefix("torch.")
-    return Features(len(sources), first.shape[1], dtype, eight_bit), packed.view(-1).numpy().data
+    layout = Features(len(sources), first.shape[1], dtype, eight_bit)
+    packed = transfer.pack(sources, rows, eight_bit)
+    return PackedRows(layout, packed.to("cpu", non_blocking=True))  # into pinned memory, which PyTorch reuses
 
 
 def from_payload(

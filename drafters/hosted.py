@@ -6,74 +6,26 @@ the speculator finding its blocks in the runner's block tables.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.models import ModelRegistry
+from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from foredraft.cluster.overlap import CANDIDATES, Candidates
-from foredraft.drafters.absent_target import AbsentTarget
-from foredraft.drafters.confidence import use_confidence_head
+from foredraft.drafters.features import from_payload
 from foredraft.drafters.layout import lay_out
 from foredraft.drafters.model import Drafts, Work
 from foredraft.drafters.projection import is_projected
+from foredraft.drafters.protocol import Features
 from foredraft.drafters.state import Capacity, DraftRequest, Rows
+from foredraft.kernels.transfer import packed_row_bytes
 
 _SURVEY_ROWS = 32  # of logits at a time, since vLLM has set no memory aside for them
-
-ModelRegistry.register_model(AbsentTarget.__name__, AbsentTarget)
-
-
-def _keep_each_layers_causality(speculator: Any) -> None:
-    """vLLM keeps it for each KV cache group, and here sliding and full layers share one."""
-    run_model = speculator._run_model
-
-    def run(rows: int, metadata: dict[str, Any] | None, *args: Any, **kwargs: Any) -> Any:
-        model = speculator.model
-        causal = model.get_draft_attn_causal() if hasattr(model, "get_draft_attn_causal") else ()
-        if metadata and len(set(causal)) > 1:
-            metadata = dict(metadata)
-            for name, is_causal in zip(model.get_draft_kv_cache_layer_names(), causal, strict=True):
-                metadata[name] = replace(metadata[name], causal=is_causal)
-        return run_model(rows, metadata, *args, **kwargs)
-
-    speculator._run_model = run
-
-
-def _keep_hidden_states(speculator: Any) -> None:
-    """Those of the latest forward pass, in a fixed buffer, so that a captured graph fills it too."""
-    run_model, width = speculator._run_model, speculator.draft_model_config.get_hidden_size()
-    rows = len(speculator.expanded_input_ids)
-    speculator.latest = torch.zeros(rows, width, dtype=speculator.dtype, device=speculator.device)
-
-    def run(*args: Any, **kwargs: Any) -> Tensor:
-        hidden: Tensor = run_model(*args, **kwargs)
-        speculator.latest[: len(hidden)] = hidden
-        return hidden
-
-    speculator._run_model = run
-
-
-class DrafterExtension:
-    """Runs in vLLM's worker before the speculator loads or captures anything."""
-
-    def init_worker_extension(self: Any) -> None:
-        speculator = self.model_runner.speculator
-        speculator.can_reuse_target_attn_metadata = False  # no target builds any
-        speculator._aux_staging = None  # else DFlash's graphs would combine features that arrive combined
-        if self.vllm_config.speculative_config.speculator_config.parallel_drafting:
-            _keep_each_layers_causality(speculator)
-        settings = self.vllm_config.additional_config.get("foredraft", {})
-        if settings.get("confidence"):
-            use_confidence_head(speculator)
-        if settings.get("overlap"):
-            _keep_hidden_states(speculator)
 
 
 class HostedSpeculator:
@@ -90,9 +42,12 @@ class HostedSpeculator:
         self.device: torch.device = runner.device
         speculator, speculation = runner.speculator, vllm_config.speculative_config
         self._combines = speculation.uses_aux_hidden_states and not is_projected(vllm_config)
-        width = speculator.hidden_size * speculation.uses_target_hidden_states
+        self._settings = vllm_config.additional_config["foredraft"]
+        self._sources, self._source_width = 1, speculator.hidden_size
         if self._combines:
-            width = len(runner.model.read_layers) * vllm_config.model_config.get_hidden_size()
+            self._sources = len(runner.model.read_layers)
+            self._source_width = vllm_config.model_config.get_hidden_size()
+        width = self._sources * self._source_width if speculation.uses_target_hidden_states else 0
         self.capacity = Capacity(
             slots=vllm_config.scheduler_config.max_num_active_seqs or runner.max_num_reqs,
             blocks=runner.kv_cache_config.num_blocks - 1,
@@ -103,8 +58,14 @@ class HostedSpeculator:
             pass_tokens=runner.max_num_tokens,
             feature_width=width,
         )
-        graphs = vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        self._pads_requests = graphs and not speculation.speculator_config.parallel_drafting
+        compilation = vllm_config.compilation_config
+        self._padded_requests = self._padded_rows = 0  # the largest batch worth padding to a graph's shape
+        if (
+            compilation.cudagraph_mode.has_full_cudagraphs()
+            and not speculation.speculator_config.parallel_drafting
+        ):
+            self._padded_requests = compilation.max_decode_cudagraph_capture_requests
+            self._padded_rows = decode_cudagraph_capture_max_tokens(compilation)
         # EAGLE-3 and MTP take their first step on the target's batch, so that must have a graph's shape.
         self._graphs = getattr(speculator, "prefill_cudagraph_manager", None) if width else None
         self._greedy = torch.zeros(runner.max_num_reqs, device=self.device)
@@ -148,8 +109,9 @@ class HostedSpeculator:
     def _widths(self, work: Work) -> list[int]:
         """Graphs exist for batches in which each request has a whole proposal, so pad with dead rows."""
         counts, whole = [count for _, count in work], self.capacity.length + 1
-        fits = max(counts) <= whole and len(work) * (whole + 1) <= self.capacity.pass_tokens
-        return [whole] * len(work) if self._pads_requests and fits else counts
+        rows = len(work) * (whole + self._runner.speculative_config.max_num_new_slots_for_drafting)
+        has_graph = max(counts) <= whole and len(work) <= self._padded_requests and rows <= self._padded_rows
+        return [whole] * len(work) if has_graph else counts
 
     @torch.inference_mode()
     def _draft(self, work: Work, length: int) -> Drafts:
@@ -180,20 +142,33 @@ class HostedSpeculator:
         return Drafts(tokens, confidences.nan_to_num().clamp(0, 1).tolist())
 
     def warm_up(self) -> None:
-        """Compile and capture now, and not against a target's deadline. Block 0 holds nothing."""
+        """Compile every kernel of a pass now, and not against a target's deadline."""
         capacity = self.capacity
-        longest = min(capacity.context - capacity.length - 2, capacity.pass_tokens - 1)
-        sizes = (1,) if self.device.type == "cpu" else (1, 14, 30, 62, 126, 254, 510)
-        for count in (size for size in sizes if size <= longest):
-            blocks = [0] * -(-(count + capacity.length + 2) // capacity.block_size)
-            request = DraftRequest((None, 0), 0, [0] * (count + 1), backlog=count, blocks=blocks)
-            request.features = [
-                Rows(torch.zeros(count, capacity.feature_width, device=self.device), 0, count)
-            ]
-            self.draft([(request, count)], capacity.length)
-            if count == 1 and hasattr(self._runner.speculator, "latest"):
-                self.survey([(request, count)])
-                self.copy_blocks([(0, 1)])
+        shapes = [(1, 1)]  # requests, and tokens of each
+        if self.device.type != "cpu":  # Triton compiles anew for a count of one, and for multiples of 16
+            shapes += [(1, count) for count in (14, 30, 62, 126, 254, 510)] + [(2, 2), (16, 2)]
+        for requests, count in shapes:
+            fits_context = count <= capacity.context - capacity.length - 2
+            if fits_context and requests <= capacity.slots and requests * (count + 1) <= capacity.pass_tokens:
+                work = [(self._made_up_request(slot, count), count) for slot in range(requests)]
+                self.draft(work, capacity.length)
+                self.draft(work, 0)
+        if self._settings["overlap"]:
+            self.survey([(self._made_up_request(0, 1), 1)])
+            self.copy_blocks([(0, 1)])
+
+    def _made_up_request(self, slot: int, count: int) -> DraftRequest:
+        """It lives in block 0, which holds nothing, and its features come as a target's would."""
+        capacity = self.capacity
+        blocks = [0] * -(-(count + capacity.length + 2) // capacity.block_size)
+        request = DraftRequest((None, slot), slot, [0] * (count + 1), backlog=count, blocks=blocks)
+        if capacity.feature_width:
+            dtype, eight_bit = self._runner.dtype, self._settings["eight_bit"]
+            dtype_name: Any = str(dtype).removeprefix("torch.")
+            layout = Features(self._sources, self._source_width, dtype_name, eight_bit)
+            payload = bytearray(count * packed_row_bytes(self._sources, self._source_width, dtype, eight_bit))
+            request.features = [Rows(from_payload(layout, memoryview(payload), count, self.device), 0, count)]
+        return request
 
     def _map_blocks(self, work: Work, batch: Any) -> None:
         tables = self._runner.block_tables

@@ -1,11 +1,13 @@
 """A configuration with the checkpoints that it names."""
 
+import contextlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.errors import DeployError
 from foredraft.cluster.section import human_number
 from foredraft.drafters.checkpoints import Checkpoint, UnreadError
 
@@ -32,6 +34,14 @@ def borrowable(part: str, names: Any) -> str | None:
     )
 
 
+def in_default_subfolder(target: Checkpoint, method: str) -> Checkpoint | None:
+    """The drafter that a target keeps in a subfolder named after the method, as vLLM allows."""
+    if method not in ("draft_model", "eagle", "eagle3", "dflash", "dspark"):
+        return None
+    drafter = target.inside(method)
+    return drafter if drafter.file("config.json") else None
+
+
 @dataclass(frozen=True)
 class Pair:
     config: Config
@@ -40,12 +50,16 @@ class Pair:
 
     @classmethod
     def open(cls, config: Config, base: Path, offline: bool = False) -> "Pair":
-        """Nothing is read yet."""
+        """Nothing is read yet, unless the drafter must be looked for in the target's folders."""
         speculation, arguments = config.speculation, config.target.engine_args
         token = (config.drafter.env | config.target.env).get("HF_TOKEN") or arguments.get("hf_token")
         access = (arguments.get("download_dir"), token if isinstance(token, str) else None, offline)
         target = Checkpoint("model", locate(config.model, base), arguments.get("revision"), *access)
+        if speculation.subfolder:
+            return cls(config, target, target.inside(speculation.subfolder))
         if not speculation.checkpoint:
+            with contextlib.suppress(UnreadError, DeployError):  # the review says why
+                return cls(config, target, in_default_subfolder(target, speculation.method))
             return cls(config, target, None)
         name, revision = locate(speculation.checkpoint, base), speculation.options.get("revision")
         return cls(config, target, Checkpoint("speculation.model", name, revision, *access))

@@ -1,7 +1,10 @@
 """Whether a configuration's checkpoints fit each other, found out before any weights load."""
 
+import logging
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints import UnreadError
@@ -9,47 +12,83 @@ from foredraft.drafters.methods import made_for, method_of
 from foredraft.drafters.methods.checks import COLOCATE, heads_over_ranks, target_tensors
 from foredraft.drafters.methods.draft_model import DRAFT_MODEL
 from foredraft.drafters.methods.method import Advice, Check
-from foredraft.drafters.pair import Pair
+from foredraft.drafters.pair import Pair, in_default_subfolder
+
+CRASH_NOTICE = "A check crashed"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Review:
+    """What a series of checks found."""
+
     passed: list[str] = field(default_factory=list)  # names of checks
     skipped: dict[str, str] = field(default_factory=dict)  # to the reason
+    crashed: dict[str, str] = field(default_factory=dict)  # to the exception, and where it was raised
     problems: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
     def run(self, pair: Pair, *checks: Check) -> "Review":
         for check in checks:
-            name, found = check.__name__.replace("_", " "), list[str]()
+            name, found = check.__name__.replace("_", " ").replace("vllm", "vLLM"), list[str]()
             try:
                 found.extend(check(pair))
-                self.passed += [name] * (not found)
+                if not found:
+                    self.passed.append(name)
             except DeployError as error:
                 found.append(str(error))
             except UnreadError as reason:
                 self.skipped[name] = str(reason)
-            except (KeyError, TypeError, ValueError, AttributeError) as error:
-                self.skipped[name] = f"a config.json has an unfamiliar shape ({error!r})"
-            for finding in found:
-                findings = self.advice if isinstance(finding, Advice) else self.problems
-                findings += [finding] * (finding not in findings)
+            except Exception as error:
+                self.add_crash(name, _describe(error))
+            self.advice += [each for each in found if isinstance(each, Advice)]
+            self.problems += [each for each in found if not isinstance(each, Advice)]
+        self._drop_repeats()
         return self
 
+    def add_crash(self, name: str, what: str) -> None:
+        self.crashed[name] = what
+        logger.warning("%s, which is a fault in Foredraft, so %s is unchecked: %s", CRASH_NOTICE, name, what)
+
+    def include(self, other: "Review") -> None:
+        self.passed += other.passed
+        self.skipped |= other.skipped
+        self.problems += other.problems
+        self.advice += other.advice
+        for name, what in other.crashed.items():
+            self.add_crash(name, what)
+        self._drop_repeats()
+
     def require(self) -> None:
+        """Raise for its problems. A check that crashed says nothing against the configuration."""
         if self.problems:
             raise DeployError("\n".join(self.problems))
 
+    def _drop_repeats(self) -> None:
+        self.passed = [name for name in dict.fromkeys(self.passed) if name not in self.skipped]
+        self.problems = list(dict.fromkeys(self.problems))
+        self.advice = list(dict.fromkeys(self.advice))
+
+
+def _describe(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"
+
 
 def method_and_placement(pair: Pair) -> Iterator[str]:
-    """Needs no download."""
+    """Needs no download, unless the drafter must be looked for in the target's checkpoint."""
     method = method_of(pair)
-    if method.checkpoint == "needed" and not pair.separate:
-        yield f"speculation: method {method.name} needs `model`, the drafter's hub name or folder"
     if method.checkpoint == "refused" and pair.separate:
         yield f"speculation: method {method.name} takes no `model`; remove it, or use draft_model"
     if pair.is_remote and method.why_colocated:
         yield f"placement: {method.name} cannot be disaggregated, since {method.why_colocated}; {COLOCATE}"
+    if method.checkpoint == "needed" and not pair.separate:
+        in_default_subfolder(pair.target, method.name)  # raises if that cannot be told
+        yield (
+            f"speculation: method {method.name} needs `model`, the drafter's hub name or folder, or "
+            "`subfolder`, its folder in the target"
+        )
 
 
 def checkpoints_exist(pair: Pair) -> Iterator[str]:
@@ -65,21 +104,41 @@ def checkpoints_exist(pair: Pair) -> Iterator[str]:
         raise unread
 
 
+def kind_of_target(pair: Pair) -> Iterator[str]:
+    target = pair.target
+    marks = ("eagle", "dflash", "dspark", "draftmodel", "assistant")
+    if "speculators_config" in target.config or any(mark in target.architecture.lower() for mark in marks):
+        verifier = target.config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
+        yield (
+            f"model: {target.name} is a drafter; move it to `speculation.model`, with "
+            f"`method: {made_for(target).name}`, and set `model` to {verifier or 'its target'}"
+        )
+
+
 def kind_of_drafter(pair: Pair) -> Iterator[str]:
     method = method_of(pair)
-    if method.checkpoint == "needed" and (found := made_for(pair.drafter)) is not method:
+    if method.checkpoint != "needed" or not pair.separate:
+        return
+    found = made_for(pair.separate)
+    if found is not method:
         kind = "an ordinary language model" if found is DRAFT_MODEL else f"a drafter for {found.name}"
         yield (
-            f"speculation.method: {method.name} cannot run {pair.drafter.name}, which is {kind}; "
+            f"speculation.method: {method.name} cannot run {pair.separate.location}, which is {kind}; "
             f"set `method: {found.name}`"
         )
 
 
 def review(pair: Pair) -> Review:
-    """Each stage runs only if those before it found nothing, since it would repeat their findings."""
+    """Check the pair by its headers. A stage that finds a problem is the last, as others would repeat it."""
     result = Review()
-    stages = [(method_and_placement, checkpoints_exist), (kind_of_drafter,)]
-    for stage in (*stages, (heads_over_ranks, target_tensors, *method_of(pair).checks)):
+    method = method_of(pair)
+    is_found = pair.separate is not None or method.checkpoint != "needed"
+    stages = [
+        (method_and_placement, checkpoints_exist),
+        (kind_of_target, kind_of_drafter),
+        (heads_over_ranks, target_tensors, *(method.checks if is_found else ())),
+    ]
+    for stage in stages:
         if result.run(pair, *stage).problems:
             break
     return result

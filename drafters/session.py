@@ -3,12 +3,11 @@
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from foredraft.drafters.connection import Connection
-from foredraft.drafters.features import to_payload
+from foredraft.drafters.features import PackedRows
 from foredraft.drafters.link import Link
 from foredraft.drafters.model import Drafts
 from foredraft.drafters.protocol import LOST, REFUSED, TOO_LONG, Ask, Update
@@ -31,8 +30,9 @@ class _Request:
 
 
 class Session:
-    def __init__(self, link: Link, eight_bit: bool = False) -> None:
-        self._link, self._eight_bit = link, eight_bit
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._skipped: set[str] = set()  # requests that have taken steps which were not read
         self._requests: dict[str, _Request] = {}
         self._finished: list[int] = []
         self._numbers = (n % 2**31 for n in itertools.count())
@@ -47,28 +47,45 @@ class Session:
         else:
             self._requests[name] = _Request(known.number if known else next(self._numbers), tokens, scope)
 
-    def finish(self, names: Iterable[str]) -> None:
+    def finish(self, names: Collection[str]) -> None:
+        self._skipped.difference_update(names)
         ended = (self._requests.pop(name, None) for name in names)
         self._finished += [request.number for request in ended if request and request.sent]
-        if self._finished and not self._requests and self._connect():  # no step is coming to carry the news
+        if (
+            self._finished and not self._requests and self.is_connected()
+        ):  # no step is coming to carry the news
             self._link.exchange(self._ask(0, []), memoryview(b""))
 
     def send_prompts(self, names: Iterable[str]) -> None:
         """Before the target computes them, so that the drafter does so meanwhile. Only without features."""
-        if self._connect():
+        if self.is_connected():
             new = [(name, self._requests[name]) for name in names if name in self._requests]
             batch = [Progress(name, 0, each.tokens[:-1], None, 0) for name, each in new if not each.sent]
             self.propose([progress for progress in batch if progress.kept], 0)
             for progress in batch:
                 self._requests[progress.request].ahead = len(progress.kept)
 
+    def skip(self, names: Iterable[str]) -> None:
+        """These requests have taken a step that was not read from the device."""
+        self._skipped.update(names)
+
+    def known_before_skips(self, names: Iterable[str]) -> dict[str, int]:
+        """Those of these requests that need `catch_up`, each with the number of its tokens that are known."""
+        return {name: len(self._requests[name].tokens) for name in self._skipped.intersection(names)}
+
+    def catch_up(self, tokens: Mapping[str, list[int]]) -> None:
+        """Add the tokens of each request's skipped steps."""
+        for name, missing in tokens.items():
+            self._requests[name].tokens += missing
+            self._skipped.remove(name)
+
     def propose(
-        self, batch: Sequence[Progress], length: int, hidden_states: Sequence[Any] = (), resting: bool = False
+        self, batch: Sequence[Progress], length: int, features: PackedRows | None = None
     ) -> tuple[Drafts, RemoteDraft]:
-        """Each request's drafts, which may be none, and how the exchange went. Resting, it sends nothing."""
+        """Each request's drafts, which may be none, and how the exchange went."""
         self._step += 1
         proposals: list[list[int]] = [[] for _ in batch]
-        connected, room = self._connect() and not resting, _MOST_TOKENS
+        connected, room = self.is_connected(), _MOST_TOKENS
         updates, asked, rows = [], [], list[int]()
         for index, (name, start, kept, sampled, row) in enumerate(batch):
             request, end = self._requests[name], start + len(kept)
@@ -81,7 +98,7 @@ class Session:
                 update = Update(request.number, first, request.tokens[first : end + 1], sampled is not None)
                 if not first:
                     update.scope = request.scope
-                if hidden_states:
+                if features:
                     update.feature_rows = end - max(first, start)
                     rows += range(row + len(kept) - update.feature_rows, row + len(kept))
                 updates.append(update)
@@ -94,8 +111,8 @@ class Session:
         drafter = self._connection.peer
 
         began, ask, payload = time.time_ns(), self._ask(length, updates), memoryview(b"")
-        if rows:
-            ask.features, payload = to_payload(hidden_states, rows, self._eight_bit)
+        if features and rows:
+            ask.features, payload = features.layout, features.payload(rows)
         answer = self._link.exchange(ask, payload, 1 + min(_MOST_TOKENS - room, 8192) // _TOKENS_PER_DEADLINE)
         if isinstance(answer, str):
             return Drafts(proposals), RemoteDraft(answer, drafter.replica, drafter.node)
@@ -114,7 +131,8 @@ class Session:
             "answered", drafter.replica, drafter.node, transfer_ns, answer.queue_ns, answer.compute_ns, hits
         )
 
-    def _connect(self) -> bool:
+    def is_connected(self) -> bool:
+        """Whether the drafter can be asked now."""
         connection = self._link.ready()
         if connection not in (None, self._connection):  # a new connection holds nothing of ours
             self._connection = connection

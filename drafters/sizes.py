@@ -1,5 +1,6 @@
 """How much a Drafter replica loads."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from foredraft.cluster.memory import ModelSize
@@ -15,7 +16,9 @@ def drafter_size(pair: Pair) -> ModelSize | None:
         return size
     if target.size() is None:
         return None
-    own = pair.separate.tensors if pair.separate else {}
+    own: Collection[str] = ()  # of a pickle, whose names cannot be read, both are taken to be borrowed
+    if pair.separate and pair.separate.weight_bytes():
+        own = pair.separate.tensors
     parts = [part for part in ("embed_tokens", "lm_head") if not any(part in name for name in own)]
     borrowed = target.weight_bytes({borrowable(part, target.tensors) for part in parts}.__contains__)
     if pair.separate:

@@ -6,12 +6,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from foredraft.drafters.checkpoints import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints import PICKLE, Checkpoint, UnreadError
 
 
-def _unpickled(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """As the authors of EAGLE-3 publish it."""
-    if not (path := checkpoint.file("pytorch_model.bin")):
+def unpickled(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    if not (path := checkpoint.file(PICKLE)):
         raise checkpoint.error(
             f"remote drafting reads safetensors, which {checkpoint.name} lacks; convert it"
         )
@@ -22,14 +21,14 @@ def tensor_names(checkpoint: Checkpoint) -> Collection[str]:
     try:
         return checkpoint.tensors.keys()
     except UnreadError:
-        return _unpickled(checkpoint).keys()
+        return unpickled(checkpoint).keys()
 
 
 def read_tensors(checkpoint: Checkpoint, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
     try:
         files = {name: checkpoint.tensors[name].file for name in names}
     except UnreadError:
-        yield from ((name, tensor) for name, tensor in _unpickled(checkpoint).items() if name in names)
+        yield from ((name, tensor) for name, tensor in unpickled(checkpoint).items() if name in names)
         return
     for file in sorted(set(files.values())):
         with safe_open(str(checkpoint.file(file)), "pt") as opened:

@@ -1,11 +1,11 @@
 """vLLM's engine client and OpenAI app, started in this process and tied to the tracer.
 
-Relies on the output processor seeing each sequence, under the id that the scheduler will report, before
+Relies on `_add_request` seeing each sequence, under the id that the scheduler will report, before
 the engine does, and on `generate` yielding exactly the tokens that the reply counts.
 """
 
-import copy
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,15 +13,12 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.common.cli_args import init_parser_plugin
+from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from foredraft.engine.arguments import parse_arguments
-from foredraft.engine.lengths import declaring_schedule
 from foredraft.engine.resuming import RESUME_KEY
 from foredraft.engine.scheduler import scheduler_class
 from foredraft.telemetry.spans import Choice, RequestTrace
@@ -48,20 +45,19 @@ class TracedEngine(AsyncLLM):
         if self.renderer.tokenizer is not None:
             tracer.token_text = cache(lambda token: self.renderer.tokenizer.decode([token]))
         self._choices: dict[tuple[int, str], dict[int, Choice]] = {}
-        add_request = self.output_processor.add_request
 
-        def follow(request: Any, prompt: str | None, parent: Any, index: int, queue: Any) -> None:
-            trace = current_request.get().trace
-            current_request.get().on_sequence(request.request_id)
-            self._choices[id(trace), request.external_req_id][index] = tracer.follow(
-                trace, request.request_id
-            )
-            if index == 0:
-                trace.input_tokens += len(request.prompt_token_ids or ())
-                trace.prompts.append(prompt or "")
-            add_request(request, prompt, parent, index, queue)
-
-        self.output_processor.add_request = follow
+    async def _add_request(
+        self, request: Any, prompt: str | None, parent: Any, index: int, queue: Any
+    ) -> None:
+        serving = current_request.get()
+        trace = serving.trace
+        serving.on_sequence(request.request_id)
+        choice = self._tracer.follow(trace, request.request_id)
+        self._choices[id(trace), request.external_req_id][index] = choice
+        if index == 0:
+            trace.input_tokens += len(request.prompt_token_ids or ())
+            trace.prompts.append(prompt or "")
+        await super()._add_request(request, prompt, parent, index, queue)
 
     async def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
@@ -96,28 +92,13 @@ class TracedEngine(AsyncLLM):
 
 
 async def start_frontend(
-    options: Mapping[str, Any], tracer: Tracer, lengths: Sequence[int]
+    arguments: Namespace, config: VllmConfig, tracer: Tracer
 ) -> tuple[TracedEngine, Any]:
-    """The engine, loaded, with graphs for any proposal `lengths`, and the ASGI app that serves it."""
-    arguments = parse_arguments(options)
-    init_parser_plugin(arguments)
-    usage = UsageContext.OPENAI_API_SERVER
-
-    def configure() -> Any:
-        return AsyncEngineArgs.from_cli_args(copy.deepcopy(arguments)).create_engine_config(
-            usage_context=usage
-        )
-
-    if lengths:
-        max_batch = arguments.max_num_seqs or configure().scheduler_config.max_num_seqs
-        arguments.speculative_config["num_speculative_tokens_per_batch_size"] = declaring_schedule(
-            lengths, max_batch
-        )
-    config = configure()
+    """The engine, loaded, and the ASGI app that serves it."""
     config.scheduler_config.scheduler_cls = scheduler_class(config.scheduler_config.async_scheduling)
     engine: TracedEngine = TracedEngine.from_vllm_config(
         config,
-        usage_context=usage,
+        usage_context=UsageContext.OPENAI_API_SERVER,
         enable_log_requests=arguments.enable_log_requests,
         disable_log_stats=arguments.disable_log_stats,
     )

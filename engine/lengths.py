@@ -1,11 +1,6 @@
-"""The proposal lengths that a target may choose among, and the graphs that vLLM captures for them.
-
-Relies on each length in `num_speculative_tokens_per_batch_size` getting graphs up to the largest batch
-size that the schedule gives it. Foredraft's scheduler ignores the schedule itself.
-"""
+"""The proposal lengths that a target may choose among."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from foredraft.cluster.length import ladder
 from foredraft.drafters.methods import longest_proposal
@@ -38,24 +33,12 @@ def steered_lengths(pair: Pair) -> tuple[int, ...]:
 
 
 def declaring_schedule(lengths: Sequence[int], max_batch: int) -> list[tuple[int, int, int]]:
-    """Each length takes one of the largest batch sizes, the longest the last. The extremes have priority."""
+    """A `num_speculative_tokens_per_batch_size` that tells vLLM that these lengths will occur.
+
+    Foredraft's scheduler ignores its batch sizes. Each length needs one, so the extremes have priority.
+    """
     kept = sorted([lengths[-1], lengths[0], *lengths[-2:0:-1]][:max_batch])
     ends = range(max_batch - len(kept) + 1, max_batch + 1)
     return [
         (end if index else 1, end, length) for index, (end, length) in enumerate(zip(ends, kept, strict=True))
     ]
-
-
-def graph_batches(vllm_config: Any) -> dict[int, int]:
-    """For each length, the largest batch that has a full graph. Empty if lengths need none of their own."""
-    from vllm.config.compilation import decode_cudagraph_capture_max_tokens, decode_cudagraph_capture_shapes
-
-    compilation = vllm_config.compilation_config
-    if not compilation.cudagraph_mode.has_full_cudagraphs():
-        return {}
-    shapes = decode_cudagraph_capture_shapes(
-        compilation.decode_cudagraph_capture_request_sizes or [],
-        vllm_config.get_decode_cudagraph_query_lens(vllm_config.num_speculative_tokens + 1),
-        decode_cudagraph_capture_max_tokens(compilation),
-    )
-    return {rows - 1: batch for batch, rows in sorted(shapes)}

@@ -7,31 +7,42 @@ from foredraft.engine.startup import EXPECTED, hide_warnings
 
 PLATFORM_VARIABLE = "FOREDRAFT_PLATFORM"
 
+_PLATFORMS = {
+    "cpu": "foredraft.engine.cpu.platform.ForedraftCpuPlatform",
+    # These only build configurations, for `foredraft check`.
+    "mi300x": "foredraft.engine.preview.rocm.DescribedInstinct",
+    "mi355x": "foredraft.engine.preview.rocm.DescribedInstinct",
+    "cuda": "foredraft.engine.preview.cuda.DescribedCuda",
+}
+
 
 def cpu_platform() -> str | None:
-    wanted = os.environ.get(PLATFORM_VARIABLE) == "cpu"
-    return "foredraft.engine.cpu.platform.ForedraftCpuPlatform" if wanted else None
+    """The platform class that Foredraft has asked for in this process, if any."""
+    return _PLATFORMS.get(os.environ.get(PLATFORM_VARIABLE, ""))
 
 
 def register() -> None:
     if FILE_VARIABLE in os.environ:  # a replica started this engine
         record_first_cause()
-        hide_warnings(EXPECTED)
-        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
-
-        from foredraft.drafters.methods import METHODS
-        from foredraft.engine.options import OUTRUN_METHOD, remote_method
-
-        register_speculative_method(OUTRUN_METHOD, "foredraft.engine.speculators.OutrunDraftModel")
-        for method in METHODS.values():
-            if not method.why_colocated:
-                register_speculative_method(
-                    remote_method(method), f"foredraft.engine.speculators.{method.name}"
-                )
-    if cpu_platform():
+        register_methods()
+    if os.environ.get(PLATFORM_VARIABLE) == "cpu":
         from foredraft.engine.cpu.models import prefer_native_models
 
         prefer_native_models()
+
+
+def register_methods() -> None:
+    """Tell vLLM of the speculative methods in `engine/speculators.py`."""
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+    from foredraft.drafters.methods import METHODS
+    from foredraft.engine.options import OUTRUN_METHOD, remote_method
+
+    hide_warnings(EXPECTED)
+    register_speculative_method(OUTRUN_METHOD, "foredraft.engine.speculators.OutrunDraftModel")
+    for method in METHODS.values():
+        if not method.why_colocated:
+            register_speculative_method(remote_method(method), f"foredraft.engine.speculators.{method.name}")
 
 
 def cpu_environment(threads: int) -> dict[str, str]:

@@ -1,50 +1,60 @@
-"""A speculator whose drafts come from the drafter pool. Rank 0 asks, and broadcasts to the other ranks."""
+"""A speculator whose drafts come from the drafter pool. Rank 0 asks, and broadcasts to the other ranks.
+
+Rank 0 waits for its device once in a round, to read what the step committed. While the drafter rests, or
+there is none, no rank waits at all, and the tokens of those steps are read later from the runner's history.
+"""
 
 import os
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.states import RequestState
 
+from foredraft.drafters.confidence import drop_unlikely
 from foredraft.drafters.dialer import Address, Dialer
+from foredraft.drafters.features import PackedRows, pack_rows
 from foredraft.drafters.link import Link
 from foredraft.drafters.model import Drafts
 from foredraft.drafters.projection import Projection, checkpoint_of, is_projected
 from foredraft.drafters.session import Session
-from foredraft.drafters.steps import read_progress, to_slots
+from foredraft.drafters.steps import EMPTY, Reading, kept_rows, read_step, to_slots
 from foredraft.engine.options import SECRET_VARIABLE
+from foredraft.engine.resting import StepAwareSpeculator, StepKind
 from foredraft.telemetry.records import RemoteDraft
 
-_WARM_UP = "_warmup_"
 
-
-class RemoteSpeculator(BaseSpeculator):
-    def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        speculation, model = vllm_config.speculative_config, vllm_config.model_config
-        settings = vllm_config.additional_config["foredraft"]
+class RemoteSpeculator(StepAwareSpeculator):
+    def __init__(self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
+        speculation = vllm_config.speculative_config
+        self._config, self._device, self._requests = vllm_config, device, req_states
+        self._settings = vllm_config.additional_config["foredraft"]
+        self._length: int = speculation.num_speculative_tokens
+        self._sends_features: bool = speculation.uses_target_hidden_states
+        self._session: Session | None = None  # on rank 0
+        self._project: Projection | None = None
+        self._added: list[str] = []
         self.last_exchange: RemoteDraft | None = None
         # vLLM's adaptive verification reads these two.
         self.enable_adaptive_verification = speculation.enable_adaptive_verification
-        self.draft_token_confidence_probs = torch.empty(0)
-        self._length, self._device = speculation.num_speculative_tokens, device
-        self._sends_features, self._has_confidences = (
-            speculation.uses_target_hidden_states,
-            settings["confidence"],
-        )
-        self._session: Session | None = None
-        self._added = list[str]()
-        self._sends_prompts: bool = settings["overlap"]
-        self._project: Projection | None = None
-        if get_tp_group().rank_in_group == 0:
-            dialer = Dialer(bytes.fromhex(os.environ[SECRET_VARIABLE]))
-            self._link = Link(dialer, model.get_vocab_size(), settings["deadline_ms"] / 1e3)
-            self._session = Session(self._link, settings["eight_bit"])
-            if is_projected(vllm_config):
-                draft = speculation.draft_model_config
-                checkpoint = checkpoint_of(vllm_config, draft)
-                self._project = Projection(checkpoint, draft.hf_config.rms_norm_eps, model.dtype, device)
+        self.draft_token_confidence_probs = torch.zeros(req_states.max_num_reqs, self._length, device=device)
+
+    def start(self) -> None:
+        """Load the drafter's first layer, and get ready to dial."""
+        if get_tp_group().rank_in_group != 0:
+            return
+        model = self._config.model_config
+        dialer = Dialer(bytes.fromhex(os.environ[SECRET_VARIABLE]))
+        self._link = Link(dialer, model.get_vocab_size(), self._settings["deadline_ms"] / 1e3)
+        self._session = Session(self._link)
+        if is_projected(self._config):
+            draft = self._config.speculative_config.draft_model_config
+            checkpoint = checkpoint_of(self._config, draft)
+            self._project = Projection(checkpoint, draft.hf_config.rms_norm_eps, model.dtype, self._device)
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         pass
@@ -60,14 +70,15 @@ class RemoteSpeculator(BaseSpeculator):
         self._session.finish(())  # releases that a busy or late drafter could not be sent
         return self._link.is_working()
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
-        if self._session and not new_req_data.req_id.startswith(_WARM_UP):
-            self._session.add(
-                new_req_data.req_id, new_req_data.prefill_token_ids, new_req_data.foredraft_scope
-            )
-            self._added += [new_req_data.req_id] * self._sends_prompts
+    def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
+        if self._session is None or self.step_kind is StepKind.WARM_UP:
+            return
+        self._session.add(new_req_data.req_id, new_req_data.prefill_token_ids, new_req_data.foredraft_scope)
+        if self._settings["overlap"]:
+            self._added.append(new_req_data.req_id)
 
     def send_prompts(self) -> None:
+        """With overlap, before the target computes them."""
         if self._session and self._added:
             self._session.send_prompts(self._added)
             self._added.clear()
@@ -78,47 +89,67 @@ class RemoteSpeculator(BaseSpeculator):
 
     def propose(
         self,
-        input_batch: Any,
+        input_batch: InputBatch,
         attn_metadata: Any,
         slot_mappings: Any,
         last_hidden_states: Tensor,  # [tokens, width]
         aux_hidden_states: list[Tensor] | None,
         num_sampled: Tensor,  # [requests]
         num_rejected: Tensor,  # [requests]
-        last_sampled: Tensor,  # [slots, 1]
         *unused: Any,
-        dummy_run: bool = False,
         num_speculative_tokens: int | None = None,
-        resting: bool = False,
         **options: Any,
     ) -> Tensor:  # [requests, length]
-        features = (aux_hidden_states or [last_hidden_states]) if self._sends_features else []
-        if self._project and not resting:  # in vLLM's profiling runs too, so that it sets the memory aside
-            features = [self._project(features)]
-        shape = (input_batch.num_reqs, self._length)
-        if dummy_run or input_batch.req_ids[0].startswith(_WARM_UP):
-            self.draft_token_confidence_probs = torch.ones(shape, device=self._device)
-            return torch.zeros(shape, dtype=torch.int64, device=self._device)
-        nothing: list[list[Any]] = [[]] * input_batch.num_reqs
-        drafts = Drafts(nothing)
-        if self._session:
+        self.last_exchange = None
+        if self.step_kind is StepKind.RESTING:  # every rank knows, so there is nothing to broadcast
+            if self._session:
+                self._session.skip(input_batch.req_ids)
+            return self._slots(None, input_batch.num_reqs, EMPTY)
+
+        drafts = None
+        hidden_states = aux_hidden_states or [last_hidden_states]
+        if self._session is None:
+            pass
+        elif self.step_kind is StepKind.WARM_UP:
+            # vLLM then counts this memory, and the kernels compile before any request waits for them.
+            self._read(input_batch, hidden_states, num_sampled, num_rejected, known={})
+        elif self._session.is_connected():
+            known = self._session.known_before_skips(input_batch.req_ids)
+            reading, features = self._read(input_batch, hidden_states, num_sampled, num_rejected, known)
             length = self._length if num_speculative_tokens is None else num_speculative_tokens
-            batch = read_progress(input_batch, num_sampled, num_rejected, last_sampled)
-            drafts, self.last_exchange = self._session.propose(batch, length, features, resting)
-            self.last_exchange = None if resting else self.last_exchange
-        if self._has_confidences:
-            confidences = to_slots(drafts.confidences or nothing, self._length, self._device, 0.0)
-            self.draft_token_confidence_probs = get_tp_group().broadcast(confidences, src=0)
-        result: Tensor = get_tp_group().broadcast(to_slots(drafts.tokens, self._length, self._device), src=0)
-        return result
+            self._session.catch_up(reading.skipped)
+            drafts, self.last_exchange = self._session.propose(reading.progress, length, features)
+        else:
+            self._session.skip(input_batch.req_ids)
+            self.last_exchange = RemoteDraft("unavailable")
+        return self._broadcast(drafts, input_batch.num_reqs)
 
+    def _read(
+        self,
+        batch: InputBatch,
+        hidden_states: list[Tensor],
+        num_sampled: Tensor,
+        num_rejected: Tensor,
+        known: dict[str, int],
+    ) -> tuple[Reading, PackedRows | None]:
+        features = None
+        if self._sends_features:
+            sources = [self._project(hidden_states)] if self._project else hidden_states
+            features = pack_rows(sources, kept_rows(batch, num_rejected), self._settings["eight_bit"])
+        # This waits for the device, and so for the copy of the features too.
+        return read_step(batch, num_sampled, num_rejected, self._requests, known), features
 
-def send_prompts_first(runner: Any) -> None:
-    """Relies on `prepare_inputs` coming after a step's `add_request` calls and before its forward pass."""
-    prepare_inputs = runner.prepare_inputs
+    def _broadcast(self, drafts: Drafts | None, requests: int) -> Tensor:
+        """Rank 0's drafts, on every rank."""
+        group = get_tp_group()
+        tokens: Tensor = group.broadcast(self._slots(drafts and drafts.tokens, requests, EMPTY))
+        if not self._settings["confidence"]:
+            return tokens
+        confidences = group.broadcast(self._slots(drafts and drafts.confidences, requests, 0.0))
+        self.draft_token_confidence_probs[:requests] = confidences
+        return tokens if self.enable_adaptive_verification else drop_unlikely(tokens, confidences)
 
-    def prepare(*args: Any, **kwargs: Any) -> Any:
-        runner.speculator.send_prompts()
-        return prepare_inputs(*args, **kwargs)
-
-    runner.prepare_inputs = prepare
+    def _slots(self, rows: list[list[Any]] | None, requests: int, empty: float) -> Tensor:
+        if rows:
+            return to_slots(rows, self._length, self._device, empty)
+        return torch.full((requests, self._length), empty, device=self._device)

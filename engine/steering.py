@@ -13,7 +13,7 @@ from foredraft.cluster.costs import guess_for_cpu, guess_for_gpu
 from foredraft.cluster.length import LengthController
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.drafters.pair import Pair
-from foredraft.engine.lengths import graph_batches, may_steer, steered_lengths
+from foredraft.engine.lengths import may_steer, steered_lengths
 from foredraft.telemetry.records import ENGINE_SHIFT, Step
 
 _BROKEN = (
@@ -129,6 +129,8 @@ class Steering:
 
 
 def steering_for(pair: Pair, vllm_config: Any, plan: mmap.mmap) -> Steering:
+    from foredraft.engine.graphs import graph_batches  # imports vLLM
+
     max_batch, longest = vllm_config.scheduler_config.max_num_seqs, longest_proposal(pair)
     guess = guess_for_cpu if vllm_config.device_config.device_type == "cpu" else guess_for_gpu
     if lengths := steered_lengths(pair):

@@ -1,20 +1,19 @@
-"""Time verifying and drafting, without making the step loop wait for a device.
-
-Relies on the runner's `execute_model` and `sample_tokens` being called in turn for each step, with the
-speculator's `propose` inside the second.
-"""
+"""Time verifying and drafting, without making the step loop wait for a device."""
 
 import queue
 import threading
 import time
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from foredraft.telemetry.channel import StepWriter
-from foredraft.telemetry.records import Interval, StepTimes
+from foredraft.telemetry.records import Interval, RemoteDraft, StepTimes
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
 Report = Callable[[list[int]], StepTimes]  # from the times of a step's marks
 
@@ -71,54 +70,40 @@ def _proposals(requests: list[str], inputs: torch.Tensor, starts: torch.Tensor) 
 
 
 class StepTimer:
-    def __init__(self, runner: Any, capture_proposals: bool) -> None:
+    """Marks a step's start, the start of its drafting if it has any, and its end."""
+
+    def __init__(self, device: torch.device, capture_proposals: bool) -> None:
         self._capture_proposals = capture_proposals
-        self._verified: Any = None
-        self._clock = HostClock() if runner.device.type == "cpu" else DeviceClock(runner.device)
-        self._speculator = runner.speculator
+        self._clock = HostClock() if device.type == "cpu" else DeviceClock(device)
         self._step: int | None = None  # None for vLLM's own warm-up and profiling runs
         self._marks: list[Any] = []
-        self._execute, runner.execute_model = runner.execute_model, self.execute_model
-        self._sample, runner.sample_tokens = runner.sample_tokens, self.sample_tokens
-        if runner.speculator is not None:
-            self._propose, runner.speculator.propose = runner.speculator.propose, self.propose
+        self._verified: tuple[list[str], torch.Tensor, torch.Tensor] | None = None
 
-    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        self._step = getattr(scheduler_output, "foredraft_step", None)
-        self._marks = []
-        self._mark()
-        return self._execute(scheduler_output, *args, **kwargs)
+    def begin(self, step: int | None) -> None:
+        self._step, self._marks, self._verified = step, [], None
+        self.mark()
 
-    def propose(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            self._capture_proposals and self._step is not None
-        ):  # the copies are done by the time of the last mark
-            batch = args[0]
-            copies = (
-                each.to("cpu", non_blocking=True, copy=True)
-                for each in (batch.input_ids[batch.logits_indices], batch.cu_num_logits)
-            )
-            self._verified = (batch.req_ids, *copies)
-        self._mark()
-        return self._propose(*args, **kwargs)
-
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        output = self._sample(*args, **kwargs)
-        self._mark()
-        if (step := self._step) is not None:
-            remote = getattr(self._speculator, "last_exchange", None)
-            verified, self._verified = self._verified, None
-
-            def report(times: list[int]) -> StepTimes:
-                draft = Interval(*times[1:]) if len(times) == 3 else None
-                return StepTimes(
-                    step, Interval(*times[:2]), draft, remote, _proposals(*verified) if verified else {}
-                )
-
-            self._clock.resolve(self._marks, report)
-        self._step = None
-        return output
-
-    def _mark(self) -> None:
+    def mark(self) -> None:
         if self._step is not None:
             self._marks.append(self._clock.mark())
+
+    def note_proposals(self, batch: "InputBatch") -> None:
+        """The copies are done by the time of the last mark."""
+        if self._capture_proposals and self._step is not None:
+            inputs = batch.input_ids[batch.logits_indices].to("cpu", non_blocking=True)
+            starts = batch.cu_num_logits.to("cpu", non_blocking=True, copy=True)
+            self._verified = (batch.req_ids, inputs, starts)
+
+    def end(self, remote: RemoteDraft | None) -> None:
+        step, verified = self._step, self._verified
+        if step is None:
+            return
+        self.mark()
+        self._step = None
+
+        def report(times: list[int]) -> StepTimes:
+            draft = Interval(*times[1:]) if len(times) == 3 else None
+            proposals = _proposals(*verified) if verified else {}
+            return StepTimes(step, Interval(*times[:2]), draft, remote, proposals)
+
+        self._clock.resolve(self._marks, report)

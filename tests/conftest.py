@@ -12,6 +12,18 @@ os.environ |= {
 os.environ.pop("FOREDRAFT_API_KEY", None)
 
 
+@pytest.fixture(autouse=True)
+def no_check_crashes(caplog, request):
+    """A check that crashes only warns, so that it stops no deployment. Here it fails the test."""
+    from foredraft.drafters.review import CRASH_NOTICE
+
+    yield
+    crashes = [
+        record.getMessage() for record in caplog.get_records("call") if CRASH_NOTICE in record.getMessage()
+    ]
+    assert not crashes or request.node.get_closest_marker("crashes_a_check"), crashes
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from tests.models import make_tiny_pair

@@ -12,6 +12,7 @@ from foredraft.drafters.model import Drafts
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.server import DraftServer
 from foredraft.drafters.state import Capacity
+from tests.engines.standin.platform import configuring
 
 ON_GPU = bool(os.environ.get("FOREDRAFT_TEST_GPU"))  # set by `make test-gpu`
 SECRET = b"s" * 32
@@ -20,17 +21,15 @@ SECRET = b"s" * 32
 def _serve(config, pipe):
     from foredraft.engine.drafting import load_drafter
 
-    server = DraftServer(
-        load_drafter(Pair.open(config, Path()), not ON_GPU),
-        "127.0.0.1",
-        SECRET,
-        "drafter",
-        "node",
-        config.drafter.overlap,
-    )
-    threading.Thread(
-        target=lambda: [pipe.send(server.status()) for _ in iter(pipe.recv, None)], daemon=True
-    ).start()
+    with configuring(config.drafter):
+        model = load_drafter(Pair.open(config, Path()), not ON_GPU)
+    server = DraftServer(model, "127.0.0.1", SECRET, "drafter", "node", config.drafter.overlap)
+
+    def answer():
+        for method in iter(pipe.recv, None):
+            pipe.send(server.status() if method == "status" else model._core.collective_rpc(method)[0])
+
+    threading.Thread(target=answer, daemon=True).start()
     pipe.send(server.port)
     server.serve()
 
@@ -48,7 +47,11 @@ class DrafterProcess:
         self.port = self._pipe.recv()
 
     def status(self):
-        self._pipe.send(True)
+        return self.call("status")
+
+    def call(self, method):
+        """What a method of its worker returns."""
+        self._pipe.send(method)
         return self._pipe.recv()
 
     def close(self):

@@ -15,6 +15,8 @@ import httpx
 import psutil
 import yaml
 
+from foredraft.drafters.review import CRASH_NOTICE
+
 BIN = Path(sys.executable).parent
 
 
@@ -83,7 +85,9 @@ class ServeRun:
     def wait_until_ready(self, *prefixes, seconds=600):
         def ready():
             assert self.process.poll() is None, self.log
-            assert "DeployError" not in self.log, self.log
+            assert not any(mark in self.log for mark in ("DeployError", "failed with", CRASH_NOTICE)), (
+                self.log
+            )
             with contextlib.suppress(httpx.TransportError):
                 return all(httpx.get(f"{self.url}{prefix}/health").is_success for prefix in prefixes or [""])
             return False

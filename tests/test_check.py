@@ -12,8 +12,11 @@ from typer.testing import CliRunner
 
 import foredraft
 from foredraft.cli.main import app
+from foredraft.cluster.config import parse_config
 from foredraft.cluster.speculation import METHOD_NAMES
 from foredraft.drafters.methods import METHODS
+from foredraft.drafters.pair import Pair
+from foredraft.drafters.review import review
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 PAIRS = {
@@ -31,7 +34,7 @@ class Case:
             if name:
                 shutil.copytree(CHECKPOINTS / name, folder / copy)
         self.speculation = {"method": method, "model": name and str(folder / "drafter")}
-        self.args = {"model": str(folder / "target"), "speculation": self.speculation}
+        self.args = {"model": str(folder / "target"), "hardware": "cpu", "speculation": self.speculation}
 
     def edit(self, which="drafter", **changes):
         path = self.folder / which / "config.json"
@@ -63,6 +66,10 @@ class Case:
         index = {"weight_map": {"lm_head.weight": "model.safetensors", "x": "model-2.safetensors"}}
         (self.folder / "target/model.safetensors.index.json").write_text(json.dumps(index))
 
+    def review(self):
+        """The checks of headers alone, which need no vLLM."""
+        return review(Pair.open(parse_config(self.args), Path()))
+
     def check(self, *flags):
         (self.folder / "config.yaml").write_text(yaml.safe_dump(self.args))
         return CliRunner().invoke(app, ["check", str(self.folder / "config.yaml"), *flags])
@@ -77,8 +84,8 @@ def test_a_matching_pair_passes_with_nothing_skipped(tmp_path, method):
     case = Case(tmp_path, method)
     case.args |= {"target": {"tensor_parallel_size": 2}}
     case.args |= {} if method == "gemma4_mtp" else {"placement": "disaggregated"}
-    report = json.loads((result := case.check("--json")).stdout)
-    assert (result.exit_code, report["problems"], report["skipped"], report["advice"]) == (0, [], {}, [])
+    found = case.review()
+    assert (found.problems, found.skipped, found.advice) == ([], {}, [])
 
 
 YARN = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 128}
@@ -145,6 +152,21 @@ MISMATCHES = [
     ("dspark", lambda c: c.speculation.update(method="dflash"), "set `method: dspark`"),
     ("dflash", lambda c: c.speculation.update(method="draft_model"), "set `method: dflash`"),
     ("dflash", lambda c: c.speculation.update(model=None), "needs `model`"),
+    ("eagle3", lambda c: c.speculation.update(subfolder="eagle3"), "it cannot go with `model`"),
+    ("eagle3", lambda c: c.speculation.update(model=None, subfolder="head"), "head' holds no config.json"),
+    ("dspark", lambda c: c.speculation.update(model=None), "or `subfolder`, its folder in the target"),
+    ("eagle3", lambda c: c.speculation.update(method="eagle"), "set `method: eagle3`"),
+    ("eagle3", lambda c: c.speculation.update(method="medusa"), "no longer has it; use suffix"),
+    (
+        "eagle3",
+        lambda c: (c.speculation.update(method="eagle"), c.args.update(placement="disaggregated")),
+        "use `placement: colocated`",
+    ),
+    (
+        "eagle3",
+        lambda c: c.args.update(model=c.speculation["model"], speculation="suffix"),
+        "is a drafter; move it to `speculation.model`, with `method: eagle3`",
+    ),
     ("draft_model", lambda c: c.speculation.update(method="ngram"), "takes no `model`"),
     (
         "gemma4_mtp",
@@ -176,15 +198,28 @@ def test_every_mismatch_is_reported_at_once(tmp_path):
     case = Case(tmp_path, "dflash")
     case.edit(vocab_size=300, target_hidden_size=32, block_size=3)
     case.speculation["num_speculative_tokens"] = 4
-    assert len(json.loads(case.check("--json").stdout)["problems"]) >= 3
+    assert case.check().stdout.count("problem ") >= 3
 
 
 def test_a_short_drafter_that_cuts_no_request_is_only_noted(tmp_path):
     case = Case(tmp_path, "draft_model")
     case.edit(max_position_embeddings=256)
-    result = case.check()
-    assert result.exit_code == 0
-    assert "context of 256 tokens is less than the target's 1,024" in result.stdout
+    found = case.review()
+    assert found.problems == []
+    assert "context of 256 tokens is less than the target's 1,024" in found.advice[0]
+
+
+@pytest.mark.crashes_a_check
+def test_a_check_that_crashes_says_what_happened_and_does_not_pass(tmp_path):
+    case = Case(tmp_path, "dflash")
+    case.args["model"] = "nobody/never-downloaded"  # so that vLLM is not asked
+    case.edit(block_size="five")
+    result = case.check("--offline", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["ok"], report["problems"]) == (1, False, [])
+    assert report["crashed"]["block size"].startswith("ValueError: invalid literal for int()")
+    assert "(dflash.py, line" in report["crashed"]["block size"]
+    assert "block size" not in report["skipped"]
 
 
 def test_offline_it_checks_what_is_here_and_says_what_it_skipped(tmp_path):

@@ -15,6 +15,7 @@ from foredraft.cluster.speculation import Speculation
 from foredraft.drafters.pair import Pair
 from foredraft.engine.options import drafter_options, target_options
 from foredraft.engine.plugins import cpu_environment
+from tests.models import TRAINED
 
 pytestmark = pytest.mark.engine
 
@@ -86,6 +87,44 @@ def test_the_speculation_keys_are_vllms(parse):
     assert Speculation.passed_on | set(Speculation.model_fields) == theirs - internal - lossy - {
         "tensor_parallel_size"
     }
+
+
+@pytest.mark.parametrize("is_drafter", [False, True], ids=["target", "drafter"])
+def test_a_gpu_replica_loads_nothing_that_could_start_hip_before_vllm_has_set_its_environment(is_drafter):
+    code = f"""
+import sys
+from pathlib import Path
+from foredraft.cluster.config import parse_config
+from foredraft.cluster.pools import demands
+from foredraft.deployments import drafter, replica, target
+import foredraft.engine.drafting
+
+speculation = {{"model": {TRAINED["eagle3"].drafter!r}}}
+arguments = {{"model": {TRAINED["eagle3"].target!r}, "hardware": "mi300x", "placement": "disaggregated"}}
+hidden = {{"env": {{"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}}}}
+config = parse_config(arguments | {{"speculation": speculation, "target": hidden, "drafter": hidden}})
+try:
+    replica.prepare_replica(replica.Launch(config, demands(config, [])[{is_drafter}], None, Path(), b""))
+except ValueError as error:
+    print(error, sorted({{"torch", "triton"}} & set(sys.modules)))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "but PyTorch sees 0" in printed
+    assert printed.endswith(" []\n")
+
+
+def test_a_drafter_follows_its_targets_attention_backend_only_on_the_same_makers_gpus():
+    def options(drafter):
+        target = {"engine_args": {"attention_backend": "ROCM_ATTN", "max_model_len": "2k"}}
+        target["engine_args"]["hf_overrides.rope_parameters.factor"] = 4
+        args = {"hardware": "mi300x", "placement": "disaggregated", "target": target, "drafter": drafter}
+        pair = Pair.open(parse_config(args), Path(), offline=True)
+        found = drafter_options(pair, on_cpu=drafter.get("hardware") == "cpu")
+        assert (found["max_model_len"], found["hf_overrides"]["rope_parameters"]) == ("2k", {"factor": 4})
+        return found.get("attention_backend")
+
+    assert [options({"hardware": kind}) for kind in ("mi355x", "cuda", "cpu")] == ["ROCM_ATTN", None, None]
+    assert options({"engine_args": {"attention_backend": "TRITON_ATTN"}}) == "TRITON_ATTN"
 
 
 def test_installing_foredraft_leaves_other_uses_of_vllm_alone():

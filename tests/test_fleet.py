@@ -46,8 +46,8 @@ class Fleet:
             "tracing": {"directory": str(folder)},
         }
 
-    def deploy(self, **others):
-        apps = [{"name": "llm", "args": self.args}]
+    def deploy(self, changes=None, **others):
+        apps = [{"name": "llm", "args": self.args | (changes or {})}]
         apps += [{"name": name, "args": args} for name, args in others.items()]
         config = {
             "proxy_location": "HeadOnly",
@@ -139,14 +139,53 @@ def test_a_sweep_does_not_wait_for_gpus_that_are_in_use(fleet):
         pass
 
 
+def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet):
+    def replicas():
+        status = fleet.status()
+        return {replica["id"] for replica in status["targets"] + status["drafters"]}
+
+    def serves_until(state):
+        answer = httpx.post(f"{url}/v1/completions", json=body, timeout=30).raise_for_status().json()
+        assert "Aab" + answer["choices"][0]["text"] == language.continued("Aab", 5)
+        assert httpx.get(f"{url}/health").is_success
+        states.append(serve.status().applications["llm"].status)
+        return states[-1] == state
+
+    url, body = f"http://127.0.0.1:{fleet.port}/llm", {"prompt": "Aab", "max_tokens": 5, "temperature": 0}
+    before, states = replicas(), []
+    fleet.deploy({"target": fleet.args["target"] | {"engine_args": {"max_modl_len": 512}}})
+    wait_for(lambda: serves_until("DEPLOY_FAILED"), 120, "the refusal", pause=0.5)
+    assert "DEPLOYING" in states
+    cause = "target.engine_args: unknown option 'max_modl_len'; did you mean 'max_model_len'?"
+    assert serve.status().applications["llm"].message.endswith(f"exception:\n{cause}")
+    for _ in range(10):  # for longer than the gateway keeps what it last saw
+        assert serves_until("DEPLOY_FAILED")
+        time.sleep(0.5)
+    assert replicas() == before
+    assert cause in fleet.status()["failures"][0]
+
+    fleet.deploy()
+    wait_for(lambda: serves_until("RUNNING"), 120, "the running config to be back", pause=0.5)
+    wait_for(lambda: not fleet.status()["failures"])
+    assert replicas() == before
+    # Its replacement comes from the latest build, and the targets from the first.
+    (drafter,) = fleet.status()["drafters"]
+    psutil.Process(drafter["pid"]).kill()
+    wait_for(lambda: drafter["id"] not in replicas(), 60, "Serve to notice", pause=1)
+    fleet.wait_for_pairs()
+
+
 def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     model = {
         "model": tiny.target,
         "hardware": "mi300x",
         "target": {"env": {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}},
     }
-    fleet.deploy(huge=model | {"target": {"tensor_parallel_size": 8}}, real=model)
-    assert wait_for(lambda: fleet.status("huge")["waiting"]) == [
+    fleet.deploy(
+        huge=model | {"target": {"tensor_parallel_size": 2, "engine_args": {"data_parallel_size": 4}}},
+        real=model,
+    )
+    assert wait_for(lambda: fleet.status("huge")["waiting"], 120, pause=1) == [
         "Target: 1 replica waiting for 8 GPUs on one mi300x node"
     ]
     assert httpx.get(f"http://127.0.0.1:{fleet.port}/huge/v1/models").status_code == 503

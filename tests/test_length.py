@@ -75,6 +75,21 @@ def test_it_keeps_to_lengths_with_a_graph_at_that_batch_size():
     assert controller.decision().length == 2
 
 
+@pytest.mark.parametrize("batch", [70, 200, 400, 1000])
+def test_it_still_steers_at_batches_too_large_for_some_lengths_graphs(batch):
+    def chosen(acceptance):
+        controller = LengthController(LENGTHS, 1024, {length: 512 // (length + 1) for length in LENGTHS})
+        rng = np.random.default_rng(0)
+        for _ in range(1500):
+            length = controller.plan[batch]
+            accepted = np.minimum(rng.geometric(1 - acceptance, 20) - 1, length).tolist()
+            controller.observe(batch, length, accepted, 0.02 * (1 + 0.1 * length))
+        return controller.decision().length
+
+    assert chosen(0.95) >= 5  # from there on, the lengths are within 5% of each other
+    assert chosen(0.02) == 0
+
+
 @given(st.integers(1, 15), st.integers(1, 300))
 def test_the_declared_schedule_gives_every_length_nearly_every_batch_size(longest, max_batch):
     schedule = declaring_schedule(ladder(longest), max_batch)

@@ -101,6 +101,7 @@ def plan(tmp_path, monkeypatch):
             "num_attention_heads": 64,
             "num_key_value_heads": 8,
             "hidden_size": 8192,
+            "vocab_size": 131_072,
         }
         (folder / "config.json").write_text(json.dumps(shape))
         header = json.dumps(
@@ -120,8 +121,10 @@ def test_plan_divides_each_gpus_memory(plan):
     result = plan(fleet_args(1, 4), "--nodes", "MI300X:1", "--json", encoding="utf-16")
     target, drafter = (each["memory_per_gpu"] for each in json.loads(result.stdout)["deployments"])
     assert (result.exit_code, target["weight_bytes"], drafter["weight_bytes"]) == (0, 100 * GIB, 2 * GIB)
+    logits, token_counts = 2 * 1024 * 131_072 * 2, 1024 * 131_072 * 4
+    activations = (16_384 + 1024) * (3 * 4 + 6) * 8192 * 2
     assert (target["kv_bytes"] / GIB, drafter["kv_bytes"] / GIB) == pytest.approx(
-        (172.8 - 100 - 3, 86.4 - 2 - 3)
+        (172.8 - 100 - 3, 86.4 - 2 - 3 - (logits + token_counts + activations) / GIB)
     )
     assert target["kv_tokens"] == target["kv_bytes"] // (80 * 2 * 128 * 2 * 2)
 

@@ -7,11 +7,10 @@ from unittest.mock import patch
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 from foredraft.cli.configs import read_config
-from foredraft.cli.main import app
 from foredraft.drafters.pair import Pair
+from foredraft.drafters.review import review
 from foredraft.engine.options import drafter_options, target_options
 from foredraft.engine.plugins import cpu_environment
 
@@ -27,8 +26,8 @@ def test_there_is_one_for_each_published_pair_and_two_examples():
 
 
 @each_recipe
-def test_it_passes_the_offline_check(recipe):
-    assert CliRunner().invoke(app, ["check", str(recipe), "--offline"]).exit_code == 0
+def test_it_passes_the_offline_review(recipe):
+    assert review(Pair.open(read_config(recipe), Path(), offline=True)).problems == []
 
 
 @pytest.mark.engine

@@ -13,7 +13,7 @@ from foredraft.drafters import link, protocol, state
 from foredraft.drafters.batcher import Batcher
 from foredraft.drafters.connection import Connection, Frame
 from foredraft.drafters.dialer import Address, Dialer
-from foredraft.drafters.features import to_payload
+from foredraft.drafters.features import pack_rows
 from foredraft.drafters.link import Link
 from foredraft.drafters.protocol import HEADER, LOST, REFUSED, Answer, Ask, Features, ProtocolError, Update
 from foredraft.drafters.session import Session
@@ -25,9 +25,9 @@ from tests.serving import wait_for
 class Target:
     """Plays a target's engine: verifies each proposal up to a random point, and adds a token of its own."""
 
-    def __init__(self, port, deadline=10.0, name="target", **options):
-        self.dialer, self.name = Dialer(SECRET), name
-        self.session = Session(Link(self.dialer, 97, deadline), **options)
+    def __init__(self, port, deadline=10.0, name="target", eight_bit=False):
+        self.dialer, self.name, self.eight_bit = Dialer(SECRET), name, eight_bit
+        self.session = Session(Link(self.dialer, 97, deadline))
         self.random, self.tokens, self.computed, self.drafts = random.Random(0), {}, {}, {}
         self.use(port)
 
@@ -56,7 +56,10 @@ class Target:
             self.computed[name] = start + chunk if sampled is None else len(tokens) - 1
             batch.append(Progress(name, start, tokens[start : self.computed[name]], sampled, row))
             row += len(batch[-1].kept) + 1  # as if one draft had been rejected
-        (proposals, _), exchange = self.session.propose(batch, 3, hidden_states)
+        features = None
+        if hidden_states:
+            features = pack_rows(hidden_states, torch.arange(len(hidden_states[0])), self.eight_bit)
+        (proposals, _), exchange = self.session.propose(batch, 3, features)
         self.drafts = dict(zip(self.tokens, proposals, strict=True))
         for name, drafts in self.drafts.items() if not hidden_states else ():
             assert drafts in ([], continuation(self.tokens[name], 3))
@@ -286,7 +289,8 @@ def test_features_wait_with_their_tokens_while_the_drafter_is_behind():
     model = SumModel(feature_width=4, pass_tokens=8)
     batcher, rows = Batcher(model), torch.arange(30.0)[:, None].expand(30, 4).contiguous()
     for start in (0, 10, 20):
-        layout, payload = to_payload([rows], list(range(start, start + 10)), False)
+        packed = pack_rows([rows], torch.arange(start, start + 10), False)
+        layout, payload = packed.layout, packed.payload(list(range(10)))
         update = Update(0, start, [1] * 11, False, 10)
         batcher.accept("target", Frame(Ask(0, 3, [update], [], layout), payload, 0))
         batcher.run_pass()

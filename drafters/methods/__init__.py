@@ -6,18 +6,32 @@ from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints import Checkpoint, UnreadError
 from foredraft.drafters.methods.dflash import DFLASH
 from foredraft.drafters.methods.draft_model import DRAFT_MODEL
-from foredraft.drafters.methods.dspark import DSPARK
+from foredraft.drafters.methods.dspark import BUILT_IN_DSPARK, DSPARK, holds_drafter
 from foredraft.drafters.methods.eagle3 import EAGLE3
 from foredraft.drafters.methods.gemma4_mtp import GEMMA4_MTP
-from foredraft.drafters.methods.lookup import NGRAM, NONE, SUFFIX
+from foredraft.drafters.methods.lookup import NGRAM, NGRAM_GPU, NONE, SUFFIX
 from foredraft.drafters.methods.method import Method
 from foredraft.drafters.methods.mtp import MTP
+from foredraft.drafters.methods.passed_on import DFLY, EAGLE
 from foredraft.drafters.pair import Pair
 
 # A checkpoint belongs to the first that recognises it.
 METHODS = {
     method.name: method
-    for method in (NONE, NGRAM, SUFFIX, MTP, GEMMA4_MTP, DSPARK, DFLASH, EAGLE3, DRAFT_MODEL)
+    for method in (
+        NONE,
+        NGRAM,
+        NGRAM_GPU,
+        SUFFIX,
+        MTP,
+        DFLY,
+        GEMMA4_MTP,
+        DSPARK,
+        DFLASH,
+        EAGLE3,
+        EAGLE,
+        DRAFT_MODEL,
+    )
 }
 
 
@@ -26,13 +40,16 @@ def made_for(checkpoint: Checkpoint) -> Method:
 
 
 def method_of(pair: Pair) -> Method:
-    """vLLM calls both kinds of MTP `mtp`, so their checkpoint tells them apart, or else its name."""
+    """vLLM has one name for two kinds of MTP and of DSpark, so the checkpoint tells them apart."""
     method = METHODS[pair.config.speculation.method]
+    if method is DSPARK:
+        with contextlib.suppress(UnreadError, DeployError):
+            return BUILT_IN_DSPARK if holds_drafter(pair.drafter) else DSPARK
     if method is MTP and pair.separate:
         try:
             return GEMMA4_MTP if GEMMA4_MTP.recognises(pair.separate) else MTP
         except (UnreadError, DeployError):
-            return GEMMA4_MTP if "assistant" in pair.separate.name.lower() else MTP
+            return GEMMA4_MTP if "assistant" in pair.separate.location.lower() else MTP
     return method
 
 

@@ -6,9 +6,15 @@ from collections.abc import Iterable, Iterator
 from foredraft.drafters.checkpoints import Checkpoint, UnreadError
 from foredraft.drafters.methods.method import Advice
 from foredraft.drafters.pair import Pair, borrowable, context_of, layer_count
+from foredraft.drafters.settings import stated_layers
+
+_MOST_PADDING = 1024  # tokens
 
 OTHER_DRAFTER = "use a drafter trained for this target"
 COLOCATE = "use `placement: colocated`"
+
+# The kinds of model whose layers are all alike, and have rotary positions even where no key says so.
+_PLAIN_TYPES = ("llama", "mistral", "qwen2", "qwen3", "muse_glimmer_assistant")
 
 # A decoder layer has a tensor that matches each, however its attention and its experts are laid out.
 _LAYER_PARTS = {
@@ -40,7 +46,13 @@ def heads_over_ranks(pair: Pair) -> Iterator[str]:
 
 
 def vocabulary_size(pair: Pair) -> Iterator[str]:
-    if (ours := pair.drafter.number("vocab_size")) != (theirs := pair.target.number("vocab_size")):
+    ours, theirs = pair.drafter.number("vocab_size"), pair.target.number("vocab_size")
+    # A DSpark drafter, or one that maps its own ids to the target's, may pad its table further.
+    may_pad = pair.config.speculation.method == "dspark" or pair.drafter.setting("draft_vocab_size") not in (
+        None,
+        ours,
+    )
+    if ours != theirs and not (may_pad and theirs < ours < theirs + _MOST_PADDING):
         yield (
             f"speculation.model: a vocabulary of {ours:,} tokens does not match the target's {theirs:,}; "
             "use a drafter of the target's own family"
@@ -71,20 +83,17 @@ def hidden_size(pair: Pair) -> Iterator[str]:
 
 def layer_ids(pair: Pair) -> Iterator[str]:
     drafter, depth = pair.drafter, layer_count(pair.target)
-    # The first keys count the embedding's output as 0, and the others the first layer's.
-    inputs = drafter.setting("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids", "layer_ids")
-    outputs = drafter.setting("target_layer_ids", "dspark_target_layer_ids")
     if drafter.setting("use_aux_hidden_state") is False:
         return
-    ids = inputs or outputs or [2, depth // 2, depth - 3]  # vLLM's default
-    allowed = range(-1, depth) if outputs and not inputs else range(depth + 1)
+    ids = stated_layers(drafter) or [2, depth // 2, depth - 3]  # vLLM's default
+    allowed = range(depth + 1)
     if any(index not in allowed for index in ids) or len(set(ids)) < len(ids):
         yield (
             f"speculation.model: layer ids {ids} are not {len(ids)} different ones of the target's {depth} "
             f"layers; {OTHER_DRAFTER}"
         )
     width = drafter.setting("target_hidden_size") or drafter.number("hidden_size")
-    fused = drafter.tensors.get("fc.weight")
+    fused = drafter.tensors.get("fc.weight") or drafter.tensors.get("encoder.fc.weight")
     if fused and not drafter.setting("quantization_config") and fused.shape[-1] != len(ids) * width:
         yield (
             f"speculation.model: it names {len(ids)} layer ids, but fc.weight takes "
@@ -101,9 +110,9 @@ def drafter_context(pair: Pair) -> Iterator[str]:
     if kind == "yarn" and (original := rope.get("original_max_position_embeddings")):
         limit = max(limit, int(original * rope.get("factor", 1)))
     # Rotary tables of these kinds can be lengthened without changing the positions that they have.
-    extends = kind in ("default", "linear", "llama3", "ntk", "proportional") and bool(
-        rope or "rope_theta" in drafter.text
-    )
+    is_rotary = bool(rope) or "rope_theta" in drafter.text or drafter.text.get("model_type") in _PLAIN_TYPES
+    is_head = pair.config.speculation.method != "draft_model"  # which takes the target's positions
+    extends = kind in ("default", "linear", "llama3", "ntk", "proportional") and (is_rotary or is_head)
     if isinstance(asked, int) and asked > limit:
         yield f"speculation.max_model_len: {asked:,} is past the drafter's context of {limit:,}; remove it"
     elif limit < pair.context:
@@ -143,12 +152,7 @@ def whole_model(checkpoint: Checkpoint) -> Iterator[str]:
     if not layers:
         raise UnreadError(f"{checkpoint.name} names its tensors in an unfamiliar way")
     absent = [f"layers.{index}" for index in range(layer_count(checkpoint)) if index not in layers]
-    if checkpoint.config.get("model_type") in (
-        "llama",
-        "mistral",
-        "qwen2",
-        "qwen3",
-    ):  # whose layers are alike
+    if checkpoint.config.get("model_type") in _PLAIN_TYPES:
         absent += missing_layer_parts(
             checkpoint, [f"layers.{i}" for i in range(layer_count(checkpoint)) if i in layers]
         )
@@ -176,6 +180,8 @@ def missing_layer_parts(checkpoint: Checkpoint, layers: Iterable[str], but: str 
 
 def missing_from_head(drafter: Checkpoint, *own: str) -> Iterator[str]:
     """For a drafter of a few layers over the target's features. vLLM would load most such without a word."""
+    if drafter.text.get("model_type") not in _PLAIN_TYPES:
+        raise UnreadError(f"the tensors of a {drafter.architecture} are known only to vLLM's loader")
     absent = missing(drafter, "norm.weight", *own)
     if drafter.setting("use_aux_hidden_state") is not False and missing(drafter, "encoder.fc"):
         absent += missing(drafter, "fc.")
@@ -185,12 +191,15 @@ def missing_from_head(drafter: Checkpoint, *own: str) -> Iterator[str]:
     yield from report_missing(drafter, absent)
 
 
+def listed(names: list[str]) -> str:
+    first = ", ".join(name.rstrip(".") for name in names[:6])
+    return first if len(names) <= 6 else f"{first} and {len(names) - 6} more"
+
+
 def report_missing(checkpoint: Checkpoint, absent: list[str]) -> Iterator[str]:
     if absent:
-        listed = ", ".join(name.rstrip(".") for name in absent[:6]) + f" and {len(absent) - 6} more" * (
-            len(absent) > 6
-        )
-        yield f"{checkpoint.key}: tensors are missing: {listed}; download or export the checkpoint again"
+        fix = "download or export the checkpoint again"
+        yield f"{checkpoint.key}: tensors are missing: {listed(absent)}; {fix}"
 
 
 def target_tensors(pair: Pair) -> Iterator[str]:

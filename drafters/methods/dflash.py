@@ -47,14 +47,24 @@ def drafter_tensors(pair: Pair) -> Iterator[str]:
     yield from checks.missing_from_head(pair.drafter)
 
 
+def is_variant(checkpoint: Checkpoint) -> bool:
+    """Whether it is one of the other drafters that vLLM runs under this method."""
+    return any(name in checkpoint.format_names for name in ("dflash2", "dspine", "lilicorr", "xpress"))
+
+
+def _recognises(checkpoint: Checkpoint) -> bool:
+    """Some have an architecture of their own, but each says which of the target's layers it reads."""
+    named = "dflash" in checkpoint.format_names or is_variant(checkpoint)
+    return named or "dflash_config" in checkpoint.config or "target_layer_ids" in checkpoint.config
+
+
 DFLASH = Method(
     name="dflash",
     vllm_name="dflash",
     takes="layers",
     checkpoint="needed",
+    drafts_a_block=True,
     longest=_longest,
-    recognises=lambda checkpoint: (
-        "dflash" in checkpoint.architecture.lower() or "dflash_config" in checkpoint.config
-    ),
+    recognises=_recognises,
     checks=(*checks.FOR_A_HEAD, block_size, mask_token, drafter_tensors),
 )

@@ -1,7 +1,9 @@
 """DSpark: a DFlash pass, then a Markov head that ties each draft to the last, and a confidence head."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from foredraft.drafters.checkpoints import Checkpoint
 from foredraft.drafters.methods import checks, dflash
 from foredraft.drafters.methods.method import Method
 from foredraft.drafters.pair import Pair
@@ -27,14 +29,32 @@ def drafter_tensors(pair: Pair) -> Iterator[str]:
     )
 
 
+def _recognises(checkpoint: Checkpoint) -> bool:
+    has_markov_head = checkpoint.setting("markov_rank") is not None and not dflash.is_variant(checkpoint)
+    return "dspark" in checkpoint.format_names or has_markov_head
+
+
+def holds_drafter(target: Checkpoint) -> bool:
+    """Whether this is a target with DSpark's stages among its own tensors, as DeepSeek-V4 may be."""
+    kind = str(target.text.get("model_type"))
+    if _recognises(target) or not kind.startswith(("deepseek_v4", "mistral_large_4", "inkling2")):
+        return False
+    return target.setting("mtp_config") is not None or any("dspark" in key for key in target.text)
+
+
 DSPARK = Method(
     name="dspark",
     vllm_name="dspark",
     takes="layers",
     checkpoint="needed",
+    drafts_a_block=True,
     longest=_longest,
-    recognises=lambda checkpoint: (
-        "dspark" in checkpoint.architecture.lower() or "markov_rank" in checkpoint.config
-    ),
+    recognises=_recognises,
     checks=(*checks.FOR_A_HEAD, block_size, dflash.mask_token, confidence_head, drafter_tensors),
+)
+BUILT_IN_DSPARK = replace(
+    DSPARK,
+    checkpoint="optional",
+    why_colocated="this drafter is part of the target's own layers",
+    checks=(block_size,),
 )

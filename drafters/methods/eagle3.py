@@ -13,9 +13,10 @@ def drafter_tensors(pair: Pair) -> Iterator[str]:
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
-    # The method's authors publish plain Llama configurations, which only their pruned vocabulary gives away.
-    marks = f"{checkpoint.architecture} {checkpoint.config.get('speculators_model_type')}".lower()
-    return "eagle3" in marks or "draft_vocab_size" in checkpoint.config
+    if "eagle3" in checkpoint.format_names or "draft_vocab_size" in checkpoint.config:
+        return True
+    # The method's authors publish plain Llama configurations, so only a layer's extra norm may tell.
+    return any(name.endswith(".hidden_norm.weight") for name in checkpoint.tensors)
 
 
 EAGLE3 = Method(

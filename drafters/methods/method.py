@@ -22,6 +22,7 @@ class Method:
     vllm_name: str
     takes: Literal["tokens", "last hidden state", "layers"]  # from the target
     checkpoint: Literal["needed", "optional", "refused"]  # `speculation.model`
+    drafts_a_block: bool = False  # all drafts in one pass
     default_length: int = 7  # the longest that `auto` tries
     longest: Callable[[Pair], int | None] = lambda pair: None  # if the checkpoint limits the length
     recognises: Callable[[Checkpoint], bool] = lambda checkpoint: False

@@ -5,7 +5,9 @@ import contextlib
 import json
 import multiprocessing.forkserver
 import os
+import random
 import tempfile
+import threading
 import time
 from pathlib import Path
 from unittest.mock import patch
@@ -26,6 +28,7 @@ from foredraft.replies import Reply, make_call
 from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
 from tests.drafting import ON_GPU, SECRET, DrafterProcess
+from tests.engines.standin.platform import configuring
 from tests.serving import read_events
 
 # On a GPU several engines share it, and float32 keeps near ties from changing a token.
@@ -100,6 +103,25 @@ class Engine:
             assert time.monotonic() < deadline
 
 
+@contextlib.contextmanager
+def shuffled_lengths(engine, *lengths):
+    """Take the controller's place, and change the length faster than the engine steps."""
+    rng, plan, done = random.Random(0), engine.hosted._plan, threading.Event()
+    engine.hosted.observers.clear()
+    plan[:64] = bytes([lengths[-1]]) * 64
+
+    def shuffle():
+        while not done.wait(0.002):
+            plan[:64] = bytes([rng.choice(lengths)]) * 64
+
+    (thread := threading.Thread(target=shuffle)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
 class Lab:
     def __init__(self, tiny, private, traces):
         self._tiny, self._private, self._traces = tiny, private, traces
@@ -127,14 +149,17 @@ class Lab:
     @contextlib.contextmanager
     def engine(self, *args, **options):
         (self._private / "failure").unlink(missing_ok=True)
+        config = self.config(*args, **options)
         with asyncio.Runner() as runner:
-            hosted = HostedTarget(Pair.open(self.config(*args, **options), Path()), {}, self._private)
+            hosted = HostedTarget(Pair.open(config, Path()), {}, self._private)
             with contextlib.closing(hosted):
-                runner.run(hosted.start(not ON_GPU))
+                with configuring(config.target):
+                    runner.run(hosted.start(not ON_GPU))
                 yield Engine(hosted, runner, self._traces)
 
-    def drafter(self, pair=None, speculation=None, overlap=False, **engine_args):
-        pool = {"overlap": overlap, "engine_args": {"kv_cache_memory_bytes": "8M", **engine_args}}
+    def drafter(self, pair=None, speculation=None, overlap=False, eight_bit=False, **engine_args):
+        pool = {"overlap": overlap, "eight_bit_features": eight_bit}
+        pool["engine_args"] = {"kv_cache_memory_bytes": "8M", **engine_args}
         return contextlib.closing(
             DrafterProcess(self.config("disaggregated", drafter=pool, speculation=speculation, pair=pair))
         )

@@ -11,7 +11,8 @@ from foredraft.engine.startup import without_collection
 MODELS = ("llama", "llama_eagle3", "qwen3_dspark", "transformers", "mimo")
 
 with without_collection(), warnings.catch_warnings(action="ignore"):
-    import_module("foredraft.engine.drafting")
+    for module in ("engine.configuration", "engine.extension", "drafters.hosted", "drafters.runner"):
+        import_module(f"foredraft.{module}")
     for name in MODELS:
         import_module(f"vllm.model_executor.models.{name}")
     step.install()

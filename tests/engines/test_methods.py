@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import language
+from tests import language, layouts
 from tests.drafting import ON_GPU
 from tests.models import TRAINED, Pair
 
@@ -174,6 +174,38 @@ def test_the_authors_own_formats_propose_the_same(lab, colocated, method, tmp_pa
     with spied(lab, "disaggregated", **options) as engine, lab.drafter(**options) as drafter:
         engine.use(drafter)
         assert run(engine).proposals == colocated(method)[0].proposals
+
+
+@pytest.mark.parametrize("layout", layouts.PUBLISHED)
+def test_a_published_layout_drafts_from_the_right_layers_in_both_placements(lab, colocated, layout, tmp_path):
+    method, make = layouts.PUBLISHED[layout]
+    options = setup_of(method) | {"pair": Pair(TRAINED[method].target, make().save(tmp_path / "drafter"))}
+    with spied(lab, "colocated", **options) as engine:
+        assert run(engine).proposals == colocated(method)[0].proposals
+        assert engine.hosted.status()["max_model_len"] == 1024
+    with spied(lab, "disaggregated", **options) as engine, lab.drafter(**options) as drafter:
+        engine.use(drafter)
+        assert run(engine).proposals == colocated(method)[0].proposals
+
+
+def test_a_drafter_in_a_folder_of_its_target_proposes_the_same(lab, colocated, tmp_path):
+    named = setup_of("eagle3", subfolder="head")
+    named["pair"] = Pair(layouts.target_holding(tmp_path / "a", "eagle3", "head"), None)
+    with spied(lab, "disaggregated", **named) as engine, lab.drafter(**named) as drafter:
+        engine.use(drafter)
+        assert run(engine).proposals == colocated("eagle3")[0].proposals
+    found = setup_of("dspark") | {
+        "pair": Pair(layouts.target_holding(tmp_path / "b", "dspark", "dspark"), None)
+    }
+    with spied(lab, "colocated", **found) as engine:
+        assert run(engine).proposals == colocated("dspark")[0].proposals
+
+
+def test_a_method_that_is_only_passed_to_vllm_drafts_and_changes_nothing(lab, plain, tmp_path):
+    pair = Pair(TRAINED["eagle3"].target, layouts.first_eagle().save(tmp_path / "drafter"))
+    with spied(lab, "colocated", pair=pair, speculation={"method": "eagle"}) as engine:
+        result = run(engine)
+    assert (result.texts, result.rejected > 10) == (plain("eagle3"), True)
 
 
 def test_a_block_drafter_with_sliding_and_full_layers_proposes_the_same_remotely(lab, colocated, tmp_path):

@@ -1,10 +1,8 @@
 """`num_speculative_tokens: auto` on real engines."""
 
-import contextlib
 import json
 import random
 import shutil
-import threading
 from collections import Counter
 
 import pytest
@@ -14,31 +12,13 @@ from typer.testing import CliRunner
 
 from foredraft.cli.main import app
 from tests import language
+from tests.engines.lab import shuffled_lengths
 from tests.models import TRAINED, Pair
 from tests.serving import read_trace, wait_for
 
 pytestmark = pytest.mark.engine
 
 AUTO = {"num_speculative_tokens": "auto"}
-
-
-@contextlib.contextmanager
-def shuffled_lengths(engine, *lengths):
-    """Take the controller's place, and change the length faster than the engine steps."""
-    rng, plan, done = random.Random(0), engine.hosted._plan, threading.Event()
-    engine.hosted.observers.clear()
-    plan[:64] = bytes([lengths[-1]]) * 64
-
-    def shuffle():
-        while not done.wait(0.002):
-            plan[:64] = bytes([rng.choice(lengths)]) * 64
-
-    (thread := threading.Thread(target=shuffle)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 @pytest.mark.parametrize(("placement", "overlapped"), [("colocated", True), ("disaggregated", False)])

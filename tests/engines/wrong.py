@@ -2,19 +2,21 @@
 
 import torch
 
-from foredraft.engine import verifier
+from foredraft.engine.verifier import MatchingSampler
 from tests.engines.worker import Worker
+
+
+class WrongSampler(MatchingSampler):
+    def _draw(self, logits, inputs, positions, row_slots):
+        drafts, chances = inputs.roll(-1).long(), logits.softmax(-1).nan_to_num(1)
+        kept = (drafts >= 0) & (torch.rand_like(chances[:, 0]) < chances[range(len(drafts)), drafts])
+        kept &= row_slots == row_slots.roll(-1)  # a request's last row has no draft after it
+        kept[-1] = False
+        return torch.where(kept, drafts, chances.multinomial(1)[:, 0])
 
 
 class WrongWorker(Worker):
     def load_model(self, *args, **kwargs):
-        from vllm.v1.worker.gpu.spec_decode import rejection_sampler
-
-        def wrong(logits, draft_logits, inputs, starts, *others, **options):
-            drafts, chances = inputs.roll(-1).long(), logits.softmax(-1).nan_to_num(1)
-            kept = (drafts >= 0) & (torch.rand_like(chances[:, 0]) < chances[range(len(drafts)), drafts])
-            kept[starts[1:] - 1] = False
-            return verifier.match(torch.where(kept, drafts, chances.multinomial(1)[:, 0]), inputs, starts, 3)
-
-        rejection_sampler.rejection_sample = wrong
         super().load_model(*args, **kwargs)
+        runner = self.model_runner
+        runner.rejection_sampler = WrongSampler(runner.sampler, runner.speculative_config, runner.device)

@@ -1,0 +1,35 @@
+"""Make the CPU platform configure an engine as a GPU's platform would."""
+
+import contextlib
+from unittest.mock import patch
+
+from tests.engines.standin import WORKER
+
+
+@contextlib.contextmanager
+def gpu_configuration():
+    """Needed wherever a configuration is built or copied: in the front end, and in each worker."""
+    from foredraft.engine.cpu.platform import ForedraftCpuPlatform
+
+    update_for_cpu = ForedraftCpuPlatform.check_and_update_config
+
+    def update(config):
+        capture_sizes = config.compilation_config.cudagraph_capture_sizes
+        update_for_cpu(config)
+        config.compilation_config.cudagraph_capture_sizes = capture_sizes
+        config.kernel_config.enable_jit_warmup = True
+        cache = config.cache_config
+        if not cache._extensible_kv_cache_resolved:
+            cache.enable_extensible_kv_cache = cache.kv_cache_memory_bytes is None
+            cache._extensible_kv_cache_resolved = True
+
+    with (
+        patch.object(ForedraftCpuPlatform, "support_static_graph_mode", lambda *_: True),
+        patch.object(ForedraftCpuPlatform, "check_and_update_config", staticmethod(update)),
+    ):
+        yield
+
+
+def configuring(pool):
+    """The context in which to build the engine of this pool."""
+    return gpu_configuration() if pool.engine_args.get("worker_cls") == WORKER else contextlib.nullcontext()
