@@ -1,7 +1,8 @@
 """vLLM's engine client and OpenAI app, started in this process and tied to the tracer.
 
-Relies on `_add_request` seeing each sequence, under the id that the scheduler will report, before
-the engine does, and on `generate` yielding exactly the tokens that the reply counts.
+Relies on the output processor seeing each sequence, under the id that the scheduler will report, before
+the engine does, on its first use following `_run_output_handler`, and on `generate` yielding exactly the
+tokens that the reply counts.
 """
 
 from argparse import Namespace
@@ -17,7 +18,10 @@ from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
+from vllm.v1.engine.parallel_sampling import ParentRequest
 
 from foredraft.engine.resuming import RESUME_KEY
 from foredraft.engine.scheduler import scheduler_class
@@ -39,16 +43,48 @@ class Serving:
 current_request: ContextVar[Serving] = ContextVar("current_request")
 
 
+class AnnouncingProcessor(OutputProcessor):
+    """An output processor that announces each sequence, its prompt, and which choice of its request it is."""
+
+    def __init__(
+        self, plain: OutputProcessor, announce: Callable[[EngineCoreRequest, str | None, int], None]
+    ) -> None:
+        super().__init__(
+            plain.tokenizer,
+            collect_stats=plain.collect_stats,
+            stream_interval=plain.stream_interval,
+            tracing_enabled=plain.tracing_enabled,
+            admission_stats=plain.admission_stats,
+        )
+        self._announce = announce
+
+    def add_request(
+        self,
+        request: EngineCoreRequest,
+        prompt: str | None,
+        parent_req: ParentRequest | None = None,
+        request_index: int = 0,
+        queue: RequestOutputCollector | None = None,
+    ) -> None:
+        self._announce(request, prompt, request_index)
+        super().add_request(request, prompt, parent_req, request_index, queue)
+
+
 class TracedEngine(AsyncLLM):
+    output_processor: OutputProcessor
+
     def attach(self, tracer: Tracer) -> None:
         self._tracer = tracer
         if self.renderer.tokenizer is not None:
             tracer.token_text = cache(lambda token: self.renderer.tokenizer.decode([token]))
         self._choices: dict[tuple[int, str], dict[int, Choice]] = {}
 
-    async def _add_request(
-        self, request: Any, prompt: str | None, parent: Any, index: int, queue: Any
-    ) -> None:
+    def _run_output_handler(self) -> None:
+        if not isinstance(self.output_processor, AnnouncingProcessor):
+            self.output_processor = AnnouncingProcessor(self.output_processor, self._follow)
+        super()._run_output_handler()
+
+    def _follow(self, request: EngineCoreRequest, prompt: str | None, index: int) -> None:
         serving = current_request.get()
         trace = serving.trace
         serving.on_sequence(request.request_id)
@@ -57,7 +93,6 @@ class TracedEngine(AsyncLLM):
         if index == 0:
             trace.input_tokens += len(request.prompt_token_ids or ())
             trace.prompts.append(prompt or "")
-        await super()._add_request(request, prompt, parent, index, queue)
 
     async def generate(
         self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
