@@ -12,6 +12,13 @@ from foredraft.drafters.pair import Pair
 from foredraft.drafters.review import Review, checkpoints_exist, method_and_placement, review
 from foredraft.engine.preview import Question, preview
 
+# Engine options that name a file, each with the options that mean nothing without that file.
+_FILE_OPTIONS = {
+    "chat_template": (),
+    "tool_parser_plugin": ("tool_call_parser", "enable_auto_tool_choice"),
+    "reasoning_parser_plugin": ("reasoning_parser",),
+}
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -33,7 +40,7 @@ def vet(
 ) -> Verdict:
     """Review the checkpoints' headers, and then ask vLLM, which takes seconds, unless they have failed.
 
-    With `may_be_elsewhere`, a checkpoint that this machine cannot find is no fault, as a replica's node may.
+    With `may_be_elsewhere`, a file that this machine cannot find is no fault, as a replica's node may.
     """
     existence = Review().run(pair, checkpoints_exist)
     if may_be_elsewhere and existence.problems:
@@ -47,6 +54,8 @@ def vet(
 
     is_readable = _is_readable(pair)
     questions = [Question(pair, demand, is_readable) for demand in wanted]
+    if may_be_elsewhere:
+        questions = [_without_files(question) for question in questions]
     if not is_readable and not findings.problems:
         findings.skipped["vLLM configuration"] = "a config.json cannot be read"
     if not is_readable:  # then only the options can be judged
@@ -58,6 +67,13 @@ def vet(
         findings.include(answer.findings)
         engines.append(Engine(question.demand.name, question.hardware.name, answer.graphs))
     return Verdict(findings, engines if is_readable else [])
+
+
+def _without_files(question: Question) -> Question:
+    for option, dependents in _FILE_OPTIONS.items():
+        if option in question.demand.pool.engine_args:
+            question = question.without(option, *dependents)
+    return question
 
 
 def _is_readable(pair: Pair) -> bool:

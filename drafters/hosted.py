@@ -147,6 +147,9 @@ class HostedSpeculator:
         shapes = [(1, 1)]  # requests, and tokens of each
         if self.device.type != "cpu":  # Triton compiles anew for a count of one, and for multiples of 16
             shapes += [(1, count) for count in (14, 30, 62, 126, 254, 510)] + [(2, 2), (16, 2)]
+            # And for each power of two of the longest request, which only padding would hide.
+            too_many = min(self._padded_requests, self._padded_rows // (capacity.length + 1)) + 1
+            shapes += [(too_many, count) for count in (1, 4)]
         for requests, count in shapes:
             fits_context = count <= capacity.context - capacity.length - 2
             if fits_context and requests <= capacity.slots and requests * (count + 1) <= capacity.pass_tokens:

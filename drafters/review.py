@@ -107,7 +107,9 @@ def checkpoints_exist(pair: Pair) -> Iterator[str]:
 def kind_of_target(pair: Pair) -> Iterator[str]:
     target = pair.target
     marks = ("eagle", "dflash", "dspark", "draftmodel", "assistant")
-    if "speculators_config" in target.config or any(mark in target.architecture.lower() for mark in marks):
+    is_marked = any(mark in target.architecture.lower() for mark in marks)
+    is_multimodal = target.architecture.endswith("ForConditionalGeneration")  # such as Eagle2.5-VL
+    if "speculators_config" in target.config or (is_marked and not is_multimodal):
         verifier = target.config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
         yield (
             f"model: {target.name} is a drafter; move it to `speculation.model`, with "

@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 
 from foredraft.cluster.memory import DRIVER_BYTES
 from foredraft.drafters.confidence import ConfidentSpeculator
+from foredraft.drafters.padding import SafelyPaddedSpeculator
 from foredraft.drafters.subclassing import rebuild_runner, rebuild_speculator
 
 
@@ -79,6 +80,8 @@ class DrafterRunner(GPUModelRunner):
         subclasses: list[type] = []
         if isinstance(self.speculator, DFlashSpeculator):
             subclasses.append(LoneBlockSpeculator)
+        if isinstance(self.speculator, StandaloneARSpeculator):
+            subclasses.append(SafelyPaddedSpeculator)
         if settings["overlap"]:
             subclasses.append(SurveyingSpeculator)
         if settings["confidence"]:

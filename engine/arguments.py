@@ -4,6 +4,7 @@ import dataclasses
 import json
 from argparse import Action, Namespace
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -42,6 +43,7 @@ def parse_arguments(options: Mapping[str, Any]) -> Namespace:
             words += [f"--{key}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
     arguments: Namespace = parser.parse_args(words)
     validate_parsed_serve_args(arguments)
+    _check_plugins(arguments)
     init_parser_plugin(arguments)
     _check_registered_names(arguments)
     return arguments
@@ -75,6 +77,14 @@ def _unknown_keys(path: str, value: Any, annotation: Any) -> Iterator[tuple[str,
             yield from _unknown_keys(f"{path}.{key}", inner, annotations[key])
         else:
             yield path, key, list(annotations)
+
+
+def _check_plugins(arguments: Namespace) -> None:
+    """vLLM only logs a plugin file that is missing, and then refuses the name of its parser."""
+    for option in ("tool_parser_plugin", "reasoning_parser_plugin"):
+        plugin = getattr(arguments, option) or ""
+        if plugin.endswith(".py") and not Path(plugin).is_file():
+            raise DeployError(f"engine_args: {option} {plugin} does not exist")
 
 
 def _check_registered_names(arguments: Namespace) -> None:

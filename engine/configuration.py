@@ -64,9 +64,9 @@ def _pass_on_settings(pair: Pair, config: VllmConfig) -> None:
     """Move what the drafter's config.json says, in places where vLLM does not look, to where it does."""
     speculation = config.speculative_config
     theirs = speculation.draft_model_config.hf_config
-    layers = stated_layers(pair.drafter)
+    layers = stated_layers(pair)
     if layers and get_eagle3_aux_layers_from_config(speculation) is None:
         theirs.eagle_aux_hidden_state_layer_ids = layers
-    for name, value in overlooked_settings(pair.drafter).items():
+    for name, value in overlooked_settings(pair).items():
         if getattr(theirs, name, None) is None:
             setattr(theirs, name, value)

@@ -42,6 +42,8 @@ def fit_graphs(
     resolved = config.compilation_config
     if not _has_decode_graphs(config) or (not lengths and count_graphs(config, is_drafter).fits):
         return config
+    if not is_drafter and _captures_one_length(config.model_config):
+        lengths = lengths[-1:]
     config.additional_config["foredraft"]["graph_lengths"] = list(lengths)
     resolved.max_decode_cudagraph_capture_tokens = decode_cudagraph_capture_max_tokens(resolved)
     if asked.decode_cudagraph_capture_request_sizes is not None:
@@ -80,8 +82,8 @@ def count_graphs(config: VllmConfig, is_drafter: bool) -> GraphCount:
 
 
 def graph_batches(config: VllmConfig) -> dict[int, int]:
-    """For each length, the largest batch that has a full graph. Empty if lengths need none of their own."""
-    if not _has_decode_graphs(config):
+    """For each length, the largest batch that has a full graph. Empty if graphs favour no length."""
+    if not _has_decode_graphs(config) or _captures_one_length(config.model_config):
         return {}
     sizes = config.compilation_config.decode_cudagraph_capture_request_sizes
     query_lengths = config.get_decode_cudagraph_query_lens(config.num_speculative_tokens + 1)
@@ -92,6 +94,13 @@ def _has_decode_graphs(config: VllmConfig) -> bool:
     """Whether batches of decodes have graphs of their own, which differ by length."""
     mode = config.compilation_config.cudagraph_mode
     return bool(mode.separate_routine() and mode.decode_mode() == CUDAGraphMode.FULL)
+
+
+def _captures_one_length(model: ModelConfig) -> bool:
+    """vLLM captures Mamba and short-convolution layers only at the longest length. Of the recurrent kinds,
+    only the gated delta net is known to take any."""
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    return bool(is_recurrent) and not hasattr(model.hf_text_config, "linear_num_key_heads")
 
 
 def _with_batch_sizes(config: VllmConfig, sizes: list[int]) -> BudgetedConfig:

@@ -24,7 +24,7 @@ def drafter_memory(pair: Pair, gpu_bytes: int) -> Memory | None:
     method = method_of(pair)
     feature_width = 0
     if method.takes != "tokens":
-        sources = len(stated_layers(pair.drafter) or range(3)) if method.takes == "layers" else 1
+        sources = len(stated_layers(pair) or range(3)) if method.takes == "layers" else 1
         feature_width = sources * pair.target.number("hidden_size")
     requests = int(options["max_num_seqs"])
     largest_pass = DraftPass(

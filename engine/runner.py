@@ -15,8 +15,10 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from foredraft.drafters.confidence import TrimmingSpeculator
+from foredraft.drafters.padding import SafelyPaddedSpeculator
 from foredraft.drafters.steps import EMPTY
 from foredraft.drafters.subclassing import rebuild_speculator
 from foredraft.engine.remote import RemoteSpeculator
@@ -38,6 +40,8 @@ class TargetRunner(GPUModelRunner):
         trims = self._on_cpu and settings["confidence"]
         if self.speculator is not None and self._remote is None:
             subclasses: list[type] = []
+            if isinstance(self.speculator, StandaloneARSpeculator):
+                subclasses.append(SafelyPaddedSpeculator)
             if settings["rests"] != "never":
                 subclasses.append(RestingSpeculator)
             if trims:

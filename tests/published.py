@@ -79,6 +79,9 @@ DEEPSEEK_V3 = {
 MIMO_7B = QWEN3_8B | {"architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
 MIMO_7B |= {"model_type": "qwen2", "vocab_size": 151_680, "intermediate_size": 11_008}
 
+MAMBA_HYBRID = QWEN3_8B | {"architectures": ["FalconH1ForCausalLM"], "model_type": "falcon_h1"}
+MAMBA_HYBRID |= {"mamba_d_ssm": 4096, "mamba_n_heads": 32, "mamba_d_head": 128, "mamba_d_state": 256}
+
 TARGETS = {"dense": QWEN3_8B, "mixture of experts": QWEN3_MOE, "hybrid": QWEN3_5_HYBRID}
 WITH_MTP_HEAD = {"dense": MIMO_7B, "mixture of experts": DEEPSEEK_V3, "hybrid": QWEN3_5_HYBRID}
 

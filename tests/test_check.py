@@ -14,9 +14,11 @@ import foredraft
 from foredraft.cli.main import app
 from foredraft.cluster.config import parse_config
 from foredraft.cluster.speculation import METHOD_NAMES
-from foredraft.drafters.methods import METHODS
+from foredraft.drafters.methods import METHODS, longest_proposal
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.review import review
+from foredraft.drafters.settings import stated_layers
+from tests import published
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 PAIRS = {
@@ -88,6 +90,38 @@ def test_a_matching_pair_passes_with_nothing_skipped(tmp_path, method):
     assert (found.problems, found.skipped, found.advice) == ([], {}, [])
 
 
+@pytest.mark.parametrize(
+    ("settings", "layers"),
+    [
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 17, 32]}}, [2, 18, 33]),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 18, 33]}}, [2, 18, 33]),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}}, [1, 2, 3]),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 17, 32]}, [1, 17, 32]),
+    ],
+)
+def test_the_default_layers_are_known_by_either_way_of_counting(tmp_path, settings, layers):
+    arguments = published.pair_arguments(tmp_path, "dense", "eagle3")
+    drafter = published.drafter_for(published.QWEN3_8B, "eagle3") | settings
+    published.save(drafter, arguments["speculation"]["model"])
+    assert stated_layers(Pair.open(parse_config(arguments), Path())) == layers
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "longest"),
+    [("inkling2", {"block_size": 4}, 3), ("mistral_large_4", {"depth": 5}, 5)],
+)
+def test_a_dspark_inside_its_target_drafts_its_own_block(tmp_path, kind, settings, longest):
+    target = published.save(published.QWEN3_8B | {"model_type": kind, "mtp_config": settings}, tmp_path)
+    config = parse_config({"model": target, "speculation": {"method": "dspark"}})
+    assert longest_proposal(Pair.open(config, Path())) == longest
+
+
+def test_a_target_with_eagle_in_its_name_is_no_drafter(tmp_path):
+    case = Case(tmp_path, "draft_model")
+    case.edit("target", architectures=["Eagle2_5_VLForConditionalGeneration"])
+    assert case.review().problems == []
+
+
 YARN = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 128}
 MISMATCHES = [
     (
@@ -126,6 +160,8 @@ MISMATCHES = [
         lambda c: c.speculation.update(max_model_len=2000),
         "past the drafter's context of 1,024",
     ),
+    ("eagle3", lambda c: c.remove("v_proj"), "tensors are missing: layers.0.self_attn.v_proj"),
+    ("dflash", lambda c: c.remove("gate_proj"), "tensors are missing: layers.0.mlp.gate_proj"),
     ("mtp", lambda c: c.remove("mtp_layers", "target"), "has no MTP head among its tensors"),
     ("eagle3", lambda c: c.speculation.update(method="mtp", model=None), "has no MTP head; use eagle3"),
     (

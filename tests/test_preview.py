@@ -89,6 +89,13 @@ def on_the_tiny_target(section="target", **engine_args):
     return arguments
 
 
+def drafted_by(method, **speculation):
+    return {
+        "model": TARGET,
+        "speculation": {"method": method, "model": TRAINED[method].drafter, **speculation},
+    }
+
+
 REFUSED = [
     (
         on_the_tiny_target(max_modl_len=512),
@@ -111,6 +118,16 @@ REFUSED = [
     (on_the_tiny_target(gpu_memory_utilization=1.5), "gpu_memory_utilization"),
     (on_the_tiny_target(max_num_batched_tokens=4, max_num_seqs=8), "max_num_batched_tokens"),
     (on_the_tiny_target(attention_backend="TRITON_MLA"), "TRITON_MLA is not valid"),
+    (on_the_tiny_target("drafter", attention_backend="TRITON_MLA"), "TRITON_MLA is not valid"),
+    (on_the_tiny_target(kv_cache_dtype="nvfp4"), "No valid attention backend"),
+    (on_the_tiny_target(block_size=7), "No valid attention backend"),
+    (
+        on_the_tiny_target(tool_parser_plugin="/absent/mine.py"),
+        "tool_parser_plugin /absent/mine.py does not exist",
+    ),
+    (drafted_by("dflash", attention_backend="ROCM_AITER_UNIFIED_ATTN"), "non-causal attention not supported"),
+    (drafted_by("eagle3", attention_backend="TRITON_ATN"), "did you mean 'TRITON_ATTN'?"),
+    (drafted_by("eagle3", kv_cache_dtype="fp88"), "did you mean 'fp8'?"),
     (on_the_tiny_target(quantization="humming"), "not supported in rocm"),
     (
         {"model": TARGET, "speculation": {"method": "ngram", "prompt_lookup_min": 9, "prompt_lookup_max": 2}},
@@ -133,6 +150,12 @@ def particular(tmp_path_factory):
         speculation = {"method": method, "model": drafter.save(folder / name)}
         return {"model": TARGET, "speculation": speculation, **more}
 
+    glm = published.QWEN3_8B | {"architectures": ["Glm4ForCausalLM"], "model_type": "glm4", "pad_token_id": 0}
+    one_layer = {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "num_hidden_layers": 1}
+    deepseek = published.DEEPSEEK_V3 | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    latent = published.save(
+        deepseek | one_layer | {"model_type": "kimi_k2"}, folder / "latent", weight_bytes=2
+    )
     adapters = {"enable_lora": True, "max_loras": 4}
     own_sizes = {"compilation_config": {"decode_cudagraph_capture_request_sizes": list(range(1, 65))}}
     cases = {index: arguments for index, (arguments, _) in enumerate(REFUSED)}
@@ -147,6 +170,16 @@ def particular(tmp_path_factory):
         "own sizes": qwen("eagle3", own_sizes),
         "experts on a cpu": published.pair_arguments(folder, "mixture of experts", "none")
         | {"hardware": "cpu"},
+        "sleep": qwen("eagle3", {"enable_sleep_mode": True}),
+        "a parser and no tokenizer": qwen("eagle3", {"reasoning_parser": "qwen3"}),
+        "mamba": qwen("draft_model") | {"model": published.save(published.MAMBA_HYBRID, folder / "mamba")},
+        "no inner layers": qwen("eagle3") | {"model": published.save(glm, folder / "glm")},
+        "latent attention": {
+            "model": published.save(deepseek, folder / "deepseek"),
+            "speculation": {"method": "eagle3", "model": latent},
+        },
+        "on a cpu": drafted_by("eagle3") | {"hardware": "cpu"},
+        "on an h100": drafted_by("dflash") | {"hardware": "cuda"},
         "eager": qwen("eagle3", {"enforce_eager": True}),
         "aiter": qwen("eagle3", {"attention_backend": "ROCM_AITER_FA", "moe_backend": "aiter"}),
         "unused norm": drafting("a", "eagle3", layouts.eagle3_with_layers().adding("input_norm.weight", 192)),
@@ -208,12 +241,30 @@ def test_a_model_that_the_cpu_platform_cannot_run_is_refused_there(particular):
     assert problem == "hardware: cpu cannot run a mixture of experts; serve this model on a GPU"
 
 
-def test_a_package_that_this_machine_lacks_is_no_reason_to_refuse(particular):
-    assert problems(particular, "aiter") == []
-    assert particular[1]["aiter"]["Target"].graphs.full > 0
+@pytest.mark.parametrize("case", ["aiter", "sleep", "a parser and no tokenizer"])
+def test_what_this_machine_lacks_is_no_reason_to_refuse(particular, case):
+    assert problems(particular, case) == []
+    assert particular[1][case]["Target"].graphs.full > 0
 
 
-@pytest.mark.parametrize("case", [*layouts.PUBLISHED, *TRAINED, "first eagle", "norm turned off"])
+def test_a_drafter_with_latent_attention_is_judged_by_its_tensors_without_the_gpus_kernels(particular):
+    """This one's only tensor is a placeholder."""
+    (problem,) = problems(particular, "latent attention")
+    assert "'weights'" in problem
+
+
+def test_a_mamba_target_has_graphs_of_one_length_as_vllm_demands(particular):
+    assert particular[1]["mamba"]["Target"].graphs.full <= 64
+
+
+def test_a_target_that_does_not_give_out_its_layers_is_refused_a_drafter_that_reads_them(particular):
+    (problem,) = problems(particular, "no inner layers")
+    assert "Glm4ForCausalLM does not give out; use draft_model" in problem
+
+
+@pytest.mark.parametrize(
+    "case", [*layouts.PUBLISHED, *TRAINED, "first eagle", "norm turned off", "on a cpu", "on an h100"]
+)
 def test_a_layout_that_serves_passes_every_check(particular, case):
     headers = review(Pair.open(parse_config(particular[0][case]), Path()))
     assert (headers.problems, headers.skipped, problems(particular, case)) == ([], {}, [])
@@ -261,7 +312,9 @@ def test_the_builder_refuses_a_misspelt_option_for_a_model_that_only_its_nodes_h
     arguments = {"model": "/on/the/nodes/only", "hardware": "mi300x"}
     with pytest.raises(foredraft.DeployError, match="did you mean 'max_model_len'"):
         foredraft.build(arguments | {"target": {"engine_args": {"max_modl_len": 512}}})
-    assert foredraft.build(arguments) is not None
+    files = {"chat_template": "/on/the/nodes/chat.jinja", "tool_parser_plugin": "/on/the/nodes/mine.py"}
+    files |= {"tool_call_parser": "mine", "enable_auto_tool_choice": True}
+    assert foredraft.build(arguments | {"target": {"engine_args": files}}) is not None
 
 
 _DRAFTER_SETTINGS = """

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from foredraft.drafters.checkpoints import Checkpoint, UnreadError
 from foredraft.drafters.methods.method import Advice
 from foredraft.drafters.pair import Pair, borrowable, context_of, layer_count
-from foredraft.drafters.settings import stated_layers
+from foredraft.drafters.settings import default_layers, stated_layers
 
 _MOST_PADDING = 1024  # tokens
 
@@ -24,6 +24,11 @@ _LAYER_PARTS = {
     "mlp.up_proj": r"(up_proj|\.w3\.)",
     "mlp.down_proj": r"(down_proj|\.w2\.)",
     "post_attention_layernorm": r"\.post_attention_layernorm\.",
+}
+# Other kinds of model may share their keys and values, or have no gate.
+_PLAIN_PARTS = {
+    "self_attn.v_proj": r"\.(v_proj|qkv_proj|kv_b_proj)\.",
+    "mlp.gate_proj": r"(gate_proj|gate_up_proj|\.w1\.)",
 }
 
 
@@ -85,7 +90,7 @@ def layer_ids(pair: Pair) -> Iterator[str]:
     drafter, depth = pair.drafter, layer_count(pair.target)
     if drafter.setting("use_aux_hidden_state") is False:
         return
-    ids = stated_layers(drafter) or [2, depth // 2, depth - 3]  # vLLM's default
+    ids = stated_layers(pair) or default_layers(pair)
     allowed = range(depth + 1)
     if any(index not in allowed for index in ids) or len(set(ids)) < len(ids):
         yield (
@@ -169,24 +174,23 @@ def missing(checkpoint: Checkpoint, *wanted: str) -> list[str]:
 
 def missing_layer_parts(checkpoint: Checkpoint, layers: Iterable[str], but: str = "") -> list[str]:
     absent = []
+    needed = _LAYER_PARTS | (_PLAIN_PARTS if checkpoint.text.get("model_type") in _PLAIN_TYPES else {})
     for layer in layers:
         names = [name for name in checkpoint.tensors if f"{layer}." in name.replace("midlayer", "layers.0")]
-        parts = [
-            part for part, form in _LAYER_PARTS.items() if not any(re.search(form, name) for name in names)
-        ]
+        parts = [part for part, form in needed.items() if not any(re.search(form, name) for name in names)]
         absent += [f"{layer}.{part}" for part in parts if part != but] if names else [layer]
     return absent
 
 
 def missing_from_head(drafter: Checkpoint, *own: str) -> Iterator[str]:
     """For a drafter of a few layers over the target's features. vLLM would load most such without a word."""
+    if drafter.setting("draft_vocab_size") not in (None, drafter.number("vocab_size")):
+        yield from report_missing(drafter, missing(drafter, "d2t", "lm_head"))
     if drafter.text.get("model_type") not in _PLAIN_TYPES:
         raise UnreadError(f"the tensors of a {drafter.architecture} are known only to vLLM's loader")
     absent = missing(drafter, "norm.weight", *own)
     if drafter.setting("use_aux_hidden_state") is not False and missing(drafter, "encoder.fc"):
         absent += missing(drafter, "fc.")
-    if drafter.setting("draft_vocab_size") not in (None, drafter.number("vocab_size")):
-        absent += missing(drafter, "d2t", "lm_head")
     absent += missing_layer_parts(drafter, [f"layers.{index}" for index in range(layer_count(drafter))])
     yield from report_missing(drafter, absent)
 

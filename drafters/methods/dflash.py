@@ -18,11 +18,10 @@ def block_length(drafter: Checkpoint, anchor_drafts: bool) -> int | None:
 
 def past_the_block(pair: Pair, longest: int | None) -> Iterator[str]:
     if longest is not None and pair.asked_length > longest:
+        size = pair.drafter.setting("block_size", "dspark_block_size")
         yield (
             f"speculation.num_speculative_tokens: {pair.asked_length} is more than the {longest} that a "
-            "block of "
-            f"{pair.drafter.setting('block_size', 'dspark_block_size')} was trained to draft; use "
-            f"{longest} or less, or auto"
+            f"block {f'of {size} ' if size else ''}was trained to draft; use {longest} or less, or auto"
         )
 
 

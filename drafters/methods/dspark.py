@@ -10,6 +10,11 @@ from foredraft.drafters.pair import Pair
 
 
 def _longest(pair: Pair) -> int | None:
+    built_in = pair.drafter.setting("mtp_config") or {}
+    if "depth" in built_in:  # Mistral Large 4
+        return int(built_in["depth"])
+    if "block_size" in built_in:  # Inkling2, whose anchor does not draft
+        return int(built_in["block_size"]) - 1
     return dflash.block_length(pair.drafter, anchor_drafts="speculators_config" not in pair.drafter.config)
 
 

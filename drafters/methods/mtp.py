@@ -35,6 +35,8 @@ def mtp_head(pair: Pair) -> Iterator[str]:
         yield f"{absent} among its tensors, as after some quantisation; use the original, or {_OTHER_METHOD}"
     elif not head:
         yield f"{absent}; {_OTHER_METHOD}"
+    elif any("markov_head" in name for name in head):
+        yield f"{absent}, but DSpark's stages in its place; set `method: dspark`"
     elif layer := next(filter(None, (re.match(r"(.*)\.self_attn\.", name) for name in head)), None):
         yield from checks.report_missing(owner, checks.missing_layer_parts(owner, [layer[1]]))
 

@@ -11,12 +11,14 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from foredraft.cluster.errors import DeployError
 from foredraft.cluster.graphs import GraphCount
 from foredraft.cluster.hardware import CPU, NAMED, Hardware
 from foredraft.cluster.pools import Demand
+from foredraft.drafters.checkpoints import UnreadError
 from foredraft.drafters.pair import Pair
 from foredraft.drafters.review import Review
 from foredraft.engine.options import pool_environment
@@ -38,6 +40,25 @@ class Question:
     def hardware(self) -> Hardware:
         """What it computes on."""
         return CPU if self.demand.on_cpu else self.demand.hardware
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """False for a target of which this machine has only the config.json."""
+        target = self.pair.target
+        try:
+            return bool(target.file("tokenizer_config.json") or target.tensors)
+        except (DeployError, UnreadError):
+            return False
+
+    def without(self, *options: str) -> "Question":
+        """The same question, with these of the target's engine options unset."""
+        if self.demand.is_drafter:
+            return self
+        config = self.pair.config
+        kept = {name: value for name, value in config.target.engine_args.items() if name not in options}
+        pool = config.target.model_copy(update={"engine_args": kept})
+        pair = replace(self.pair, config=config.model_copy(update={"target": pool}))
+        return replace(self, pair=pair, demand=replace(self.demand, pool=pool))
 
 
 @dataclass

@@ -3,6 +3,7 @@
 Relies on its registry inspecting a model's class through `_run_in_subprocess`.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import get_args
 
@@ -10,12 +11,14 @@ from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.config.speculative import MTPModelTypes
 from vllm.model_executor.model_loader import _LOAD_FORMAT_TO_MODEL_LOADER, get_model_loader
 from vllm.model_executor.models import registry
+from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.plugins import load_general_plugins
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.selector import get_attn_backend
 
 from foredraft.cluster.errors import DeployError, suggest
 from foredraft.cluster.graphs import MOST_ALL_REDUCES, MOST_FULL_GRAPHS, GraphCount
+from foredraft.drafters.checkpoints import UnreadError
 from foredraft.drafters.methods import method_of
 from foredraft.drafters.methods.checks import COLOCATE
 from foredraft.drafters.methods.method import Advice
@@ -46,6 +49,15 @@ def _check_loader(config: VllmConfig) -> None:
 
 def _is_recurrent(model: ModelConfig) -> bool:
     return bool(model.is_hybrid or model.is_attention_free)
+
+
+def _narrows_backends(config: VllmConfig) -> bool:
+    """Whether the operator set anything that an attention backend may not support."""
+    if config.attention_config.backend is not None:
+        return True
+    if config.model_config.use_mla:  # such models may bring a backend of their own
+        return False
+    return bool(config.cache_config.cache_dtype != "auto" or config.cache_config.user_specified_block_size)
 
 
 def _beyond_the_cpu(model: ModelConfig) -> str | None:
@@ -90,6 +102,8 @@ class _Checks:
     def _unrunnable(self, pair: Pair, config: VllmConfig) -> Iterator[str]:
         """Models that vLLM configures without complaint, and that then fail as they load."""
         models = [] if self._demand.is_drafter else [config.model_config]
+        if models and method_of(pair).takes == "layers":
+            yield from self._hidden_states(pair, config.model_config)
         if pair.separate and self._demand.is_drafter == pair.is_remote:
             draft = config.speculative_config.draft_model_config
             models.append(draft)
@@ -104,6 +118,17 @@ class _Checks:
         for model in models if self._demand.on_cpu else ():
             if feature := _beyond_the_cpu(model):
                 yield f"hardware: cpu cannot run {feature}; serve this model on a GPU"
+
+    def _hidden_states(self, pair: Pair, target: ModelConfig) -> Iterator[str]:
+        if pair.drafter.setting("use_aux_hidden_state") is False:
+            return
+        with contextlib.suppress(UnreadError), vllm_refusals(self._question):
+            model_class, name = target.registry.resolve_model_cls(target.architectures, target)
+            if not supports_eagle3(model_class):
+                yield (
+                    f"speculation.method: {method_of(pair).name} reads the target's inner layers, which "
+                    f"vLLM's {name} does not give out; use draft_model, ngram or suffix"
+                )
 
     def attention_backend(self, pair: Pair) -> Iterator[str]:
         """vLLM chooses it for each layer as it builds the model. This is its choice for an ordinary one."""
@@ -130,11 +155,14 @@ def answer(question: Question) -> Preview:
     pair, checks, result = question.pair, _Checks(question), Preview()
     if result.findings.run(pair, checks.engine_options).problems or not question.is_readable:
         return result
+    if not question.has_tokenizer:  # vLLM tokenizes the marks of reasoning as it builds its configuration
+        question = question.without("reasoning_parser")
+        pair, checks = question.pair, _Checks(question)
     result.findings.run(pair, checks.vllm_configuration)
     result.graphs = checks.graphs
     if checks.config is None:
         return result
-    if checks.config.attention_config.backend is not None and not question.demand.is_drafter:
+    if not question.demand.is_drafter and _narrows_backends(checks.config):
         result.findings.run(pair, checks.attention_backend)
     loads_drafter = question.demand.is_drafter == pair.is_remote
     method = method_of(pair)

@@ -47,6 +47,9 @@ class DescribedGpu:
     def num_compute_units(cls, device_id: int = 0) -> int:
         return cls.compute_units
 
+    def is_cumem_allocator_available(self) -> bool:
+        return True
+
     @classmethod
     def device_count(cls) -> int:
         """As many as any replica asks for: whether a node has them is for `foredraft plan` to say."""

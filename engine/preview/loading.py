@@ -19,6 +19,7 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.utils import replace
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models.qwen3_dflash import dflash_has_any_non_causal
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from foredraft.cluster.errors import DeployError
@@ -54,10 +55,12 @@ class _Uses(TorchDispatchMode):
 
 def dry_load(config: VllmConfig, drafter: Checkpoint) -> Iterator[str]:
     """A sentence for weights that would be dropped, and one for those that would be missing."""
-    if config.speculative_config.draft_model_config.quantization:
+    if drafter.setting("quantization_config") or drafter.file("hf_quant_config.json"):
         raise UnreadError("a quantised drafter is loaded by the GPU's kernels")
+    config.speculative_config.draft_model_config.quantization = None  # it would be quantised once loaded
     weights = _empty_weights(drafter)
     _join_a_group_of_one()
+    config = _as_the_drafter_sees(config)
     with set_current_vllm_config(config):
         model = _empty_model(config)
         with _Uses() as uses:
@@ -96,12 +99,31 @@ def _empty_weights(drafter: Checkpoint) -> dict[str, Tensor]:
     }
 
 
-def _empty_model(config: VllmConfig) -> Any:
-    """Whole, whatever the tensor parallel size, and with the attention backend left to vLLM."""
+def _as_the_drafter_sees(config: VllmConfig) -> VllmConfig:
+    """With the attention backend and the cache type that vLLM's loaders give it."""
     speculation = config.speculative_config
-    config = replace(config, attention_config=replace(config.attention_config, backend=None))
+    if speculation.method in ("dflash", "dspark"):  # these do not inherit the target's backend
+        non_causal = dflash_has_any_non_causal(speculation.draft_model_config.hf_config)
+        attention = replace(config.attention_config, backend=None, use_non_causal=non_causal)
+        config = replace(config, attention_config=attention)
+    return speculation.apply_draft_overrides(config)
+
+
+def _empty_model(config: VllmConfig) -> Any:
+    """Whole, whatever the tensor parallel size."""
+    draft = config.speculative_config.draft_model_config
+    if hasattr(draft.hf_text_config, "kv_lora_rank"):
+        _pretend_flash_attention()
     with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
-        return initialize_model(config, model_config=speculation.draft_model_config)
+        return initialize_model(config, model_config=draft)
+
+
+def _pretend_flash_attention() -> None:
+    """A layer of latent attention cannot be built without a prefill kernel, which the GPU images have."""
+    from vllm.v1.attention.backends.mla.prefill import flash_attn
+
+    flash_attn.is_flash_attn_varlen_func_available = lambda: True
+    flash_attn.flash_attn_varlen_func = lambda *_, **__: None
 
 
 def _is_unused_on_purpose(name: str, drafter: Checkpoint) -> bool:

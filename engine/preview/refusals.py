@@ -13,9 +13,15 @@ from foredraft.drafters.checkpoints import UnreadError
 from foredraft.engine.preview import Question
 
 # How vLLM and PyTorch report a missing package, kernel or device without raising ImportError.
-_LACKS = re.compile(r"ImportError|failed to be inspected|_OpNamespace|underlying op of|meta tensor")
+_LACKS = re.compile(
+    r"ImportError|failed to be inspected|_OpNamespace|underlying op of|meta tensor|dependencies not available"
+)
+_LOADS_A_TOKENIZER = re.compile(r"tokeniz|processor", re.IGNORECASE)
 _LACKING_MODULES = ("torch.cuda", "triton")
 _NO_ACCESS = (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled)
+_LISTING = re.compile(
+    r"(Valid (?:values|options) are|Must be one of|Supported architectures):? (?:dict_keys)?[(\[]*([^\])]*)"
+)
 _OPTION_IN_TEXT = re.compile(r"(?<![\w-])--([a-z][a-z-]+)")
 
 
@@ -61,13 +67,14 @@ def explain(error: BaseException) -> str:
 
 def _with_suggestion(reason: str, question: Question) -> str:
     """Where vLLM refuses a value and lists every valid one, the nearest takes the list's place."""
-    listing = re.search(r"(Valid values are:?|Must be one of) \[(.*?)\]", reason)
+    listing = _LISTING.search(reason)
     if listing is None:
         return reason
-    before, valid = reason[: listing.start()], re.findall(r"'([^']*)'", listing[2])
+    before, valid = reason[: listing.start()], re.findall(r"[\w.-]+", listing[2])
     config = question.pair.config
     given = (*question.demand.pool.engine_args.values(), *config.speculation.options.values())
-    wrong = [value for value in given if isinstance(value, str) and value in before and value not in valid]
+    refused = (*given, *re.findall(r"architectures \['(\w+)'", before))
+    wrong = [value for value in refused if isinstance(value, str) and value in before and value not in valid]
     return f"{before.rstrip('. ')}; {suggest(wrong[0], valid)}" if wrong else reason
 
 
@@ -88,5 +95,7 @@ def vllm_refusals(question: Question, prefix: str | None = None) -> Iterator[Non
             raise UnreadError(f"this machine lacks what vLLM needs for it: {explain(lack)}") from None
         if _raised_in(error).startswith("foredraft"):
             raise
+        if not question.has_tokenizer and _LOADS_A_TOKENIZER.search(str(error)):
+            raise UnreadError("vLLM needs the target's tokenizer for it, which is not here") from None
         prefix = prefix or f"{section}: vLLM refuses this on {question.hardware.name}"
         raise DeployError(f"{prefix}: {_with_suggestion(explain(error), question)}") from None

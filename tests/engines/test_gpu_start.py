@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests import language
 from tests.drafting import ON_GPU
 from tests.engines.lab import shuffled_lengths
-from tests.engines.standin import GPU_DEFAULTS
+from tests.engines.standin import GPU_DEFAULTS, UNFUSED_WORKER
 from tests.models import TRAINED, Pair
 from tests.serving import read_trace
 
@@ -50,10 +50,10 @@ def pairs(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def started(lab, placement, method, pair, ranks=1, pool=None):
+def started(lab, placement, method, pair, ranks=1, pool=None, **engine_args):
     """A target under `auto`, and its drafter if it is remote. They are not yet connected."""
     speculation = {"method": method, "num_speculative_tokens": "auto"}
-    options = {"pair": pair, "speculation": speculation, **GPU_DEFAULTS, **SIZES}
+    options = {"pair": pair, "speculation": speculation, **GPU_DEFAULTS, **SIZES, **engine_args}
     pool = pool or {}
     with contextlib.ExitStack() as stack:
         target = lab.engine(placement, ranks, drafter=pool, async_scheduling=True, **options)
@@ -115,6 +115,32 @@ def test_it_starts_as_on_a_gpu_and_its_graphs_give_the_text_of_plain_decoding(
     if drafter:
         assert after[1]["captured"].keys() == {"drafter"}
         assert before[0]["first_uses"]
+
+
+@pytest.mark.parametrize(
+    ("placement", "method"),
+    [
+        ("colocated", "eagle3"),
+        ("colocated", "draft_model"),
+        ("disaggregated", "eagle3"),
+        ("disaggregated", "draft_model"),
+    ],
+)
+def test_draft_steps_with_a_graph_each_follow_a_full_batch_that_proposed_nothing(
+    lab, plain, pairs, placement, method
+):
+    """The full batch leaves empty slots in the row that then pads three requests to the graph for four."""
+    with started(lab, placement, method, pairs[method], worker_cls=UNFUSED_WORKER) as (engine, drafter):
+        if drafter:
+            engine.use(drafter)
+        with shuffled_lengths(engine, 0):
+            engine.generate(["Aab", "Bcd", "Aef", "Bgh"], max_tokens=4, temperature=0)
+        with shuffled_lengths(engine, 3):
+            replies = engine.generate(PROMPTS, **GREEDY)
+        replays = (drafter or engine).call("report")["replayed"]["drafter"]
+    assert [reply.text for reply in replies] == plain(TARGET)
+    assert sum(reply.acceptance.accepted for reply in replies) > 20
+    assert replays > 5
 
 
 def test_every_length_replays_a_graph_when_the_batch_is_full(lab):

@@ -6,6 +6,7 @@ says nothing about speed, true memory use, or the GPU's kernels.
 """
 
 WORKER = "tests.engines.standin.worker.StandInWorker"
+UNFUSED_WORKER = "tests.engines.standin.worker.UnfusedWorker"
 MEMORY_VARIABLE = "STAND_IN_MEGABYTES"  # the size of the device
 
 # The engine options that undo Foredraft's defaults for a CPU. Piecewise graphs would need a compiler.

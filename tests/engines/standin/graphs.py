@@ -52,14 +52,14 @@ def _recording(capture):
     return capture_calls
 
 
-def install():
+def install(fuses_draft_steps):
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture_into
     cudagraph_utils.CudaGraphManager.capture = _recording(cudagraph_utils.CudaGraphManager.capture)
     cudagraph_utils.graph_capture = lambda *_: contextlib.nullcontext(SimpleNamespace(stream=None))
     cudagraph_utils.current_stream = lambda: None
     cudagraph_utils.tqdm = lambda shapes, **_: shapes
     type(current_platform).get_global_graph_pool = lambda _: (0, 1)
-    # As vLLM's Triton backend, whose metadata also only refers to the runner's buffers.
+    # As vLLM's Triton and ROCm backends, whose metadata also only refers to the runner's buffers.
     PagedBuilder._cudagraph_support = AttentionCGSupport.ALWAYS
-    PagedBuilder.supports_draft_decode_metadata_update = True
+    PagedBuilder.supports_draft_decode_metadata_update = fuses_draft_steps
     PagedBuilder.update_draft_decode_metadata = lambda builder, metadata: None

@@ -3,7 +3,7 @@
 import contextlib
 from unittest.mock import patch
 
-from tests.engines.standin import WORKER
+from tests.engines.standin import UNFUSED_WORKER, WORKER
 
 
 @contextlib.contextmanager
@@ -32,4 +32,5 @@ def gpu_configuration():
 
 def configuring(pool):
     """The context in which to build the engine of this pool."""
-    return gpu_configuration() if pool.engine_args.get("worker_cls") == WORKER else contextlib.nullcontext()
+    is_stand_in = pool.engine_args.get("worker_cls") in (WORKER, UNFUSED_WORKER)
+    return gpu_configuration() if is_stand_in else contextlib.nullcontext()

@@ -27,14 +27,16 @@ def _kind(value):
 
 
 class StandInWorker(CpuWorker):
+    fuses_draft_steps = True  # into one graph, as TRITON_ATTN lets vLLM do
     determine_available_memory = gpu_worker.Worker.determine_available_memory
     compile_or_warm_up_model = gpu_worker.Worker.compile_or_warm_up_model
 
     def __init__(self, *args, **kwargs):
         self._for_good = contextlib.ExitStack()
         self._for_good.enter_context(gpu_configuration())
-        for part in (memory, graphs, syncs):
-            part.install()
+        memory.install()
+        graphs.install(self.fuses_draft_steps)
+        syncs.install()
         timing.HostClock = lambda: timing.DeviceClock(torch.device("cpu"))
         # These compile and tune the GPU's own kernels, and watch its compiler.
         gpu_worker.kernel_warmup = lambda worker: None
@@ -91,3 +93,9 @@ class StandInWorker(CpuWorker):
             return function(*args, **kwargs)
 
         return call
+
+
+class UnfusedWorker(StandInWorker):
+    """As with ROCM_ATTN, the default, where each step of a proposal replays a graph of its own."""
+
+    fuses_draft_steps = False
