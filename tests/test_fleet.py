@@ -171,8 +171,9 @@ def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet)
     # Its replacement comes from the latest build, and the targets from the first.
     (drafter,) = fleet.status()["drafters"]
     psutil.Process(drafter["pid"]).kill()
-    wait_for(lambda: drafter["id"] not in replicas(), 60, "Serve to notice", pause=1)
-    fleet.wait_for_pairs()
+    wait_for(lambda: replicas() - before, 60, "Serve to start a replacement", pause=1)
+    wait_for(lambda: not fleet.status()["failures"], 500, "the pool to be healthy again", pause=1)
+    assert drafter["id"] not in {each["id"] for each in fleet.wait_for_pairs()["drafters"]}
 
 
 def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
