@@ -59,7 +59,7 @@ format: install
 	$(BIN)/ruff format .
 
 # For example: make bench ONLY=peer PEER=http://127.0.0.1:8080 PROMPTS="chat.jsonl code.jsonl"
-WITH_PROMPTS := speed peer overlap steering bare
+WITH_PROMPTS := speed peer overlap steering bare gpu_start
 ONLY ?= $(filter-out $(if $(PEER),,peer),$(WITH_PROMPTS)) gateway step_loop transport scaling traces eight_bit
 bench: $(addprefix bench-,$(ONLY))
 .NOTPARALLEL:
