@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from foredraft.cluster.capacity import Speed
 _WORTH_STAYING = 1.1  # a conversation stays with its cache if that is at most this much slower
 _UNKNOWN = Speed(0.02, 0.0005, 1e-4, 200, 256)  # when no replica has been measured, only backlogs differ
 _CANDIDATES = 8
+_STALE_SECONDS = 10  # without a request, after which a replica's own speed is no longer trusted
 _PIECE = 256  # characters or token ids
 _MOST_PREFIXES, _MOST_PIECES, _MOST_HOMES = 200_000, 256, 8
 
@@ -23,6 +24,7 @@ class Backlog:
     speed: Speed | None = None
     requests: int = 0
     prompt_tokens: float = 0  # of those that have no first token yet
+    used_at: float = 0  # when it last had a request
 
 
 class Route(NamedTuple):
@@ -50,6 +52,21 @@ def usual_speed(backlogs: Iterable[Backlog]) -> Speed:
         return _UNKNOWN
     fastest = min(known, key=lambda speed: speed.token_seconds)
     return replace(fastest, output_tokens=statistics.fmean([speed.output_tokens for speed in known]))
+
+
+def replace_stale_speeds(pool: Collection[Backlog], now: float) -> None:
+    """Give the pool's best speed to each of its replicas that has been left idle.
+
+    Only requests measure a replica. One that was slow for a moment, as in its first rounds, would otherwise
+    get no more, and so would seem slow for good.
+    """
+    speeds = [backlog.speed for backlog in pool if backlog.speed]
+    best = min(speeds, key=lambda speed: speed.token_seconds, default=None)
+    for backlog in pool:
+        if backlog.requests:
+            backlog.used_at = now
+        elif now - backlog.used_at > _STALE_SECONDS:
+            backlog.speed = best
 
 
 def candidates(names: Sequence[str], draw: float) -> Sequence[str]:

@@ -14,7 +14,15 @@ import msgspec
 from ray.serve.request_router import RequestRouter
 
 from foredraft.cluster.capacity import Speed
-from foredraft.cluster.routing import Backlog, PrefixHomes, candidates, prefixes, route, usual_speed
+from foredraft.cluster.routing import (
+    Backlog,
+    PrefixHomes,
+    candidates,
+    prefixes,
+    replace_stale_speeds,
+    route,
+    usual_speed,
+)
 from foredraft.deployments.discovery import ask_replicas
 from foredraft.deployments.messages import RefusalError
 from foredraft.deployments.overview import Overview
@@ -116,6 +124,7 @@ class Router:
         finally:
             ticket.prefilled()
             ticket.backlog.requests -= 1
+            ticket.backlog.used_at = time.monotonic()
             self._tickets.remove(ticket)
 
     def status(self) -> dict[str, Any]:
@@ -194,4 +203,7 @@ class Router:
                     backlog.requests + foreign - self._foreign[name],
                     foreign,
                 )
+        for pool in ours:
+            members = [self._backlogs[name] for name, its_pool in self._pool_of.items() if its_pool == pool]
+            replace_stale_speeds(members, time.monotonic())
         self._usual = usual_speed(self._backlogs.values())
