@@ -18,14 +18,14 @@ class ModelSize:
     head_bytes: int  # one token's key and value, for one head of one layer
     heads: int
     context: int
-    vocab: int
-    row_bytes: int  # one token's activations, at the widest point of a layer
+    vocab: int = 0
+    row_bytes: int = 0  # one token's activations, at the widest point of a layer
 
     @classmethod
     def from_config(cls, text: Mapping[str, Any], weight_bytes: int) -> "ModelSize":
         """From a decoder's configuration, for a 16-bit cache. Every layer counts as full attention."""
         layers, heads = text["num_hidden_layers"], text["num_attention_heads"]
-        hidden = text["hidden_size"]
+        hidden = text.get("hidden_size", 0)
         mlp_width = text.get("intermediate_size")
         if not isinstance(mlp_width, int):  # absent, or one for each layer
             mlp_width = 4 * hidden
@@ -33,7 +33,7 @@ class ModelSize:
         limits = (heads, text.get("max_position_embeddings") or 0, text.get("vocab_size") or 0, row_bytes)
         if rank := text.get("kv_lora_rank"):  # latent attention: one vector a token, on every rank
             return cls(weight_bytes, layers, 1, 2 * (rank + text.get("qk_rope_head_dim", 0)), *limits)
-        head_size = text.get("head_dim") or hidden // heads
+        head_size = text.get("head_dim") or text["hidden_size"] // heads
         return cls(weight_bytes, layers, text.get("num_key_value_heads") or heads, 4 * head_size, *limits)
 
     def token_bytes(self, ranks: int) -> int:
@@ -68,6 +68,12 @@ class DraftPass:
         return RESERVED_BYTES + logits + token_counts + activations + features
 
 
+def cache_budget(
+    gpu_bytes: float, weight_bytes: int, utilisation: float = UTILISATION, reserved: int = RESERVED_BYTES
+) -> int:
+    return int(gpu_bytes * utilisation) - weight_bytes - reserved
+
+
 def divide(
     models: list[ModelSize],
     gpu_bytes: float,
@@ -78,6 +84,6 @@ def divide(
 ) -> Memory:
     """`kv_bytes` is a fixed cache size, or 0 for all that is left."""
     weights = sum(model.weight_bytes for model in models) // ranks
-    spare = int(gpu_bytes * (1 if kv_bytes else utilisation)) - weights - reserved
+    spare = cache_budget(gpu_bytes, weights, 1 if kv_bytes else utilisation, reserved)
     kv_bytes = (kv_bytes if kv_bytes <= spare else spare - kv_bytes) if kv_bytes else spare
     return Memory(weights, kv_bytes, max(kv_bytes, 0) // sum(model.token_bytes(ranks) for model in models))

@@ -25,9 +25,9 @@ class Review:
 
     passed: list[str] = field(default_factory=list)  # names of checks
     skipped: dict[str, str] = field(default_factory=dict)  # to the reason
-    crashed: dict[str, str] = field(default_factory=dict)  # to the exception, and where it was raised
     problems: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    crashed: dict[str, str] = field(default_factory=dict)  # a check's name, to its exception and where
 
     def run(self, pair: Pair, *checks: Check) -> "Review":
         for check in checks:
