@@ -57,6 +57,12 @@ def traffic(engine, topic, batches):
     return engine.hosted.status()
 
 
+def length_at_full_batch(status):
+    """`proposal_length` is for the last round's batch, and a straggler alone may be worth long proposals."""
+    costs = status["costs"]
+    return costs["chosen"][costs["batches"].index(4)]
+
+
 def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tmp_path):
     with lab.engine(
         "colocated", pair=TRAINED["dflash"], speculation=AUTO, worker_cls="tests.engines.slow.RowBoundWorker"
@@ -66,7 +72,7 @@ def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tm
         )
     assert easy["costs"]["survival"][0] > 0.9 > 0.35 > hard["costs"]["survival"][0]
     assert easy["proposal_length"] >= 3 <= again["proposal_length"]
-    assert hard["proposal_length"] < easy["proposal_length"]
+    assert length_at_full_batch(hard) < length_at_full_batch(easy)
     assert (easy["alarm"], hard["alarm"]) == (None, None)
     assert easy["capacity"]["tokens_per_second"] > hard["capacity"]["tokens_per_second"]
     (tmp_path / "status.json").write_text(json.dumps({"targets": [easy]}))
