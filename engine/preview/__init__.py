@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from foredraft.engine.options import pool_environment
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
 _SECONDS = 600  # importing vLLM takes a few of them, and the hub may take the rest
+_MOST_PROCESSES = 3  # at a time; each holds about a gigabyte
 _STAGE = "vLLM configuration"
 
 
@@ -78,9 +80,13 @@ def preview(questions: Sequence[Question]) -> list[Preview]:
             groups[frozenset(_environment(question).items())].append(index)
         else:
             answers[index].findings.skipped[_STAGE] = "Foredraft has no description of this kind of GPU"
+    with ThreadPoolExecutor(_MOST_PROCESSES) as pool:
+        asking = {
+            environment: pool.submit(_ask, [questions[index] for index in indices], dict(environment))
+            for environment, indices in groups.items()
+        }
     for environment, indices in groups.items():
-        found = _ask([questions[index] for index in indices], dict(environment))
-        for index, answer in zip(indices, found, strict=True):
+        for index, answer in zip(indices, asking[environment].result(), strict=True):
             answers[index] = answer
     return answers
 
