@@ -32,8 +32,15 @@ $(LINKED): .venv/installed
 serve: install
 	$(BIN)/serve run foredraft:build $(ARGS)
 
+# Most tests keep one core busy, so two files run at a time. They keep their order, because a process can
+# open the lab of tests/engines only once. With ARGS, the chosen tests run one after another.
 test: install
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m alone
+endif
 
 test-quick: install
 	$(BIN)/pytest -m "not engine" $(ARGS)

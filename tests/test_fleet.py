@@ -22,7 +22,7 @@ from tests.models import TRAINED
 from tests.raycluster import ray_cluster
 from tests.serving import BIN, free_port, read_events, read_trace, streamed_text, wait_for
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 NODES = [
     {"num_gpus": 2, "labels": {"foredraft/hardware": "mi300x"}},

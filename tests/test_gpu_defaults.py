@@ -14,6 +14,7 @@ from tests.serving import ServeRun, free_port, wait_for, write_config
 
 pytestmark = [
     pytest.mark.engine,
+    pytest.mark.alone,
     # FOREDRAFT_TEST_DEFAULTS runs it on the CPU, to try the test itself.
     pytest.mark.skipif(not (ON_GPU or os.environ.get("FOREDRAFT_TEST_DEFAULTS")), reason="it needs GPUs"),
 ]

@@ -16,7 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 from tests.collector import collector
 from tests.serving import BIN, ServeRun, stored_spans, total, wait_for
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 ROOT = Path(__file__).parent.parent
 SMALL_CACHE = "target.engine_args.kv_cache_memory_bytes=8M"

@@ -16,6 +16,7 @@ from tests.serving import free_port, wait_for
 
 pytestmark = [
     pytest.mark.engine,
+    pytest.mark.alone,
     pytest.mark.skipif(not shutil.which("prometheus"), reason="it needs Prometheus"),
 ]
 

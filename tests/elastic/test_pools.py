@@ -16,7 +16,7 @@ import pytest
 from tests.elastic.app import ENV, SECRETS, TOKENS
 from tests.serving import BIN, read_events, wait_for
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 
 @pytest.fixture(scope="module")

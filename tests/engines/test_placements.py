@@ -92,6 +92,7 @@ def test_remote_proposals_fare_exactly_as_colocated_ones_and_the_drafters_span_j
         assert sum(parts) <= draft.end - draft.start
 
 
+@pytest.mark.alone
 def test_drafting_ahead_changes_no_proposal_and_no_token_and_shows_in_spans_and_counts(lab, drafter):
     with (
         lab.drafter(overlap=True) as ahead,

@@ -63,6 +63,7 @@ def length_at_full_batch(status):
     return costs["chosen"][costs["batches"].index(4)]
 
 
+@pytest.mark.alone
 def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tmp_path):
     with lab.engine(
         "colocated", pair=TRAINED["dflash"], speculation=AUTO, worker_cls="tests.engines.slow.RowBoundWorker"

@@ -13,7 +13,7 @@ import foredraft
 from tests.models import SMALL_TARGET
 from tests.serving import BIN, read_trace, wait_for
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 ENDLESS = {"prompt": "Once", "max_tokens": 1000, "ignore_eos": True}
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import foredraft
 from tests.models import SMALL_TARGET
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 METHODS = ["ngram", "suffix", "draft_model"]
 NEAR_TIE = 1e-3  # float32 sums in another order move a logit by about 1e-5

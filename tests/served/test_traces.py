@@ -7,7 +7,7 @@ import pytest
 import foredraft
 from tests.serving import read_trace, total
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 REPETITIVE = "red green blue, " * 30  # more than one prefill chunk
 
