@@ -19,10 +19,20 @@ from foredraft.kernels import pointwise
 from foredraft.kernels.linear import PackedLinear
 
 
+class NarrowLinearMethod(UnquantizedLinearMethod):
+    """Keeps a bfloat16 weight as it was loaded, for `accelerate` to pack.
+
+    On a CPU with AMX, vLLM would pack a small one itself, with a native operator that its wheel lacks.
+    """
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        pass
+
+
 def is_plain_linear(layer: Any) -> bool:
     """Whether the layer is unquantised and nothing but its own forward pass reads its weight."""
     return (
-        type(getattr(layer, "quant_method", None)) is UnquantizedLinearMethod
+        type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, NarrowLinearMethod)
         and layer.weight.dim() == 2
         and not getattr(layer, "_cpu_skip_gemm_dispatch", False)
     )

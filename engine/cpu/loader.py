@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from foredraft.drafters.projection import checkpoint_of
-from foredraft.engine.cpu.layers import is_plain_linear
+from foredraft.engine.cpu.layers import NarrowLinearMethod, is_plain_linear
 from foredraft.engine.options import CPU_LOADER
 from foredraft.kernels.linear import empty_weight
 
@@ -30,4 +30,5 @@ class NarrowLoader(DefaultModelLoader):
         if model_config is vllm_config.model_config and _stores_bfloat16(vllm_config):
             for layer in filter(is_plain_linear, model.modules()):
                 layer.weight.data = empty_weight(tuple(layer.weight.shape), torch.bfloat16)
+                layer.quant_method = NarrowLinearMethod()
         return model

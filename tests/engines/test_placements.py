@@ -13,7 +13,7 @@ import pytest
 from foredraft import DeployError
 from foredraft.drafters.connection import Connection
 from foredraft.drafters.protocol import Answer, encode
-from tests.drafting import SECRET
+from tests.drafting import ON_GPU, SECRET
 from tests.models import SMALL_DRAFTER, SMALL_TARGET, Pair
 from tests.serving import read_trace, total, wait_for
 
@@ -205,6 +205,13 @@ def test_a_real_pair_is_accepted_as_often_remotely_as_colocated(lab):
     print(f"mean accepted length: {colocated:.3f} colocated, {remote[1]:.3f} disaggregated")
     assert colocated > 2
     assert remote == (texts, pytest.approx(colocated, rel=0.02))
+
+
+@pytest.mark.skipif(ON_GPU, reason="it is about the CPU platform")
+def test_small_bfloat16_layers_load_on_a_cpu_with_amx(lab):
+    with lab.engine("colocated", worker_cls="tests.engines.amx.AmxWorker") as engine:
+        _, accepted = same_as_plain(lab, engine)
+    assert accepted > 0
 
 
 def test_an_engine_that_cannot_start_names_the_cause(lab):
