@@ -23,7 +23,7 @@ from foredraft.drafters.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.options import SECRET_VARIABLE
 from foredraft.engine.plan import PLAN_VARIABLE
-from foredraft.engine.plugins import cpu_environment
+from foredraft.engine.plugins import cpu_environment, register
 from foredraft.replies import Reply, make_call
 from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
@@ -183,4 +183,5 @@ def open_lab(tiny, traces, threads=1):
         if not ON_GPU:
             multiprocessing.set_forkserver_preload(["tests.engines.preload"])
             multiprocessing.forkserver.ensure_running()
+        register()  # vLLM runs its plugins once, perhaps for an earlier test and without these variables
         yield Lab(tiny, Path(private), traces)
