@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks.turns import Entrant, mixed_prompts, served, take_turns
 from foredraft.cli.terminal import print_json
-from foredraft.cluster.config import DEFAULT_DRAFTER
+from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS
 from foredraft.engine.options import CPU_DEFAULTS
 from foredraft.engine.plugins import cpu_environment
 from tests.serving import BIN, free_port, wait_for
@@ -37,6 +37,7 @@ def main() -> None:
         {True: f"--{name}", False: f"--no-{name}"}[value] if isinstance(value, bool) else f"--{name}={value}"
         for name, value in ((key.replace("_", "-"), value) for key, value in ENGINE.items())
     ]
+    flags.append(f"--revision={DEFAULT_REVISIONS[DEFAULT_DRAFTER]}")
     command = [BIN / "vllm", "serve", DEFAULT_DRAFTER, "--host=127.0.0.1", f"--port={port}", *flags]
     env = os.environ | cpu_environment(len(os.sched_getaffinity(0))) | {"VLLM_LOGGING_LEVEL": "WARNING"}
     app = {

@@ -20,15 +20,16 @@ import foredraft
 from foredraft.cli.load import Measurement, Server
 from foredraft.cli.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.terminal import err, print_json
-from foredraft.cluster.config import DEFAULT_TARGET
+from foredraft.cluster.config import DEFAULT_REVISIONS, DEFAULT_TARGET
 
 APPS = {"plain": {"speculation": "none"}, "speculative": {}}
 PORT = 8765
 
 
 def run_transformers(prompts: list[Conversation], tokens: int) -> tuple[float, list[str]]:
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype=torch.float32)
+    revision = DEFAULT_REVISIONS[DEFAULT_TARGET]
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET, revision=revision)
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, revision=revision, dtype=torch.float32)
     model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4, do_sample=False)
     count, seconds, texts = 0, 0.0, []
     for prompt in prompts:

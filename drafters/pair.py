@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import DEFAULT_REVISIONS, Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.section import human_number
 from foredraft.drafters.checkpoints import Checkpoint, UnreadError
@@ -42,6 +42,14 @@ def in_default_subfolder(target: Checkpoint, method: str) -> Checkpoint | None:
     return drafter if drafter.file("config.json") else None
 
 
+def _target_revision(name: str, engine_args: dict[str, Any]) -> str | None:
+    if engine_args.get("revision"):
+        return str(engine_args["revision"])
+    if engine_args.keys() & {"tokenizer", "hf_config_path"}:
+        return None  # vLLM would look for the same commit in those repositories too
+    return DEFAULT_REVISIONS.get(name)
+
+
 @dataclass(frozen=True)
 class Pair:
     config: Config
@@ -54,14 +62,16 @@ class Pair:
         speculation, arguments = config.speculation, config.target.engine_args
         token = (config.drafter.env | config.target.env).get("HF_TOKEN") or arguments.get("hf_token")
         access = (arguments.get("download_dir"), token if isinstance(token, str) else None, offline)
-        target = Checkpoint("model", locate(config.model, base), arguments.get("revision"), *access)
+        target_name = locate(config.model, base)
+        target = Checkpoint("model", target_name, _target_revision(target_name, arguments), *access)
         if speculation.subfolder:
             return cls(config, target, target.inside(speculation.subfolder))
         if not speculation.checkpoint:
             with contextlib.suppress(UnreadError, DeployError):  # the review says why
                 return cls(config, target, in_default_subfolder(target, speculation.method))
             return cls(config, target, None)
-        name, revision = locate(speculation.checkpoint, base), speculation.options.get("revision")
+        name = locate(speculation.checkpoint, base)
+        revision = speculation.options.get("revision") or DEFAULT_REVISIONS.get(name)
         return cls(config, target, Checkpoint("speculation.model", name, revision, *access))
 
     @property

@@ -35,7 +35,6 @@ _DRAFTER_CHECKPOINT_KEYS = ("model", "subfolder", "revision", "code_revision", "
 _GPU_ONLY_SPECULATION = ("enable_adaptive_verification", "attention_backend", "moe_backend")
 _SHARED_WITH_THE_DRAFTER = (
     "trust_remote_code",
-    "revision",
     "code_revision",
     "config_format",
     "download_dir",
@@ -79,6 +78,8 @@ def _speculation(pair: Pair, on_cpu: bool) -> dict[str, Any]:
         config["subfolder"] = pair.separate.subfolder
     elif pair.separate:
         config["model"] = pair.separate.name
+        if pair.separate.revision:
+            config["revision"] = pair.separate.revision
     if method.name.startswith("ngram") and not config.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:
         # vLLM verifies a full proposal even without a match, so a short match can only help.
         config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
@@ -144,6 +145,7 @@ def target_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
         "distributed_executor_backend": "mp" if config.target.ranks > 1 else None,
         **engine_args(config, config.target),
         "model": pair.target.name,
+        "revision": pair.target.revision,
         "tensor_parallel_size": config.target.tensor_parallel_size,
         "speculative_config": speculation,
         "worker_extension_cls": "foredraft.engine.extension.WorkerExtension",
@@ -200,6 +202,7 @@ def drafter_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
         **sizes,
         "max_model_len": -1,
         "max_num_batched_tokens": rows,
+        "revision": pair.target.revision,
         **_followed_by_the_drafter(config, on_cpu),
         **own,
         "gpu_memory_utilization": None if on_cpu else share * config.drafter.gpus,

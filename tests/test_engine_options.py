@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from foredraft.cluster.config import parse_config
+from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT_TARGET, parse_config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.speculation import Speculation
 from foredraft.drafters.pair import Pair
@@ -76,6 +76,28 @@ def test_remote_code_runs_only_where_the_config_says_so(parse, trusted):
     args |= {"target": {"engine_args": {"trust_remote_code": True}}} if trusted else {}
     drafter = parse_arguments(drafter_options(Pair.open(parse_config(args), Path(), offline=True), False))
     assert parse(args).trust_remote_code is drafter.trust_remote_code is trusted
+
+
+TARGET_COMMIT, DRAFTER_COMMIT = DEFAULT_REVISIONS[DEFAULT_TARGET], DEFAULT_REVISIONS[DEFAULT_DRAFTER]
+
+
+@pytest.mark.parametrize(
+    ("args", "revisions"),
+    [
+        ({}, (TARGET_COMMIT, DRAFTER_COMMIT)),
+        ({"target": {"engine_args": {"revision": "a"}}, "speculation": {"revision": "b"}}, ("a", "b")),
+        ({"speculation": {"model": "org/small"}}, (TARGET_COMMIT, None)),
+        ({"model": "org/big", "speculation": {"model": DEFAULT_DRAFTER}}, (None, DRAFTER_COMMIT)),
+        ({"target": {"engine_args": {"tokenizer": "org/words"}}}, (None, DRAFTER_COMMIT)),
+        ({"target": {"engine_args": {"hf-config-path": "org/sizes"}}}, (None, DRAFTER_COMMIT)),
+    ],
+)
+def test_only_the_default_checkpoints_are_held_at_a_commit_and_the_config_wins(parse, args, revisions):
+    from foredraft.engine.arguments import parse_arguments
+
+    remote = Pair.open(parse_config(args | {"placement": "disaggregated"}), Path(), offline=True)
+    for engine in (parse(args), parse_arguments(drafter_options(remote, on_cpu=False))):
+        assert (engine.revision, engine.speculative_config.get("revision")) == revisions
 
 
 def test_the_speculation_keys_are_vllms(parse):

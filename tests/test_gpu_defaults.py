@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from foredraft.cluster.config import DEFAULT_TARGET
+from foredraft.cluster.config import DEFAULT_REVISIONS, DEFAULT_TARGET
 from tests.drafting import ON_GPU
 from tests.serving import ServeRun, free_port, wait_for, write_config
 
@@ -40,8 +40,9 @@ def test_it_starts_drafts_and_gives_the_targets_own_tokens(tmp_path):
     assert (status["proposal_length"], target["async_scheduling"]) == ("auto", ON_GPU)
     assert target["accepted"] > 0
 
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, dtype=torch.float32)
+    revision = DEFAULT_REVISIONS[DEFAULT_TARGET]
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET, revision=revision)
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, revision=revision, dtype=torch.float32)
     for prompt, choice in zip(PROMPTS, choices, strict=True):
         given, reply = tokenizer.encode(prompt), choice["token_ids"]
         with torch.no_grad():
