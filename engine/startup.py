@@ -17,6 +17,7 @@ EXPECTED_ON_CPU = {
         "Inductor compilation was disabled",
         "max_num_scheduled_tokens is set",
     ),
+    "vllm.platforms.cpu": ("Reset SSM cache type",),  # with AVX-512 BF16, for layers that we do not run
     "vllm.utils.torch_utils": ("OMP_NUM_THREADS",),
     "vllm.v1.worker.cpu_worker": (
         "libtcmalloc",
