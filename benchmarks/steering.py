@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.turns import mixed_prompts
 from foredraft.cli.simulate.replica import predict
 from foredraft.cli.terminal import err, print_json
-from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET, Slo
+from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT_TARGET, Slo
 from foredraft.cluster.costs import guess_for_cpu
 from foredraft.cluster.length import LengthController, ladder
 from foredraft.engine.plan import open_plan
@@ -67,13 +67,15 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
     parser.add_argument("--alone", type=int, default=6, help="prompts at concurrency 1")
     parser.add_argument("--crowds", type=int, default=1, help="turns of 8 prompts at once")
-    options, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained(DEFAULT_TARGET)
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET, revision=DEFAULT_REVISIONS[DEFAULT_TARGET])
     chats = mixed_prompts(options.files)[: max(8, options.alone)]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
     levels = {1: [[prompt] for prompt in prompts[: options.alone]], 8: [prompts[:8]] * options.crowds}
     report: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as useless:
-        untrained = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(DEFAULT_DRAFTER))
+        shape = AutoConfig.from_pretrained(DEFAULT_DRAFTER, revision=DEFAULT_REVISIONS[DEFAULT_DRAFTER])
+        untrained = AutoModelForCausalLM.from_config(shape)
         untrained.to(torch.bfloat16).save_pretrained(useless)
         engines = {}
         for drafter in (DEFAULT_DRAFTER, None, useless):

@@ -25,7 +25,7 @@ from foredraft.cluster.speculation import Speculation
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The commits that the docs' figures were measured on. Each is loaded unless the config names a revision.
+# Each is loaded at this commit unless the config names a revision, so that every node has the same weights.
 DEFAULT_REVISIONS = {
     DEFAULT_TARGET: "31b70e2e869a7173562077fd711b654946d38674",
     DEFAULT_DRAFTER: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
