@@ -24,9 +24,9 @@ $(LINKED): .venv/installed
 	@rm -f .venv/linked-* && touch $@
 
 # Numba's cache follows only the file that defines a kernel, not those that it inlines.
-.venv/compiled: $(LINKED) $(wildcard kernels/*.py)
+.venv/compiled: $(LINKED) $(wildcard kernels/cpu/*.py)
 	find build -name '*.nb[ic]' -delete
-	$(BIN)/python -c "from foredraft.kernels import attention, linear, pointwise"
+	$(BIN)/python -c "from foredraft.kernels.cpu import attention, linear, pointwise"
 	@touch $@
 
 serve: install
@@ -48,8 +48,8 @@ test-quick: install
 # In the environment that has the GPU's vLLM, such as the image of infra/Dockerfile, and not in .venv.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
-	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/test_transfer_kernels.py tests/engines $(ARGS)
-	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/test_gpu_defaults.py $(ARGS)
+	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/unit/kernels/test_transfer_kernels.py tests/engines $(ARGS)
+	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/served/test_gpu_defaults.py $(ARGS)
 	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
 
 soak: install
@@ -78,8 +78,8 @@ bench-%: install
 
 # `speculators` needs an older transformers than ours, so both go in a folder of their own.
 checkpoints: install
-	$(INSTALL) --no-deps --target .venv/training -r tests/training.txt
-	PYTHONPATH=.venv/training OMP_NUM_THREADS=1 $(BIN)/python -m tests.train $(ARGS)
+	$(INSTALL) --no-deps --target .venv/training -r tests/support/training.txt
+	PYTHONPATH=.venv/training OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.train $(ARGS)
 
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt

@@ -3,9 +3,12 @@
 Names load on first use, because every vLLM process that finds our plugins imports this package.
 """
 
+import sys
 from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from foredraft.old_paths import OldPathFinder
 
 if TYPE_CHECKING:
     from foredraft.client import AsyncClient, Client
@@ -37,13 +40,15 @@ _MODULES = {
     "results": ("Acceptance", "Chunk", "Generation"),
 }
 
+sys.meta_path.insert(0, OldPathFinder())
+
 
 def build(args: "Mapping[str, Any] | Config | None" = None) -> Any:
     """The Serve application for these arguments. Without any, it serves the default pair."""
     from foredraft.cluster.config import parse_config
     from foredraft.cluster.errors import DeployError
-    from foredraft.deployments.app import build_app
-    from foredraft.deployments.refusal import BuildError
+    from foredraft.deployments.startup.builder import build_app
+    from foredraft.deployments.startup.refusal import BuildError
 
     try:
         return build_app(parse_config(args))

@@ -10,7 +10,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from foredraft.cluster.pools import TARGET
+from foredraft.cluster.placement.pools import TARGET
 from foredraft.deployments.messages import CHAT, COMPLETIONS, GATEWAY, Call
 from foredraft.errors import UnavailableError
 from foredraft.replies import Messages, Prompt, Reply, make_call

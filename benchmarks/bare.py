@@ -12,11 +12,11 @@ from pathlib import Path
 import httpx
 
 from benchmarks.turns import Entrant, mixed_prompts, served, take_turns
-from foredraft.cli.terminal import print_json
+from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS
-from foredraft.engine.options import CPU_DEFAULTS
+from foredraft.engine.launch.options import CPU_DEFAULTS
 from foredraft.engine.plugins import cpu_environment
-from tests.serving import BIN, free_port, wait_for
+from tests.support.serving import BIN, free_port, wait_for
 
 ENGINE = CPU_DEFAULTS | {"kv_cache_memory_bytes": "1G"}
 

@@ -3,10 +3,10 @@
 import random
 from typing import Any
 
-from foredraft.cli.terminal import print_json
-from tests import language
+from foredraft.cli.output.terminal import print_json
 from tests.engines.lab import open_lab
-from tests.models import TRAINED
+from tests.support import language
+from tests.support.models import TRAINED
 
 PROMPTS, TOKENS = 192, 96
 

@@ -16,15 +16,15 @@ import psutil
 import ray
 from ray import serve
 
-from foredraft.cli.terminal import print_json
+from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import Limits, parse_config
-from foredraft.cluster.pools import demands
-from foredraft.deployments.app import bind_gateway
-from foredraft.deployments.asgi import call_app, pause_for
-from foredraft.deployments.continuation import DONE, event
+from foredraft.cluster.placement.pools import deployment_specs
+from foredraft.deployments.gateway.continuation import DONE, event
 from foredraft.deployments.messages import CHAT, GATEWAY, Body, Call, Part
-from foredraft.deployments.nodes import this_machine
 from foredraft.deployments.router import NamedReplicaRouter
+from foredraft.deployments.startup.builder import bind_gateway
+from foredraft.deployments.startup.nodes import this_machine
+from foredraft.deployments.target.asgi import call_app, pause_for
 
 STREAMS, SECONDS, PORT = 128, 10, 8765
 ROUND_SECONDS = (0.01, 0.005)
@@ -90,7 +90,7 @@ async def measure(round_seconds: float, processes: dict[str, psutil.Process]) ->
 
 def main() -> None:
     config = parse_config({"hardware": "cpu"})
-    wanted = demands(config, [this_machine()])
+    wanted = deployment_specs(config, [this_machine()])
     router = {"request_router_class": NamedReplicaRouter}
     options = {"ray_actor_options": {"num_cpus": 0}, "max_ongoing_requests": 2 * STREAMS}
     target = serve.deployment(StandIn, name=wanted[0].name, request_router_config=router, **options).bind()

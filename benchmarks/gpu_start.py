@@ -13,11 +13,11 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401
 from benchmarks.turns import mixed_prompts
-from foredraft.cli.terminal import print_json
+from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
 from tests.engines.lab import open_lab
 from tests.engines.standin import GPU_DEFAULTS, MEMORY_VARIABLE
-from tests.models import Pair
+from tests.support.models import Pair
 
 # Each graph is run once as it is captured, which for larger batches would take a CPU a quarter of an hour.
 SIZES = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "max_model_len": 1024}

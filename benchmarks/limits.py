@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from foredraft.cli.terminal import print_json
-from foredraft.kernels.linear import PackedLinear, empty_weight
-from foredraft.kernels.simd import PANEL, TILE_ROWS, multiply_add
-from foredraft.kernels.threads import claim, launch, worker
+from foredraft.cli.output.terminal import print_json
+from foredraft.kernels.cpu.linear import PackedLinear, empty_weight
+from foredraft.kernels.cpu.simd import PANEL, TILE_ROWS, multiply_add
+from foredraft.kernels.cpu.threads import claim, launch, worker
 
 WEIGHTS = 1.711e9  # of the default target
 _DEPTH, _REPEATS = 128, 200_000

@@ -8,8 +8,8 @@ import httpx
 import psutil
 
 from benchmarks.turns import Entrant, mixed_prompts, served, take_turns
-from foredraft.cli.terminal import print_json
-from tests.serving import wait_for
+from foredraft.cli.output.terminal import print_json
+from tests.support.serving import wait_for
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.limits import machine_limits
 from benchmarks.turns import Entrant, mixed_prompts, served, take_turns
-from foredraft.cli.terminal import print_json
+from foredraft.cli.output.terminal import print_json
 
 
 def main() -> None:

@@ -6,8 +6,8 @@ import time
 from dataclasses import asdict
 from types import SimpleNamespace
 
-from foredraft.cli.terminal import print_json
-from foredraft.cluster.capacity import Load
+from foredraft.cli.output.terminal import print_json
+from foredraft.cluster.policies.capacity import Load
 from foredraft.deployments.autoscaling import ScalingPolicy
 
 REPLICAS = 1000

@@ -17,9 +17,9 @@ from ray import serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import foredraft
+from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.load import Measurement, Server
-from foredraft.cli.prompts import Conversation, built_in_prompts, read_prompts
-from foredraft.cli.terminal import err, print_json
+from foredraft.cli.output.terminal import err, print_json
 from foredraft.cluster.config import DEFAULT_REVISIONS, DEFAULT_TARGET
 
 APPS = {"plain": {"speculation": "none"}, "speculative": {}}

@@ -17,15 +17,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.turns import mixed_prompts
+from foredraft.cli.output.terminal import err, print_json
 from foredraft.cli.simulate.replica import predict
-from foredraft.cli.terminal import err, print_json
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT_TARGET, Slo
-from foredraft.cluster.costs import guess_for_cpu
-from foredraft.cluster.length import LengthController, ladder
-from foredraft.engine.plan import open_plan
-from foredraft.engine.steering import Steering
+from foredraft.cluster.policies.costs import guess_for_cpu
+from foredraft.cluster.policies.length import LengthController, ladder
+from foredraft.engine.launch.steering import Steering
+from foredraft.engine.length_table import open_plan
 from tests.engines.lab import open_lab
-from tests.models import Pair
+from tests.support.models import Pair
 
 TOKENS, LENGTHS = 128, (1, 2, 3, 5, 7)
 ENGINE = {"kv_cache_memory_bytes": "1280M", "max_num_batched_tokens": 512, "max_model_len": 1024}
@@ -59,7 +59,7 @@ def host(drafter: str | None, pipe: Any) -> None:
             engine.generate(prompts, max_tokens=TOKENS, temperature=0, ignore_eos=True, cache_salt=str(began))
             seconds = time.perf_counter() - began
             engine.run(asyncio.sleep(0.1))  # for the last step's record
-            pipe.send((seconds, hosted.status()))
+            pipe.send((seconds, hosted.status().model_dump()))
 
 
 def main() -> None:

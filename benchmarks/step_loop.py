@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from foredraft.cli.terminal import print_json
+from foredraft.cli.output.terminal import print_json
 from tests.engines.lab import open_lab
-from tests.models import make_tiny_pair
+from tests.support.models import make_tiny_pair
 
 RUNS = ((6, 90), (64, 90), (64, 900))  # batch, and context
 TOKENS = 100
@@ -31,7 +31,7 @@ def watched(on_step: Callable[[Any, Any], None], costs: list[tuple[int, int]]) -
 
 
 def main() -> None:
-    from foredraft.deployments.hosting import HostedTarget
+    from foredraft.deployments.target.hosted_target import HostedTarget
 
     results, costs = [], list[tuple[int, int]]()
     options = {"max_num_seqs": 64, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": "512M"}
@@ -39,7 +39,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as name,
         open_lab(make_tiny_pair(Path(name)), Path(name) / "traces") as lab,
         patch(
-            "foredraft.engine.frontend.scheduler_class",
+            "foredraft.engine.launch.frontend.scheduler_class",
             lambda _: "benchmarks.timed_engine.TimedScheduler",
         ),
         patch.object(HostedTarget, "_on_step", watched(HostedTarget._on_step, costs)),

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from foredraft.engine.scheduler import RecordingScheduler
+from foredraft.engine.core.scheduler import RecordingScheduler
 from tests.engines.worker import Worker
 
 _SCHEDULER = ("schedule", "_update_after_schedule", "update_from_output")

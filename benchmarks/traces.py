@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 
-from foredraft.cli.terminal import print_json
+from foredraft.cli.output.terminal import print_json
 from foredraft.telemetry.context import start_trace
-from foredraft.telemetry.files import FileExporter
+from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.records import Interval, Round
-from foredraft.telemetry.spans import Choice, RequestTrace, build_spans
+from foredraft.telemetry.tracing.spans import Choice, RequestTrace, build_spans
 
 SPANS = 1_000_000
 

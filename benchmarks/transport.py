@@ -16,15 +16,15 @@ from typing import Any
 import psutil
 import torch
 
-from foredraft.cli.terminal import print_json
-from foredraft.drafters.dialer import Address, Dialer
-from foredraft.drafters.features import pack_rows
-from foredraft.drafters.link import Link
-from foredraft.drafters.model import Drafts
-from foredraft.drafters.server import DraftServer
-from foredraft.drafters.session import Session
-from foredraft.drafters.state import Capacity
-from foredraft.drafters.steps import kept_rows, read_step, to_slots
+from foredraft.cli.output.terminal import print_json
+from foredraft.drafters.service.server import DraftServer
+from foredraft.drafters.service.state import Capacity
+from foredraft.drafters.wire.dialer import Address, Dialer
+from foredraft.drafters.wire.drafts import Drafts
+from foredraft.drafters.wire.features import pack_rows
+from foredraft.drafters.wire.link import Link
+from foredraft.drafters.wire.session import Session
+from foredraft.drafters.wire.steps import kept_rows, read_step, to_slots
 
 LENGTH, ROWS, VOCAB, ROUNDS, WARM_UP = 4, 5, 150_000, 300, 50
 CASES = (  # batch, context, targets, and whether hidden states travel

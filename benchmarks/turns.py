@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 
 import tests.conftest  # noqa: F401  # keeps Ray on loopback
-from foredraft.cli.prompts import Conversation, built_in_prompts, read_prompts
-from foredraft.cli.terminal import err
-from tests.serving import BIN, ServeRun, free_port, write_config
+from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
+from foredraft.cli.output.terminal import err
+from tests.support.serving import BIN, ServeRun, free_port, write_config
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from typer import Argument, Option
 
+from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
+from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.load import Server, ServerError
-from foredraft.cli.prompts import Conversation, built_in_prompts, read_prompts
-from foredraft.cli.tables import FileError
-from foredraft.cli.terminal import JsonFlag, err, fail, numbers, out, print_json, printable
+from foredraft.cli.output.terminal import JsonFlag, err, fail, numbers, out, print_json, printable
 
 
 def _extra_fields(text: str) -> dict[str, Any]:

@@ -8,27 +8,27 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from foredraft.cli.configs import AppOption, ConfigArgument, read_config
-from foredraft.cli.terminal import JsonFlag, out, print_json, printable
+from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
+from foredraft.cli.output.terminal import JsonFlag, out, print_json, printable
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
-from foredraft.cluster.pools import Demand, demands
-from foredraft.deployments.vetting import Engine, Verdict, vet
-from foredraft.drafters.pair import Pair
-from foredraft.drafters.review import Review
+from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
+from foredraft.deployments.startup.vetting import Engine, Verdict, vet
+from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.checkpoints.review import Review
 
 
-def _demands(config: Config) -> list[Demand]:
+def _demands(config: Config) -> list[DeploymentSpec]:
     """`hardware: auto` means what it would to `serve run` on this machine."""
     if "auto" not in (*config.hardware, config.drafter.hardware):
-        return demands(config, [])
-    from foredraft.deployments.nodes import running_cluster, this_machine
+        return deployment_specs(config, [])
+    from foredraft.deployments.startup.nodes import running_cluster, this_machine
 
     try:
         cluster = running_cluster()
     except ConnectionError:
         cluster = None
-    return demands(config, cluster or [this_machine()])
+    return deployment_specs(config, cluster or [this_machine()])
 
 
 def _engine_fields(engine: Engine) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import httpx
 import numpy as np
 
-from foredraft.cli.prompts import Conversation
+from foredraft.cli.inputs.prompts import Conversation
 from foredraft.results import Acceptance
 
 

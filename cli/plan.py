@@ -9,13 +9,13 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from foredraft.cli.configs import AppOption, ConfigArgument, read_config
-from foredraft.cli.terminal import JsonFlag, fail, out, print_json, printable
+from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
+from foredraft.cli.output.terminal import JsonFlag, fail, out, print_json, printable
 from foredraft.cluster.errors import DeployError, suggest
-from foredraft.cluster.hardware import CPU, NAMED, Node
+from foredraft.cluster.placement.hardware import CPU, NAMED, Node
 
 if TYPE_CHECKING:
-    from foredraft.deployments.planning import Plan
+    from foredraft.deployments.startup.planning import Plan
 
 _GPUS, _CORES = 8, 128  # of a node named on the command line
 
@@ -35,7 +35,7 @@ def parse_nodes(text: str) -> list[Node]:
 
 
 def _live_nodes(address: str) -> list[Node]:
-    from foredraft.deployments.nodes import running_cluster
+    from foredraft.deployments.startup.nodes import running_cluster
 
     try:
         if nodes := running_cluster(address):
@@ -51,15 +51,15 @@ def _report(plan: "Plan", nodes: list[Node]) -> dict[str, Any]:
         "nodes": [{"id": n.id, "name": n.name, "hardware": n.hardware.name, "gpus": n.gpus} for n in nodes],
         "deployments": [
             {
-                "name": demand.name,
-                "hardware": demand.hardware.name,
-                "gpus": demand.gpus,
-                "min_replicas": demand.pool.min_replicas,
-                "max_replicas": demand.pool.max_replicas,
-                "room": plan.placement.room[demand.name],
-                "memory_per_gpu": asdict(memory) if (memory := plan.memory.get(demand.name)) else None,
+                "name": spec.name,
+                "hardware": spec.hardware.name,
+                "gpus": spec.gpus,
+                "min_replicas": spec.pool.min_replicas,
+                "max_replicas": spec.pool.max_replicas,
+                "room": plan.placement.room[spec.name],
+                "memory_per_gpu": asdict(memory) if (memory := plan.memory.get(spec.name)) else None,
             }
-            for demand in plan.demands
+            for spec in plan.specs
         ],
         "replicas": [
             {"deployment": seat.deployment, "replica": seat.replica, "node": seat.node.id, "gpus": seat.gpus}
@@ -107,13 +107,13 @@ def _draw(plan: "Plan", nodes: list[Node]) -> None:
         box=None,
         pad_edge=False,
     )
-    for demand in plan.demands:
+    for spec in plan.specs:
         sizes = ["-"] * 3
-        if memory := plan.memory.get(demand.name):
+        if memory := plan.memory.get(spec.name):
             sizes = [f"{max(size, 0) / 2**30:.1f} GiB" for size in (memory.weight_bytes, memory.kv_bytes)]
             sizes.append(f"{memory.kv_tokens:,}")
-        replicas = "-".join(map(str, dict.fromkeys((demand.pool.min_replicas, demand.pool.max_replicas))))
-        pools.add_row(demand.name, demand.hardware.name, f"{demand.gpus:g}", replicas, *sizes)
+        replicas = "-".join(map(str, dict.fromkeys((spec.pool.min_replicas, spec.pool.max_replicas))))
+        pools.add_row(spec.name, spec.hardware.name, f"{spec.gpus:g}", replicas, *sizes)
     out.print(pools)
     for note in plan.notes:
         out.print(printable(note))
@@ -130,7 +130,7 @@ def plan(
     as_json: JsonFlag = False,
 ) -> None:
     """Show where a config's replicas would go, and how their memory divides."""
-    from foredraft.deployments.planning import make_plan
+    from foredraft.deployments.startup.planning import make_plan
 
     try:
         parsed = read_config(config, app)

@@ -7,7 +7,7 @@ import httpx
 import typer
 from rich.table import Table
 
-from foredraft.cli.terminal import JsonFlag, fail, out, print_json, printable
+from foredraft.cli.output.terminal import JsonFlag, fail, out, print_json, printable
 from foredraft.errors import ForedraftError
 from foredraft.results import Acceptance
 

@@ -15,9 +15,9 @@ from typing import Any
 from ray.experimental import internal_kv
 from ray.util.metrics import Counter, Gauge
 
-from foredraft.cluster.capacity import Load
-from foredraft.cluster.scaling import Memory, Scaling, decide
-from foredraft.telemetry.metrics import start_at_zero
+from foredraft.cluster.policies.capacity import Load
+from foredraft.cluster.policies.scaling import Scaling, ScalingState, decide
+from foredraft.deployments.target.metrics import start_at_zero
 
 REPORT_SECONDS = 2
 _STALE_SECONDS = 30
@@ -50,7 +50,7 @@ def fresh_loads(metrics: Any, now: float) -> list[Load]:
 class ScalingPolicy:
     def __init__(self, attainment: float) -> None:
         self._attainment = attainment
-        self._last = Scaling(0, "", Memory())
+        self._last = Scaling(0, "", ScalingState())
         self._decided_at, self._wanted = -math.inf, -1
 
     def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
@@ -65,7 +65,7 @@ class ScalingPolicy:
                 running = context.current_num_replicas
                 scaling = decide(loads, running, wanted, bounds, self._attainment, now, self._last.memory)
             except Exception as error:
-                scaling = Scaling(wanted, f"holding: the policy failed with {error!r}", Memory())
+                scaling = Scaling(wanted, f"holding: the policy failed with {error!r}", ScalingState())
             if (scaling.replicas, scaling.reason) != (self._last.replicas, self._last.reason):
                 self._publish(context, scaling)
             self._last = scaling

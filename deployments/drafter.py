@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import serve
 
-from foredraft.cluster.capacity import DrafterMeter
 from foredraft.cluster.errors import DeployError
+from foredraft.cluster.policies.capacity import DrafterMeter
 from foredraft.deployments.replica import Launch, prepare_replica
 from foredraft.engine.startup import without_collection
 
 if TYPE_CHECKING:
-    from foredraft.drafters.server import DraftServer
+    from foredraft.drafters.service.server import DraftServer
 
 _DRAIN_SECONDS = 5
 _HUNG_SECONDS = 120
@@ -46,10 +46,10 @@ class Drafter:
         try:
             with without_collection():
                 # vLLM comes first, since it prepares the environment for PyTorch, Triton and the GPU.
-                from foredraft.engine.drafting import load_drafter
+                from foredraft.engine.launch.drafting import load_drafter
 
                 model = load_drafter(self._pair, launch.on_cpu)
-                from foredraft.drafters.server import DraftServer
+                from foredraft.drafters.service.server import DraftServer
             server = DraftServer(
                 model, self._host, launch.secret, self._id, self._node, launch.config.drafter.overlap
             )
@@ -69,11 +69,11 @@ class Drafter:
             "node": self._node,
             "host": self._host,
             "port": self._server.port,
-            **self._server.status(),
+            **self._server.status().model_dump(),
         }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        now = self._server.status()
+        now = self._server.status().model_dump()
         memory = max(now["kv_blocks_used"] / now["kv_blocks"], now["requests"] / now["slots"])
         load = self._meter.measure(time.monotonic(), now["busy_seconds"], memory, len(now["targets"]))
         return asdict(load) | {"startup_seconds": self._startup_seconds}
@@ -88,7 +88,7 @@ class Drafter:
         """Serve does not drain our socket, so give the targets a moment to move to another drafter."""
         if server := getattr(self, "_server", None):
             deadline = time.monotonic() + _DRAIN_SECONDS
-            while server.status()["targets"] and time.monotonic() < deadline:
+            while server.status().targets and time.monotonic() < deadline:
                 time.sleep(0.1)
             server.stop()
             self._thread.join(_DRAIN_SECONDS)

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
-from foredraft.cluster.pools import Demand
-from foredraft.deployments import preflight
-from foredraft.drafters.pair import Pair
-from foredraft.drafters.review import review
-from foredraft.engine.options import SECRET_VARIABLE, pool_environment
+from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.deployments.startup import preflight
+from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.checkpoints.review import review
+from foredraft.engine.launch.options import pool_environment
+from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
@@ -26,7 +27,7 @@ class Launch:
     """What the application builder hands to a replica."""
 
     config: Config
-    demand: Demand
+    spec: DeploymentSpec
     cpu_threads: int | None  # for each rank; None on a GPU
     base: Path  # what relative model folders are relative to
     secret: bytes = field(repr=False)  # admits this application's targets to its drafters
@@ -40,18 +41,18 @@ def prepare_replica(launch: Launch) -> Pair:
     """Set the environment, and raise if the models cannot be loaded here or do not fit each other."""
     logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
     _set_environment(launch)
-    demand, pair = launch.demand, Pair.open(launch.config, launch.base)
+    spec, pair = launch.spec, Pair.open(launch.config, launch.base)
     (findings := review(pair)).require()
     for advice in findings.advice:
         logger.warning("%s", advice)
-    loaded = pair.loaded_by(demand.is_drafter)
+    loaded = pair.loaded_by(spec.is_drafter)
     if launch.on_cpu:
-        preflight.check_memory(pair, [demand])
+        preflight.check_memory(pair, [spec])
         for checkpoint in loaded:
             checkpoint.read_ahead()
     else:
-        _require_gpu(demand)
-    where = f"{demand.hardware.name}{' (rehearsed on the CPU)' * (launch.on_cpu and demand.gpus > 0)}"
+        _require_gpu(spec)
+    where = f"{spec.hardware.name}{' (rehearsed on the CPU)' * (launch.on_cpu and spec.gpus > 0)}"
     logger.info("Loading %s on %s.", " and ".join(each.location for each in loaded) or "the MTP head", where)
     return pair
 
@@ -66,16 +67,16 @@ def _set_environment(launch: Launch) -> None:
         os.environ.pop(PLATFORM_VARIABLE, None)
         if "HIP_VISIBLE_DEVICES" in os.environ:  # Ray sets only this on AMD, and vLLM refuses a mismatch
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ.update(pool_environment(launch.config, launch.demand.pool))
+    os.environ.update(pool_environment(launch.config, launch.spec.pool))
     os.environ[SECRET_VARIABLE] = launch.secret.hex()
 
 
-def _require_gpu(demand: Demand) -> None:
+def _require_gpu(spec: DeploymentSpec) -> None:
     """Counts in another process, since HIP reads its environment once and vLLM has yet to finish that."""
     counting = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True, check=True)
     visible = int(counting.stdout.split()[-1])
-    if visible < max(demand.gpus, 1):
+    if visible < max(spec.gpus, 1):
         raise DeployError(
-            f"hardware: Ray gave this replica {demand.needs()}, but PyTorch sees {visible}; "
+            f"hardware: Ray gave this replica {spec.needs()}, but PyTorch sees {visible}; "
             "check its driver, or set `rehearsal: true` to compute on the CPU"
         )

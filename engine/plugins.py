@@ -32,17 +32,21 @@ def register() -> None:
 
 
 def register_methods() -> None:
-    """Tell vLLM of the speculative methods in `engine/speculators.py`."""
+    """Tell vLLM of the speculative methods in `engine/speculator_configs.py`."""
     from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
 
     from foredraft.drafters.methods import METHODS
-    from foredraft.engine.options import OUTRUN_METHOD, remote_method
+    from foredraft.engine.names import LONG_CONTEXT_METHOD, remote_method
 
     hide_warnings(EXPECTED)
-    register_speculative_method(OUTRUN_METHOD, "foredraft.engine.speculators.OutrunDraftModel")
+    register_speculative_method(
+        LONG_CONTEXT_METHOD, "foredraft.engine.speculator_configs.LongContextDraftModel"
+    )
     for method in METHODS.values():
         if not method.why_colocated:
-            register_speculative_method(remote_method(method), f"foredraft.engine.speculators.{method.name}")
+            register_speculative_method(
+                remote_method(method), f"foredraft.engine.speculator_configs.{method.name}"
+            )
 
 
 def cpu_environment(threads: int) -> dict[str, str]:

@@ -15,7 +15,7 @@ os.environ.pop("FOREDRAFT_API_KEY", None)
 @pytest.fixture(autouse=True)
 def no_check_crashes(caplog, request):
     """A check that crashes only warns, so that it stops no deployment. Here it fails the test."""
-    from foredraft.drafters.review import CRASH_NOTICE
+    from foredraft.drafters.checkpoints.review import CRASH_NOTICE
 
     yield
     crashes = [
@@ -26,6 +26,6 @@ def no_check_crashes(caplog, request):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from tests.models import make_tiny_pair
+    from tests.support.models import make_tiny_pair
 
     return make_tiny_pair(tmp_path_factory.mktemp("models"))

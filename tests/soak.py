@@ -14,7 +14,7 @@ import psutil
 
 import tests.conftest  # noqa: F401  # keeps Ray on loopback
 from tests.elastic.app import ENV, Elastic
-from tests.serving import ServeRun, free_port, wait_for, write_config
+from tests.support.serving import ServeRun, free_port, wait_for, write_config
 
 MOST_GROWTH = 1.1
 

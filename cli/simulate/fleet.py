@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from foredraft.cli.pages import Page
+from foredraft.cli.inputs.tables import FileError
+from foredraft.cli.output.pages import Page
+from foredraft.cli.output.terminal import JsonFlag, err, fail
 from foredraft.cli.simulate.report import HtmlOption, NoiseOption, SeedOption, show, start_page
-from foredraft.cli.tables import FileError
-from foredraft.cli.terminal import JsonFlag, err, fail
 from foredraft.cluster.config import Slo, TargetPool
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def fleet(
     as_json: JsonFlag = False,
 ) -> None:
     """Autoscale a fleet with Foredraft's policy, and with Serve's default at its best setting."""
-    from foredraft.cli.measurements import read_arrivals, read_sweeps
+    from foredraft.cli.inputs.measurements import read_arrivals, read_sweeps
     from foredraft.cluster.simulation import comparison
     from foredraft.cluster.simulation.fleet import Scenario
     from foredraft.cluster.simulation.traffic import make_requests

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.pages import label
+from foredraft.cli.inputs.tables import FileError
+from foredraft.cli.output.pages import label
+from foredraft.cli.output.terminal import JsonFlag, fail, track
 from foredraft.cli.simulate.report import HtmlOption, NoiseOption, SeedOption, show, start_page
-from foredraft.cli.tables import FileError
-from foredraft.cli.terminal import JsonFlag, fail, track
 
 
 def length(
@@ -24,7 +24,7 @@ def length(
     as_json: JsonFlag = False,
 ) -> None:
     """Run the length controller on each sweep, against the best fixed length in hindsight."""
-    from foredraft.cli.measurements import read_sweeps
+    from foredraft.cli.inputs.measurements import read_sweeps
     from foredraft.cluster.simulation.lengths import simulate_length
 
     try:

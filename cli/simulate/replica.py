@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from foredraft.cli.inputs.tables import FileError, reading
+from foredraft.cli.output.terminal import JsonFlag, fail
 from foredraft.cli.simulate.report import HtmlOption, SeedOption, show, start_page
-from foredraft.cli.tables import FileError, reading
-from foredraft.cli.terminal import JsonFlag, fail
 
 
 def predict(

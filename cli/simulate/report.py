@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from foredraft.cli.pages import Page
-from foredraft.cli.terminal import out, print_json, print_table, printable
+from foredraft.cli.output.pages import Page
+from foredraft.cli.output.terminal import out, print_json, print_table, printable
 
 HtmlOption = Annotated[Path | None, typer.Option("--html", help="Also write plots to this file.")]
 NoiseOption = Annotated[

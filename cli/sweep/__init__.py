@@ -11,14 +11,23 @@ import yaml
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
-from foredraft.cli.configs import AppOption, ConfigArgument, read_config
-from foredraft.cli.prompts import built_in_prompts, read_prompts
+from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
+from foredraft.cli.inputs.prompts import built_in_prompts, read_prompts
+from foredraft.cli.inputs.tables import FileError
+from foredraft.cli.output.terminal import (
+    JsonFlag,
+    err,
+    fail,
+    numbers,
+    out,
+    print_json,
+    print_table,
+    printable,
+)
 from foredraft.cli.sweep.measuring import Sweep, deploy_on_ray
 from foredraft.cli.sweep.report import HEADINGS, Report
 from foredraft.cli.sweep.settings import list_settings, without_secrets
 from foredraft.cli.sweep.store import Store
-from foredraft.cli.tables import FileError
-from foredraft.cli.terminal import JsonFlag, err, fail, numbers, out, print_json, print_table, printable
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.errors import ForedraftError

@@ -10,7 +10,7 @@ from itertools import cycle, islice, zip_longest
 from statistics import median
 from typing import Any
 
-from foredraft.cli.prompts import Conversation
+from foredraft.cli.inputs.prompts import Conversation
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result, Store, fingerprint
 from foredraft.cluster.config import Config
@@ -29,12 +29,12 @@ def deploy_on_ray(config: Config) -> Iterator[Any]:
     from ray import serve
 
     import foredraft
-    from foredraft.cluster.placement import place
-    from foredraft.cluster.pools import demands
-    from foredraft.deployments.nodes import running_cluster, unused
+    from foredraft.cluster.placement.pools import deployment_specs
+    from foredraft.cluster.placement.seating import place
+    from foredraft.deployments.startup.nodes import running_cluster, unused
 
     nodes = running_cluster() or []
-    wanted, free = demands(config, nodes), ray.available_resources()
+    wanted, free = deployment_specs(config, nodes), ray.available_resources()
     if problems := place(wanted, nodes).problems:
         raise DeployError("\n".join(problems))
     if problems := place(wanted, unused(nodes)).problems:

@@ -1,15 +1,15 @@
 """The configurations that a sweep tries."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foredraft.cluster.config import Config, parse_config
+from foredraft.cluster.config.secret_names import looks_like_secret
 from foredraft.cluster.errors import DeployError
+from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.checkpoints.review import review
 from foredraft.drafters.methods import METHODS, longest_proposal
-from foredraft.drafters.pair import Pair
-from foredraft.drafters.review import review
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,7 @@ def list_settings(config: Config, methods: list[str], lengths: list[int]) -> tup
 def without_secrets(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    secret = re.compile(r"(token|key|secret|password|headers)$|otlp_endpoint", re.IGNORECASE)
     return {
-        key: "<as in your config>" if secret.search(key) else without_secrets(each)
+        key: "<as in your config>" if looks_like_secret(key) else without_secrets(each)
         for key, each in value.items()
     }

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.sweep.settings import Setting
-from foredraft.cli.tables import FileError
 
 
 class Result(msgspec.Struct):

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from foredraft.cli.terminal import JsonFlag, err, fail, print_json, printable
+from foredraft.cli.output.terminal import JsonFlag, err, fail, print_json, printable
 from foredraft.cli.trace import page, text
-from foredraft.telemetry.reading import TraceFiles
-from foredraft.telemetry.summary import summarise
-from foredraft.telemetry.timeline import timelines
+from foredraft.telemetry.analysis.reading import TraceFiles
+from foredraft.telemetry.analysis.summary import summarise
+from foredraft.telemetry.analysis.timeline import timelines
 
 
 def trace(

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from foredraft.cli.pages import Page, label
+from foredraft.cli.output.pages import Page, label
 from foredraft.cli.trace.text import describe, headline, pieces, slowest_table
-from foredraft.telemetry.summary import PHASES
+from foredraft.telemetry.analysis.summary import PHASES
 
 _COLOURS = dict(zip(PHASES, ("#94a3b8", "#9333ea", "#ea580c", "#eab308", "#2563eb", "#cbd5e1"), strict=True))
 _MOST_REQUESTS = 8  # of one trace

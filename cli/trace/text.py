@@ -5,8 +5,8 @@ from typing import Any
 
 from rich.text import Text
 
-from foredraft.cli.terminal import out, print_table, printable
-from foredraft.telemetry.summary import PHASES
+from foredraft.cli.output.terminal import out, print_table, printable
+from foredraft.telemetry.analysis.summary import PHASES
 
 Table = tuple[tuple[str, ...], list[tuple[object, ...]]]
 _STYLES = {"accepted": "green", "rejected": "red strike", "target": "bold blue"}

@@ -8,8 +8,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from foredraft.cluster.capacity import capacity
 from foredraft.cluster.config import Slo
+from foredraft.cluster.policies.capacity import capacity
 from foredraft.cluster.simulation.fleet import FleetRun, Scenario, simulate_fleet
 from foredraft.cluster.simulation.replica import Costs, Request
 from foredraft.cluster.simulation.sweeps import Point, Sweep

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import simpy
 
-from foredraft.cluster.capacity import Load, LoadMeter
 from foredraft.cluster.config import Slo
-from foredraft.cluster.length import LengthController
-from foredraft.cluster.routing import Backlog, candidates, route, usual_speed
-from foredraft.cluster.scaling import Memory, decide
+from foredraft.cluster.policies.capacity import Load, LoadMeter
+from foredraft.cluster.policies.length import LengthController
+from foredraft.cluster.policies.routing import Backlog, candidates, route, usual_speed
+from foredraft.cluster.policies.scaling import ScalingState, decide
 from foredraft.cluster.simulation.replica import Costs, Replica, Request
 from foredraft.cluster.simulation.serve import Delays, RequestCount
 from foredraft.cluster.simulation.sweeps import Point
@@ -117,7 +117,7 @@ class _Fleet:
         target.meter.total.finish(request.output_tokens, missed)
 
     def scale(self, requests: int) -> Generator[Any, None, None]:
-        scenario, clock, memory = self.scenario, self.clock, Memory()
+        scenario, clock, memory = self.scenario, self.clock, ScalingState()
         rng, bounds = np.random.default_rng(scenario.seed), (1, scenario.max_replicas)
         delays, target = (
             Delays(scenario.upscale_delay, scenario.downscale_delay),

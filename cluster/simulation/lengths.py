@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import simpy
 
-from foredraft.cluster.length import LengthController
+from foredraft.cluster.policies.length import LengthController
 from foredraft.cluster.simulation.sweeps import Sweep
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import simpy
 
-from foredraft.cluster.routing import Backlog
+from foredraft.cluster.policies.routing import Backlog
 
 
 @dataclass(frozen=True)

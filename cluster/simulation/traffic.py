@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foredraft.cluster.acceptance import Floats
+from foredraft.cluster.policies.acceptance import Floats
 from foredraft.cluster.simulation.replica import Request
 from foredraft.cluster.simulation.sweeps import Point
 

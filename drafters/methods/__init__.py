@@ -1,9 +1,10 @@
-"""The drafting methods. A new one needs its module, a place here and a name in `cluster/speculation.py`."""
+"""The drafting methods. A new one needs its module, a place here and a name in `cluster/config/speculation.py`."""
 
 import contextlib
 
 from foredraft.cluster.errors import DeployError
-from foredraft.drafters.checkpoints import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods.dflash import DFLASH
 from foredraft.drafters.methods.draft_model import DRAFT_MODEL
 from foredraft.drafters.methods.dspark import BUILT_IN_DSPARK, DSPARK, holds_drafter
@@ -13,7 +14,6 @@ from foredraft.drafters.methods.lookup import NGRAM, NGRAM_GPU, NONE, SUFFIX
 from foredraft.drafters.methods.method import Method
 from foredraft.drafters.methods.mtp import MTP
 from foredraft.drafters.methods.passed_on import DFLY, EAGLE
-from foredraft.drafters.pair import Pair
 
 # A checkpoint belongs to the first that recognises it.
 METHODS = {

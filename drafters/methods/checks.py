@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from foredraft.drafters.checkpoints import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
+from foredraft.drafters.checkpoints.pair import Pair, borrowable, context_of, layer_count
 from foredraft.drafters.methods.method import Advice
-from foredraft.drafters.pair import Pair, borrowable, context_of, layer_count
-from foredraft.drafters.settings import default_layers, stated_layers
 
 _MOST_PADDING = 1024  # tokens
 

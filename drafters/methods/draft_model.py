@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import checks
 from foredraft.drafters.methods.method import Method
-from foredraft.drafters.pair import Pair
 
 
 def drafter_tensors(pair: Pair) -> Iterator[str]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from foredraft.drafters.checkpoints import Checkpoint
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import checks, dflash
 from foredraft.drafters.methods.method import Method
-from foredraft.drafters.pair import Pair
 
 
 def _longest(pair: Pair) -> int | None:
@@ -23,7 +23,7 @@ def block_size(pair: Pair) -> Iterator[str]:
 
 
 def confidence_head(pair: Pair) -> Iterator[str]:
-    if pair.config.speculation.trims and not pair.drafter.setting("enable_confidence_head"):
+    if pair.config.speculation.verifies_adaptively and not pair.drafter.setting("enable_confidence_head"):
         yield "speculation.enable_adaptive_verification: this drafter has no confidence head; remove the key"
 
 

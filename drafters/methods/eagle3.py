@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from foredraft.drafters.checkpoints import Checkpoint
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import checks
 from foredraft.drafters.methods.method import Method
-from foredraft.drafters.pair import Pair
 
 
 def drafter_tensors(pair: Pair) -> Iterator[str]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from foredraft.drafters.checkpoints import Checkpoint
-from foredraft.drafters.pair import Pair
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint
+from foredraft.drafters.checkpoints.pair import Pair
 
 
 class Advice(str):

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from foredraft.drafters.checkpoints import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.pair import Pair, layer_count
 from foredraft.drafters.methods import checks
 from foredraft.drafters.methods.method import Method
-from foredraft.drafters.pair import Pair, layer_count
 
 _OTHER_METHOD = "use eagle3, dflash or dspark with a drafter trained for it, or suffix"
 

@@ -1,6 +1,6 @@
 """vLLM's other methods with a model. They run colocated, and vLLM's own checks do most of the judging."""
 
-from foredraft.drafters.checkpoints import Checkpoint
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint
 from foredraft.drafters.methods import checks
 from foredraft.drafters.methods.method import Method
 

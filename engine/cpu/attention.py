@@ -1,4 +1,4 @@
-"""vLLM's attention backend interface over `foredraft.kernels.attention`."""
+"""vLLM's attention backend interface over `foredraft.kernels.cpu.attention`."""
 
 from typing import Any, ClassVar
 
@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from foredraft.kernels.attention import BLOCK_MULTIPLE, PagedBatch, Scoring, attend, write_cache
+from foredraft.kernels.cpu.attention import BLOCK_MULTIPLE, PagedBatch, Scoring, attend, write_cache
 
 
 class PagedBuilder(AttentionMetadataBuilder):

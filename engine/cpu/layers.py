@@ -15,8 +15,8 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from foredraft.kernels import pointwise
-from foredraft.kernels.linear import PackedLinear
+from foredraft.kernels.cpu import pointwise
+from foredraft.kernels.cpu.linear import PackedLinear
 
 
 class NarrowLinearMethod(UnquantizedLinearMethod):

@@ -7,10 +7,10 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from foredraft.drafters.projection import checkpoint_of
+from foredraft.drafters.checkpoints.in_vllm import checkpoint_of
 from foredraft.engine.cpu.layers import NarrowLinearMethod, is_plain_linear
-from foredraft.engine.options import CPU_LOADER
-from foredraft.kernels.linear import empty_weight
+from foredraft.engine.names import CPU_LOADER
+from foredraft.kernels.cpu.linear import empty_weight
 
 
 def _stores_bfloat16(vllm_config: Any) -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from vllm.forward_context import get_forward_context
 
-from foredraft.kernels.attention import PagedBatch
-from foredraft.kernels.capture import Capture
+from foredraft.kernels.cpu.attention import PagedBatch
+from foredraft.kernels.cpu.capture import Capture
 
 _LONGEST_QUERY = 18  # longer ones are prefills, whose shapes rarely come again
 _MOST_TOKENS = 96  # past this the arithmetic hides the interpreter

@@ -8,7 +8,7 @@ from foredraft.engine.cpu import loader  # noqa: F401  # registers itself
 from foredraft.engine.cpu.layers import accelerate
 from foredraft.engine.cpu.operators import define_operators
 from foredraft.engine.cpu.replay import ReplayedForward
-from foredraft.engine.options import CPU_LOADER
+from foredraft.engine.names import CPU_LOADER
 
 define_operators()
 

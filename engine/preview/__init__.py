@@ -16,13 +16,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from foredraft.cluster.errors import DeployError
-from foredraft.cluster.graphs import GraphCount
-from foredraft.cluster.hardware import CPU, NAMED, Hardware
-from foredraft.cluster.pools import Demand
-from foredraft.drafters.checkpoints import UnreadError
-from foredraft.drafters.pair import Pair
-from foredraft.drafters.review import Review
-from foredraft.engine.options import pool_environment
+from foredraft.cluster.placement.graphs import GraphCount
+from foredraft.cluster.placement.hardware import CPU, NAMED, Hardware
+from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.drafters.checkpoints.checkpoint import UnreadError
+from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.checkpoints.review import Review
+from foredraft.engine.launch.options import pool_environment
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
 _SECONDS = 600  # importing vLLM takes a few of them, and the hub may take the rest
@@ -35,13 +35,13 @@ class Question:
     """One deployment to put to vLLM. Without `is_readable` checkpoints, only its options are parsed."""
 
     pair: Pair
-    demand: Demand
+    spec: DeploymentSpec
     is_readable: bool = True
 
     @property
     def hardware(self) -> Hardware:
         """What it computes on."""
-        return CPU if self.demand.on_cpu else self.demand.hardware
+        return CPU if self.spec.on_cpu else self.spec.hardware
 
     @property
     def has_tokenizer(self) -> bool:
@@ -54,13 +54,13 @@ class Question:
 
     def without(self, *options: str) -> "Question":
         """The same question, with these of the target's engine options unset."""
-        if self.demand.is_drafter:
+        if self.spec.is_drafter:
             return self
         config = self.pair.config
         kept = {name: value for name, value in config.target.engine_args.items() if name not in options}
         pool = config.target.model_copy(update={"engine_args": kept})
         pair = replace(self.pair, config=config.model_copy(update={"target": pool}))
-        return replace(self, pair=pair, demand=replace(self.demand, pool=pool))
+        return replace(self, pair=pair, spec=replace(self.spec, pool=pool))
 
 
 @dataclass
@@ -94,7 +94,7 @@ def preview(questions: Sequence[Question]) -> list[Preview]:
 def _environment(question: Question) -> dict[str, str]:
     """A replica's, but with every GPU hidden."""
     environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
-    environment |= pool_environment(question.pair.config, question.demand.pool)
+    environment |= pool_environment(question.pair.config, question.spec.pool)
     environment |= cpu_environment(threads=1) | {PLATFORM_VARIABLE: question.hardware.name}
     if question.pair.target.offline:
         environment["HF_HUB_OFFLINE"] = "1"

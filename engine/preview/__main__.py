@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from foredraft.drafters.review import Review
+from foredraft.drafters.checkpoints.review import Review
 from foredraft.engine.preview import Preview, Question
 from foredraft.engine.preview.refusals import vllm_refusals
 

@@ -17,16 +17,16 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.selector import get_attn_backend
 
 from foredraft.cluster.errors import DeployError, suggest
-from foredraft.cluster.graphs import MOST_ALL_REDUCES, MOST_FULL_GRAPHS, GraphCount
-from foredraft.drafters.checkpoints import UnreadError
+from foredraft.cluster.placement.graphs import MOST_ALL_REDUCES, MOST_FULL_GRAPHS, GraphCount
+from foredraft.drafters.checkpoints.checkpoint import UnreadError
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import method_of
 from foredraft.drafters.methods.checks import COLOCATE
 from foredraft.drafters.methods.method import Advice
-from foredraft.drafters.pair import Pair
-from foredraft.engine.arguments import parse_arguments
-from foredraft.engine.configuration import configure_drafter, configure_target
-from foredraft.engine.graphs import count_graphs
-from foredraft.engine.options import engine_args
+from foredraft.engine.launch.arguments import parse_arguments
+from foredraft.engine.launch.configuration import configure_drafter, configure_target
+from foredraft.engine.launch.graphs import count_graphs
+from foredraft.engine.launch.options import engine_args
 from foredraft.engine.plugins import register_methods
 from foredraft.engine.preview import Preview, Question
 from foredraft.engine.preview.loading import dry_load
@@ -74,17 +74,17 @@ class _Checks:
     """Each method is a check, and uses what those before it built."""
 
     def __init__(self, question: Question) -> None:
-        self._question, self._demand = question, question.demand
+        self._question, self._spec = question, question.spec
         self.config: VllmConfig | None = None
         self.graphs: GraphCount | None = None
 
     def engine_options(self, pair: Pair) -> Iterator[str]:
         with vllm_refusals(self._question):
-            parse_arguments(engine_args(pair.config, self._demand.pool))
+            parse_arguments(engine_args(pair.config, self._spec.pool))
         yield from ()
 
     def vllm_configuration(self, pair: Pair) -> Iterator[str]:
-        on_cpu, is_drafter = self._demand.on_cpu, self._demand.is_drafter
+        on_cpu, is_drafter = self._spec.on_cpu, self._spec.is_drafter
         with vllm_refusals(self._question):
             config = configure_drafter(pair, on_cpu) if is_drafter else configure_target(pair, on_cpu)[1]
             _check_loader(config)
@@ -94,17 +94,17 @@ class _Checks:
         yield from self._unrunnable(pair, config)
         if not self.graphs.fits:
             yield Advice(
-                f"{self._demand.name}: it would capture {self.graphs.full:,} full graphs with "
+                f"{self._spec.name}: it would capture {self.graphs.full:,} full graphs with "
                 f"{self.graphs.all_reduces:,} all-reduces, where {MOST_FULL_GRAPHS} and {MOST_ALL_REDUCES:,} "
                 "are safe; list fewer sizes in engine_args.compilation_config, or fix the proposal length"
             )
 
     def _unrunnable(self, pair: Pair, config: VllmConfig) -> Iterator[str]:
         """Models that vLLM configures without complaint, and that then fail as they load."""
-        models = [] if self._demand.is_drafter else [config.model_config]
+        models = [] if self._spec.is_drafter else [config.model_config]
         if models and method_of(pair).takes == "layers":
             yield from self._hidden_states(pair, config.model_config)
-        if pair.separate and self._demand.is_drafter == pair.is_remote:
+        if pair.separate and self._spec.is_drafter == pair.is_remote:
             draft = config.speculative_config.draft_model_config
             models.append(draft)
             is_language_model = method_of(pair).takes == "tokens"
@@ -115,7 +115,7 @@ class _Checks:
                 )
             elif is_language_model and pair.is_remote and _is_recurrent(draft):
                 yield f"speculation.model: a recurrent drafter cannot roll back remotely; {COLOCATE}"
-        for model in models if self._demand.on_cpu else ():
+        for model in models if self._spec.on_cpu else ():
             if feature := _beyond_the_cpu(model):
                 yield f"hardware: cpu cannot run {feature}; serve this model on a GPU"
 
@@ -162,9 +162,9 @@ def answer(question: Question) -> Preview:
     result.graphs = checks.graphs
     if checks.config is None:
         return result
-    if not question.demand.is_drafter and _narrows_backends(checks.config):
+    if not question.spec.is_drafter and _narrows_backends(checks.config):
         result.findings.run(pair, checks.attention_backend)
-    loads_drafter = question.demand.is_drafter == pair.is_remote
+    loads_drafter = question.spec.is_drafter == pair.is_remote
     method = method_of(pair)
     if loads_drafter and method.checkpoint == "needed" and method.takes != "tokens":
         result.findings.run(pair, checks.drafter_weights)

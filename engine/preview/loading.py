@@ -23,9 +23,9 @@ from vllm.model_executor.models.qwen3_dflash import dflash_has_any_non_causal
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from foredraft.cluster.errors import DeployError
-from foredraft.drafters.checkpoints import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
+from foredraft.drafters.checkpoints.weights import unpickled
 from foredraft.drafters.methods.checks import listed, report_missing
-from foredraft.drafters.weights import unpickled
 
 _NOT_WEIGHTS = re.compile(r"(^|\.)t2d$|rotary_emb\.|\.[kv]_scale$")  # for training, or computed at the start
 _BORROWED_OR_OPTIONAL = re.compile(r"embed_tokens|lm_head|mask_embedding|draft_id_to_target_id|_scale$")

@@ -9,7 +9,7 @@ import pydantic
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from foredraft.cluster.errors import DeployError, suggest
-from foredraft.drafters.checkpoints import UnreadError
+from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.engine.preview import Question
 
 # How vLLM and PyTorch report a missing package, kernel or device without raising ImportError.
@@ -72,7 +72,7 @@ def _with_suggestion(reason: str, question: Question) -> str:
         return reason
     before, valid = reason[: listing.start()], re.findall(r"[\w.-]+", listing[2])
     config = question.pair.config
-    given = (*question.demand.pool.engine_args.values(), *config.speculation.options.values())
+    given = (*question.spec.pool.engine_args.values(), *config.speculation.options.values())
     refused = (*given, *re.findall(r"architectures \['(\w+)'", before))
     wrong = [value for value in refused if isinstance(value, str) and value in before and value not in valid]
     return f"{before.rstrip('. ')}; {suggest(wrong[0], valid)}" if wrong else reason
@@ -81,7 +81,7 @@ def _with_suggestion(reason: str, question: Question) -> str:
 @contextmanager
 def vllm_refusals(question: Question, prefix: str | None = None) -> Iterator[None]:
     """Raise `DeployError` for a refusal, and `UnreadError` for a lack. Our own faults pass through."""
-    section = "drafter" if question.demand.is_drafter else "target"
+    section = "drafter" if question.spec.is_drafter else "target"
     try:
         yield
     except UnreadError:

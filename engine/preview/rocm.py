@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 
-from foredraft.cluster.hardware import NAMED
+from foredraft.cluster.placement.hardware import NAMED
 from foredraft.engine.plugins import PLATFORM_VARIABLE
 from foredraft.engine.preview.described import DescribedGpu
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from tests import language
-from tests.models import TRAINED
-from tests.serving import read_events, streamed_text, wait_for
+from tests.support import language
+from tests.support.models import TRAINED
+from tests.support.serving import read_events, streamed_text, wait_for
 
 TOKENS = 140
 SECRETS = ("the-api-key", "a-token-of-the-node", "a-token-in-the-config")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.elastic.app import ENV, Elastic
-from tests.serving import ServeRun, free_port, write_config
+from tests.support.serving import ServeRun, free_port, write_config
 
 
 @pytest.fixture(scope="package")

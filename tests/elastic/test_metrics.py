@@ -12,7 +12,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.serving import free_port, wait_for
+from tests.support.serving import free_port, wait_for
 
 pytestmark = [
     pytest.mark.engine,

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.elastic.app import ENV, SECRETS, TOKENS
-from tests.serving import BIN, read_events, wait_for
+from tests.support.serving import BIN, read_events, wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 

@@ -16,20 +16,20 @@ import pytest
 import torch
 
 from foredraft.cluster.config import parse_config
-from foredraft.deployments.hosting import HostedTarget
+from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
-from foredraft.deployments.relay import deliver
-from foredraft.drafters.pair import Pair
+from foredraft.deployments.target.hosted_target import HostedTarget
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
-from foredraft.engine.options import SECRET_VARIABLE
-from foredraft.engine.plan import PLAN_VARIABLE
+from foredraft.engine.length_table import PLAN_VARIABLE
+from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import cpu_environment, register
 from foredraft.replies import Reply, make_call
 from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
-from tests.drafting import ON_GPU, SECRET, DrafterProcess
 from tests.engines.standin.platform import configuring
-from tests.serving import read_events
+from tests.support.drafting import ON_GPU, SECRET, DrafterProcess
+from tests.support.serving import read_events
 
 # On a GPU several engines share it, and float32 keeps near ties from changing a token.
 DEVICE = (

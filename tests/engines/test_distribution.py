@@ -34,7 +34,7 @@ def draw(engine):
     options = {"max_tokens": POSITIONS, "temperature": 1.0, "n": 100}
     samples = [row for seed in range(0, SAMPLES, 100) for row in engine.sample(PROMPT, seed=seed, **options)]
     status = engine.hosted.status()
-    assert 0.1 < status["accepted"] / status["proposed"] < 0.9  # both branches of the verifier ran
+    assert 0.1 < status.accepted / status.proposed < 0.9  # both branches of the verifier ran
     return samples
 
 

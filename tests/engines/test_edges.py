@@ -7,9 +7,9 @@ from itertools import product
 
 import pytest
 
-from tests import language
-from tests.models import TRAINED, Pair
-from tests.serving import streamed_text
+from tests.support import language
+from tests.support.models import TRAINED, Pair
+from tests.support.serving import streamed_text
 
 pytestmark = pytest.mark.engine
 
@@ -172,7 +172,7 @@ def test_a_short_drafter_a_repeated_prompt_and_a_cramped_cache(lab, tiny, roomy,
         assert cached == [992, 992]
         assert_same(roomy[2], answers(engine, CROWD), CROWD)
         assert sum(m.value for m in get_metrics_snapshot() if m.name == "vllm:num_preemptions") > 8
-        assert engine.hosted.status()["accepted"] > 500
+        assert engine.hosted.status().accepted > 500
 
 
 BAD = [

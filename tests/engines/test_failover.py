@@ -7,10 +7,10 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from foredraft.deployments.continuation import can_continue
+from foredraft.deployments.gateway.continuation import can_continue
 from foredraft.deployments.messages import Body
 from foredraft.telemetry.context import start_trace
-from tests.serving import streamed_text
+from tests.support.serving import streamed_text
 
 pytestmark = pytest.mark.engine
 
@@ -129,7 +129,7 @@ def test_tools_and_grammars_are_not_continued():
 def test_the_loss_of_one_rank_is_the_loss_of_the_target_and_no_short_reply(lab):
     async def kill_midway():
         reply = asyncio.create_task(engine.post({"prompt": "Hello", **STREAM, "max_tokens": 1000}))
-        while engine.hosted.status()["committed"] < 5:  # noqa: ASYNC110
+        while engine.hosted.status().committed < 5:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         next(p for p in psutil.Process().children(recursive=True) if "TP1" in " ".join(p.cmdline())).kill()
         return await reply

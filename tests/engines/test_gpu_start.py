@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import language
-from tests.drafting import ON_GPU
 from tests.engines.lab import shuffled_lengths
 from tests.engines.standin import GPU_DEFAULTS, UNFUSED_WORKER
-from tests.models import TRAINED, Pair
-from tests.serving import read_trace
+from tests.support import language
+from tests.support.drafting import ON_GPU
+from tests.support.models import TRAINED, Pair
+from tests.support.serving import read_trace
 
 pytestmark = [pytest.mark.engine, pytest.mark.skipif(ON_GPU, reason="the other tests start on the real one")]
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import language, layouts
-from tests.drafting import ON_GPU
-from tests.models import TRAINED, Pair
+from tests.support import language, layouts
+from tests.support.drafting import ON_GPU
+from tests.support.models import TRAINED, Pair
 
 pytestmark = pytest.mark.engine
 
@@ -104,12 +104,12 @@ def test_remote_proposals_equal_colocated_ones_token_for_token(lab, colocated, m
         with lab.drafter(**options) as drafter:  # has none of the prefixes that the target has cached
             engine.use(drafter)
             from_the_rest = run(engine)
-            assert drafter.status()["skipped_tokens"] == 192
+            assert drafter.status().skipped_tokens == 192
     assert first.texts == again.texts == misaligned.texts == from_the_rest.texts == expected.texts
     assert first.proposals == again.proposals == expected.proposals != misaligned.proposals
     assert again.cached == from_the_rest.cached == [0, 0, 0, 32, 64, 96]
-    assert (status["cached_tokens"], status["skipped_tokens"]) == (192, 0)
-    assert status["feature_bytes"] == status["feature_rows"] * 64 * 4  # one hidden state, not three
+    assert (status.cached_tokens, status.skipped_tokens) == (192, 0)
+    assert status.feature_bytes == status.feature_rows * 64 * 4  # one hidden state, not three
     assert from_the_rest.length > 0.9 * first.length
     assert misaligned.length < 2
 
@@ -124,7 +124,7 @@ def test_eight_bit_features_under_the_asynchronous_scheduler(lab, colocated):
         result, status = run(engine), drafter.status()
     assert result.texts == expected.texts
     assert result.length == pytest.approx(expected.length, rel=0.05)
-    assert status["feature_bytes"] == status["feature_rows"] * (64 + 4)
+    assert status.feature_bytes == status.feature_rows * (64 + 4)
 
 
 def test_colocated_drafting_at_tensor_parallel_size_2(lab, colocated):
@@ -182,7 +182,7 @@ def test_a_published_layout_drafts_from_the_right_layers_in_both_placements(lab,
     options = setup_of(method) | {"pair": Pair(TRAINED[method].target, make().save(tmp_path / "drafter"))}
     with spied(lab, "colocated", **options) as engine:
         assert run(engine).proposals == colocated(method)[0].proposals
-        assert engine.hosted.status()["max_model_len"] == 1024
+        assert engine.hosted.status().max_model_len == 1024
     with spied(lab, "disaggregated", **options) as engine, lab.drafter(**options) as drafter:
         engine.use(drafter)
         assert run(engine).proposals == colocated(method)[0].proposals
@@ -264,4 +264,4 @@ def test_a_remote_head_opens_only_the_files_that_hold_its_tensors(lab, tmp_path)
     )
     save_file({"model.language_model.layers.0.lm_head_like": torch.zeros(3)}, tmp_path / "2.safetensors")
     with lab.drafter(Pair(str(tmp_path), None), {"method": "mtp"}) as drafter:
-        assert drafter.status()["kv_blocks"] > 100
+        assert drafter.status().kv_blocks > 100

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import pytest
 
 from foredraft import DeployError
-from foredraft.drafters.connection import Connection
-from foredraft.drafters.protocol import Answer, encode
-from tests.drafting import ON_GPU, SECRET
-from tests.models import SMALL_DRAFTER, SMALL_TARGET, Pair
-from tests.serving import read_trace, total, wait_for
+from foredraft.drafters.wire.connection import Connection
+from foredraft.drafters.wire.protocol import Answer, encode
+from tests.support.drafting import ON_GPU, SECRET
+from tests.support.models import SMALL_DRAFTER, SMALL_TARGET, Pair
+from tests.support.serving import read_trace, total, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -63,7 +63,7 @@ def test_greedy_output_is_the_same(lab, drafter, placement, ranks, overlapped):
     with lab.engine(placement, ranks, async_scheduling=overlapped) as engine:
         if placement == "disaggregated":
             engine.use(drafter)
-        assert engine.hosted.status()["async_scheduling"] == overlapped
+        assert engine.hosted.status().async_scheduling == overlapped
         for _ in ("first", "from the prefix cache"):
             proposed, accepted = same_as_plain(lab, engine)
             assert placement == "plain" or 0.3 < accepted / proposed < 0.95
@@ -71,7 +71,7 @@ def test_greedy_output_is_the_same(lab, drafter, placement, ranks, overlapped):
         spans = read_trace(engine.traces, engine.last_trace)
         assert reply.raw["usage"]["prompt_tokens_details"]["cached_tokens"] >= 192
         assert (total(spans, "committed"), total(spans, "accepted")) == (40, reply.acceptance.accepted)
-        wait_for(lambda: drafter.status()["requests"] == 0)
+        wait_for(lambda: drafter.status().requests == 0)
 
 
 def test_remote_proposals_fare_exactly_as_colocated_ones_and_the_drafters_span_joins_the_trace(lab, drafter):
@@ -103,7 +103,7 @@ def test_drafting_ahead_changes_no_proposal_and_no_token_and_shows_in_spans_and_
         engine.use(drafter)
         expected = [reply.acceptance for reply in engine.generate(lab.prompts[2:4], **GREEDY)]
         engine.use(ahead)
-        wait_for(lambda: engine.use(ahead) or not drafter.status()["targets"])
+        wait_for(lambda: engine.use(ahead) or not drafter.status().targets)
         replies = engine.generate(lab.prompts[2:4], **GREEDY)
         assert [(r.token_ids, r.acceptance) for r in replies] == list(
             zip(lab.expected[2:4], expected, strict=True)
@@ -112,9 +112,9 @@ def test_drafting_ahead_changes_no_proposal_and_no_token_and_shows_in_spans_and_
         assert sampled.token_ids == lab.expected_seeded[3]
         drafts = [span for span in read_trace(engine.traces, engine.last_trace) if span.name == "draft"]
         assert {span.attributes.get("overlap") for span in drafts} == {None, "hit", "miss"}
-        counts, status = ahead.status()["overlap"], engine.hosted.status()
-    assert (status["overlap_hits"], status["overlap_misses"]) == (counts["hits"], counts["misses"])
-    assert counts["hits"] >= 5
+        counts, status = ahead.status().overlap, engine.hosted.status()
+    assert (status.overlap_hits, status.overlap_misses) == (counts.hits, counts.misses)
+    assert counts.hits >= 5
 
 
 @pytest.mark.parametrize("overlapped", [False, True], ids=["sync", "async"])
@@ -169,14 +169,14 @@ def test_garbage_and_tokens_outside_the_vocabulary_change_no_stream_and_drafting
 def test_a_cancelled_request_frees_its_state_on_the_drafter(lab, drafter):
     async def cancel_midway():
         request = asyncio.create_task(engine.ask([1], max_tokens=1000))
-        await asyncio.to_thread(wait_for, lambda: drafter.status()["requests"] == 1, pause=0.001)
+        await asyncio.to_thread(wait_for, lambda: drafter.status().requests == 1, pause=0.001)
         request.cancel()
-        await asyncio.to_thread(wait_for, lambda: drafter.status()["kv_blocks_used"] == 0)
+        await asyncio.to_thread(wait_for, lambda: drafter.status().kv_blocks_used == 0)
 
     with lab.engine("disaggregated") as engine:
         engine.use(drafter)
         engine.run(cancel_midway())
-        assert engine.hosted.status()["committed"] < 1000
+        assert engine.hosted.status().committed < 1000
 
 
 def test_a_real_pair_is_accepted_as_often_remotely_as_colocated(lab):

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from foredraft.cli.main import app
-from tests import language
 from tests.engines.lab import shuffled_lengths
-from tests.models import TRAINED, Pair
-from tests.serving import read_trace, wait_for
+from tests.support import language
+from tests.support.models import TRAINED, Pair
+from tests.support.serving import read_trace, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -36,11 +36,11 @@ def test_greedy_and_seeded_output_equal_plain_decoding_whatever_the_lengths(
         spans = read_trace(engine.traces, engine.last_trace)
         assert len({span.attributes["proposed"] for span in spans if span.name == "round"}) >= 3
 
-        passes = drafter.status()["passes"]
+        passes = drafter.status().passes
         with shuffled_lengths(engine, 0):  # long enough for the drafter to be left out
             replies = engine.generate(lab.prompts, max_tokens=40, temperature=0)
         assert [reply.token_ids for reply in replies] == lab.expected
-        assert drafter.status()["passes"] - passes < 25
+        assert drafter.status().passes - passes < 25
         with shuffled_lengths(engine, 3):
             (reply,) = engine.generate([[9, 9]], max_tokens=40, temperature=0)
         assert reply.acceptance.rate > 0.3
@@ -54,7 +54,7 @@ def traffic(engine, topic, batches):
         assert [p + r.text for p, r in zip(prompts, replies, strict=True)] == [
             language.continued(p, 100) for p in prompts
         ]
-    return engine.hosted.status()
+    return engine.hosted.status().model_dump()
 
 
 def length_at_full_batch(status):
@@ -89,7 +89,7 @@ def test_a_broken_drafter_is_turned_off_with_an_alarm_even_at_a_fixed_length(lab
     )  # the wrong tokens
     with lab.engine("colocated", pair=Pair(TRAINED["eagle3"].target, str(broken))) as engine:
         traffic(engine, "A", 1)
-        assert "the drafter is broken" in wait_for(lambda: engine.hosted.status()["alarm"])
+        assert "the drafter is broken" in wait_for(lambda: engine.hosted.status().alarm)
         status = traffic(engine, "B", 1)
         rounds = [span for span in read_trace(engine.traces, engine.last_trace) if span.name == "round"]
     assert (status["proposal_length"], status["length_reason"]) == (0, "the drafter is broken")

@@ -9,13 +9,13 @@ import yaml
 from typer.testing import CliRunner
 
 from foredraft.cli import sweep
+from foredraft.cli.inputs.measurements import read_sweeps
 from foredraft.cli.main import app
-from foredraft.cli.measurements import read_sweeps
 from foredraft.cluster.config import parse_config
-from tests import language
-from tests.browser import rendered
-from tests.models import TRAINED, Pair
-from tests.serving import read_trace
+from tests.support import language
+from tests.support.browser import rendered
+from tests.support.models import TRAINED, Pair
+from tests.support.serving import read_trace
 
 pytestmark = pytest.mark.engine
 

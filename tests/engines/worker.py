@@ -1,6 +1,6 @@
 """The worker class that vLLM would use here, for tests to extend."""
 
-from tests.drafting import ON_GPU
+from tests.support.drafting import ON_GPU
 
 if ON_GPU:
     from vllm.v1.worker.gpu_worker import Worker

@@ -2,7 +2,7 @@
 
 import torch
 
-from foredraft.engine.verifier import MatchingSampler
+from foredraft.engine.worker.verifier import MatchingSampler
 from tests.engines.worker import Worker
 
 

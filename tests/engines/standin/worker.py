@@ -8,9 +8,9 @@ from vllm.distributed import GroupCoordinator
 from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
-from foredraft.engine import timing
 from foredraft.engine.cpu.worker import CpuWorker
-from foredraft.kernels import transfer
+from foredraft.engine.worker import timing
+from foredraft.kernels.gpu import transfer
 from tests.engines.standin import graphs, memory, syncs
 from tests.engines.standin.platform import gpu_configuration
 

@@ -1,0 +1,1 @@
+"""Printing to a terminal, and writing HTML pages."""

@@ -1,0 +1,11 @@
+"""Which keys of a config are likely to hold a secret."""
+
+import re
+
+# A collector's address may carry a password or a token, so it counts too.
+_SECRET_NAME = re.compile(r"(token|key|secret|password|headers)$|otlp_endpoint", re.IGNORECASE)
+
+
+def looks_like_secret(name: str) -> bool:
+    """Whether the value of this config key or environment variable should stay out of logs and reports."""
+    return _SECRET_NAME.search(name) is not None

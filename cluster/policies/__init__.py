@@ -1,0 +1,1 @@
+"""The decisions made from measured statistics. Serve and the simulator call the same code."""

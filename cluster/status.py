@@ -1,0 +1,164 @@
+"""The status of a running application: what replicas report, and what `/foredraft/status` answers.
+
+Users store this JSON and programs read it, so a field keeps its name and its meaning. A new field needs a
+default, so that the files of earlier releases still open.
+"""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class StatusModel(BaseModel):
+    """A part of the status. It cannot be changed, and it ignores the keys of later releases."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class CapacityStatus(StatusModel):
+    """How many tokens a second a target can commit within the SLO, and what stops it from doing more."""
+
+    tokens_per_second: int | float
+    batch: int
+    limit: str  # batch, tpot, ttft, unreachable or unmeasured
+
+
+class MeasuredCosts(StatusModel):
+    """What a target has learnt about its rounds. `foredraft simulate replica` replays it."""
+
+    batches: list[int]  # the largest batch size of each tier
+    lengths: list[int]  # the proposal lengths that it chooses among
+    chosen: list[int]  # the proposal length of each tier
+    round_seconds: list[list[float]]  # [batches, lengths]
+    survival: list[float]  # the share of rounds that accept each position
+    prefill_token_seconds: float
+
+
+class SteeringStatus(StatusModel):
+    """What a target's policies have decided, and why."""
+
+    proposal_length: int
+    length_reason: str
+    length_changes: int
+    probe_rounds: int
+    alarm: str | None
+    demand_tokens_per_second: float
+    capacity: CapacityStatus
+    costs: MeasuredCosts | None  # None until a round has been timed
+
+
+class EngineStatus(SteeringStatus):
+    """A target's engine: its limits, its policies, and its counts since it started."""
+
+    max_model_len: int
+    async_scheduling: bool | None
+    ongoing_requests: int
+    rounds: int
+    proposed: int
+    accepted: int
+    committed: int
+    rounds_without_drafter: int
+    drafter_timeouts: int
+    overlap_hits: int
+    overlap_misses: int
+    dropped_spans: int
+
+
+class TargetReport(EngineStatus):
+    """What a Target replica says of itself."""
+
+    id: str
+    drafter: str | None  # the Drafter replica that it is connected to
+
+
+class OverlapStatus(StatusModel):
+    """How often a drafter's proposals were ready before its targets asked for them."""
+
+    hits: int
+    misses: int
+    fan_out: int  # how many outcomes it last drafted ahead for
+
+
+class DraftServerStatus(StatusModel):
+    """A drafter's targets, its memory, and its counts since it started."""
+
+    targets: dict[str, str]  # the node of each connected Target replica
+    requests: int
+    kv_blocks_used: int
+    kv_blocks: int
+    slots: int
+    busy_seconds: float
+    evictions: int
+    passes: int
+    shared_passes: int  # forward passes that answered several targets
+    feature_rows: int
+    feature_bytes: int
+    cached_tokens: int
+    skipped_tokens: int
+    overlap: OverlapStatus | None
+
+
+class DrafterInfo(DraftServerStatus):
+    """What a Drafter replica says of itself. Targets find their drafter by it."""
+
+    id: str
+    node: str
+    host: str
+    port: int
+
+
+class ReplicaStatus(StatusModel):
+    """What Serve knows of a replica. It is all there is of one that is starting, or that did not answer."""
+
+    id: str
+    deployment: str
+    state: str
+    hardware: str
+    gpus: int | float
+    node: str | None
+    host: str | None
+    pid: int | None
+
+
+class TargetStatus(TargetReport, ReplicaStatus):
+    """A Target replica that answered."""
+
+
+class DrafterStatus(DrafterInfo, ReplicaStatus):
+    """A Drafter replica that answered."""
+
+
+class ScalingStatus(StatusModel):
+    """The scaling policy's latest decision for one deployment."""
+
+    replicas: int
+    reason: str
+
+
+class RoutingStatus(StatusModel):
+    """Why the gateway sent requests where it did."""
+
+    requests_by_reason: dict[str, int]
+    last: str
+
+
+class Status(StatusModel):
+    """A whole application."""
+
+    app: str
+    ready: bool
+    model: str
+    placement: str
+    rehearsal: bool
+    method: str
+    drafter_model: str | None
+    proposal_length: int | Literal["auto"]
+    targets: list[TargetStatus | ReplicaStatus]
+    drafters: list[DrafterStatus | ReplicaStatus]
+    scaling: dict[str, ScalingStatus]  # by deployment
+    alarms: list[str]
+    waiting: list[str]
+    failures: list[str]
+    routing: RoutingStatus
+    ongoing_requests: int
+    rejected_requests: int

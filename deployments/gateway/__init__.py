@@ -1,0 +1,1 @@
+"""The Gateway replica: the routes, the limits, the choice of a target, and failover."""

@@ -1,0 +1,1 @@
+"""Foredraft's scheduler. It runs in vLLM's engine core process."""

@@ -1,0 +1,1 @@
+"""Configuring, starting and steering vLLM. It runs in a replica's own process."""

@@ -1,0 +1,1 @@
+"""Numba kernels for the CPU platform, each beside a PyTorch reference."""

@@ -1,0 +1,1 @@
+"""Triton kernels, each beside a reference that runs on a CPU."""

@@ -1,0 +1,1 @@
+"""Reading trace files back. It runs in the `foredraft` command."""

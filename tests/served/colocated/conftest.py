@@ -1,0 +1,53 @@
+"""One cluster, started by `serve run config.yaml`, with an application for each colocated method."""
+
+import openai
+import pytest
+import ray
+
+import foredraft
+from tests.support.models import SMALL_DRAFTER, SMALL_TARGET
+from tests.support.serving import ServeRun, free_port, write_config
+
+ENGINE = {
+    "kv_cache_memory_bytes": "256M",
+    "max_model_len": 1024,
+    "max_num_batched_tokens": 96,
+    "max_num_seqs": 8,
+}
+
+
+def application(speculation, **engine_args):
+    return {
+        "model": SMALL_TARGET,
+        "speculation": speculation,
+        "target": {"engine_args": ENGINE | engine_args},
+    }
+
+
+APPS = {
+    "none": application({"method": "none"}),
+    "ngram": application({"method": "ngram", "num_speculative_tokens": 5}, async_scheduling=True),
+    "suffix": application({"num_speculative_tokens": 5}),
+    "draft_model": application(
+        {"method": "draft_model", "model": SMALL_DRAFTER, "num_speculative_tokens": 3}
+    ),
+}
+
+
+@pytest.fixture(scope="package")
+def cluster(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("served"), free_port()
+    with ServeRun(folder, [write_config(folder, port, APPS)], port) as run:
+        run.wait_until_ready(*(f"/{name}" for name in APPS))
+        yield run
+        ray.shutdown()
+
+
+@pytest.fixture
+def ours(cluster):
+    return lambda app: foredraft.Client(cluster.ray_address, app)
+
+
+@pytest.fixture
+def official(cluster):
+    return lambda app: openai.OpenAI(base_url=f"{cluster.url}/{app}/v1", api_key="unused", max_retries=0)

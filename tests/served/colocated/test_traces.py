@@ -1,0 +1,88 @@
+import asyncio
+import time
+
+import httpx
+import pytest
+
+import foredraft
+from tests.support.serving import read_trace, total
+
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
+
+REPETITIVE = "red green blue, " * 30  # more than one prefill chunk
+
+
+def complete(cluster, app, headers=None, **body):
+    body = {"prompt": REPETITIVE, "max_tokens": 14, "temperature": 0} | body
+    response = httpx.post(f"{cluster.url}/{app}/v1/completions", json=body, headers=headers, timeout=60)
+    return response.json(), read_trace(cluster.folder / "traces", response.headers["x-trace-id"])
+
+
+@pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model"])
+def test_a_trace_counts_what_vllm_counts(cluster, method):
+    began = time.time_ns()
+    reply, spans = complete(cluster, method)
+    counts, rounds = (
+        reply["metrics"]["speculative_decoding"],
+        [span for span in spans if span.name == "round"],
+    )
+    assert total(spans, "committed") == reply["usage"]["completion_tokens"] == 14
+    assert total(rounds, "proposed") == counts["num_draft_tokens"]
+    accepted = [span.attributes["accepted"] for span in rounds]
+    assert [accepted.count(n) for n in range(counts["num_spec_tokens"] + 1)] == counts["acceptance_histogram"]
+    assert sum(accepted) > 0
+
+    request, prefill = spans[:2]
+    assert (request.name, prefill.name, prefill.attributes["committed"]) == ("request", "prefill", 1)
+    assert prefill.attributes["chunks"] == 2
+    assert request.attributes["gen_ai.usage.input_tokens"] == reply["usage"]["prompt_tokens"]
+    assert began < request.start < prefill.start < prefill.end
+    ended = prefill.end
+    for span in rounds:
+        draft, verify = (child for child in spans if child.parent == span.id)
+        assert (span.parent, draft.name, verify.name) == (request.id, "draft", "verify")
+        assert (
+            ended
+            <= span.start
+            == draft.start
+            < draft.end
+            <= verify.start
+            < verify.end
+            == span.end
+            < request.end
+        )
+        ended = span.end
+    assert "green" not in repr(spans)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_tokens": 1}, {"stop": ["blue"]}, {"n": 2, "temperature": 1.0}, {"prompt": ["One, two,", "A, B,"]}],
+    ids=["one token", "stop string", "two choices", "two prompts"],
+)
+def test_committed_sums_to_the_completion_tokens(cluster, method, options):
+    reply, spans = complete(cluster, method, **options)
+    assert total(spans, "committed") == reply["usage"]["completion_tokens"] > 0
+    assert spans[0].attributes["gen_ai.response.finish_reasons"] == [
+        c["finish_reason"] for c in reply["choices"]
+    ]
+
+
+def test_an_incoming_traceparent_is_continued(cluster):
+    _, spans = complete(cluster, "none", {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}, max_tokens=2)
+    assert spans == read_trace(cluster.folder / "traces", "a" * 32)
+    assert [span.name for span in spans] == ["request", "prefill", "round", "verify"]
+    assert spans[0].parent == "b" * 16
+
+
+def test_concurrent_requests_share_steps_and_keep_their_own_traces(cluster):
+    async def ask_all():
+        client = foredraft.AsyncClient(cluster.ray_address, "none")
+        return await asyncio.gather(
+            *(client.generate("Once", max_tokens=20 + n, ignore_eos=True) for n in range(7))
+        )
+
+    traces = [read_trace(cluster.folder / "traces", reply.trace_id) for reply in asyncio.run(ask_all())]
+    assert [total(spans, "committed") for spans in traces] == list(range(20, 27))
+    assert max(span.attributes.get("batch_size", 0) for span in traces[0]) > 5  # Serve's own default limit
