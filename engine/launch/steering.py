@@ -11,6 +11,7 @@ from foredraft.cluster.policies.acceptance import DrafterHealth
 from foredraft.cluster.policies.capacity import Load, LoadMeter
 from foredraft.cluster.policies.costs import guess_for_cpu, guess_for_gpu
 from foredraft.cluster.policies.length import LengthController
+from foredraft.cluster.policies.routing import Speed
 from foredraft.cluster.status import SteeringStatus
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal, method_of
@@ -82,6 +83,10 @@ class Steering:
             waiting = min(sum([step.waiting for step in self._previous.values()]), ongoing)
             load = self._meter.measure(time.monotonic(), ongoing, waiting)
             return load and replace(load, startup_seconds=startup_seconds)
+
+    def measured_speed(self) -> Speed | None:
+        """How fast this target prefills and decodes, for routing. None until that has been measured."""
+        return self._meter.speed
 
     def speed(self) -> dict[str, Any] | None:
         return asdict(self._meter.speed) if self._meter.speed else None
