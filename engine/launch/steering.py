@@ -8,10 +8,9 @@ from typing import Any
 
 from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.acceptance import DrafterHealth
-from foredraft.cluster.policies.capacity import Load, LoadMeter
+from foredraft.cluster.policies.capacity import Load, LoadMeter, Speed
 from foredraft.cluster.policies.costs import guess_for_cpu, guess_for_gpu
 from foredraft.cluster.policies.length import LengthController
-from foredraft.cluster.policies.routing import Speed
 from foredraft.cluster.status import SteeringStatus
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal, method_of
