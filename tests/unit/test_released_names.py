@@ -7,15 +7,15 @@ import subprocess
 import sys
 import textwrap
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
 from foredraft.moves import MOVES
 from tests.support.public_names import attributes, parameters
+from tests.support.released import RELEASED
 
 GIB = 1 << 30
-LISTS = sorted((Path(__file__).parents[1] / "released").glob("*/names.txt"))
+LISTS = sorted(RELEASED.glob("*/names.txt"))
 LINES = [line for path in LISTS for line in path.read_text().splitlines()]
 MODULES = sorted({line.partition(":")[0] for line in LINES})
 
