@@ -1,0 +1,146 @@
+"""Every reach into the private interfaces of Ray and of Serve.
+
+Each function says which behaviour it relies on, and a test fails when an upgrade of Ray changes that. Each
+imports what it needs when it is called, so importing this module costs nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ray.util.metrics import Counter
+
+# Ray gives this resource to the head node alone, so an actor that asks for some of it runs there.
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
+
+@dataclass(frozen=True)
+class MachineResources:
+    """What Ray would offer of this machine if it started a cluster here."""
+
+    resources: dict[str, float]
+    labels: dict[str, str]
+    gpus: int
+    cpus: int
+
+
+@dataclass(frozen=True)
+class RunningReplica:
+    """A replica to which Serve's handles send requests."""
+
+    id: str
+    node_id: str | None
+    node_ip: str | None
+
+
+def find_cluster_address(address: str | None) -> str | None:
+    """Return the address that `ray.init(address)` would join, or None if it would start a new cluster.
+
+    Relies on `ray.init` using the same lookup: `RAY_ADDRESS`, then the cluster that was last started on this
+    machine. Raises `ConnectionError` if the address is "auto" and there is no cluster.
+    """
+    from ray._private.services import get_ray_address_from_environment
+
+    found: str | None = get_ray_address_from_environment(address, None)  # type: ignore[arg-type]
+    return found
+
+
+def detect_machine_resources() -> MachineResources:
+    """Return this machine's resources and labels, without starting Ray.
+
+    Relies on `ResourceAndLabelSpec.resolve` being the detection that a starting node runs.
+    """
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    spec = ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1")
+    return MachineResources(
+        resources=spec.to_resource_dict(),
+        labels=spec.labels or {},
+        gpus=int(spec.num_gpus or 0),
+        cpus=int(spec.num_cpus or 0),
+    )
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    """Return what is not in use on each node of the connected cluster, by the node's id.
+
+    Relies on the keys being the ids that `ray.nodes()` gives. A resource that is used up is left out.
+    """
+    from ray._private.state import available_resources_per_node
+
+    free: dict[str, dict[str, float]] = available_resources_per_node()
+    return free
+
+
+def started_own_cluster() -> bool:
+    """Return whether this process's `ray.init` started the cluster, rather than joining a running one.
+
+    Relies on the driver's node object being marked as the head only in the process that started it.
+    """
+    from ray._private.worker import global_worker
+
+    node = global_worker.node
+    return node is not None and bool(node.head)
+
+
+def store_get(key: str) -> bytes | None:
+    """Return a value from the cluster's key-value store, or None if the key is not there.
+
+    Relies on every process of a cluster seeing one store, whichever job it belongs to.
+    """
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    value: bytes | None = _internal_kv_get(key)
+    return value
+
+
+def store_put(key: str, value: bytes, overwrite: bool = True) -> None:
+    """Put a value in the cluster's key-value store.
+
+    Without `overwrite`, relies on the first value being kept when several processes put the same key.
+    """
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    _internal_kv_put(key, value, overwrite=overwrite)
+
+
+def add_to_counter(counter: "Counter", amount: float, tags: dict[str, str] | None = None) -> None:
+    """Add an amount to a counter, which exports it even if the amount is zero.
+
+    `Counter.inc` refuses zero. Relies on `Counter._record`, which `inc` calls after that check.
+    """
+    counter._record(amount, tags)
+
+
+async def fetch_serve_details() -> Mapping[str, object]:
+    """Return what Serve's controller knows of every application, as `ServeInstanceDetails` in a dictionary.
+
+    The public `serve.status()` blocks, and has neither the replicas' nodes nor the HTTP address. Relies on
+    the controller's `get_serve_instance_details`, which leaves out the fields that were never set.
+    """
+    from ray.serve.context import _get_global_client
+
+    controller = _get_global_client()._controller
+    details: Mapping[str, object] = await controller.get_serve_instance_details.remote()
+    return details
+
+
+async def fetch_running_replicas(app_name: str) -> dict[str, list[RunningReplica]]:
+    """Return the running replicas of each deployment of an application, by the deployment's name.
+
+    Relies on the controller's `_all_running_replicas`. That is the state which handles follow, so it has the
+    replicas even while Serve's details list no deployment.
+    """
+    from ray.serve.context import _get_global_client
+
+    controller = _get_global_client()._controller
+    everywhere = await controller._all_running_replicas.remote()
+    running: dict[str, list[RunningReplica]] = {}
+    for deployment, replicas in everywhere.items():
+        if deployment.app_name == app_name:
+            running[deployment.name] = [
+                RunningReplica(replica.replica_id.unique_id, replica.node_id, replica.node_ip)
+                for replica in replicas
+            ]
+    return running
