@@ -8,11 +8,17 @@ import foredraft.engine.cpu.preload  # noqa: F401
 from foredraft.engine.cpu import step
 from foredraft.engine.startup import without_collection
 
+MODULES = (
+    "foredraft.engine.launch.configuration",
+    "foredraft.engine.worker.extension",
+    "foredraft.drafters.hosting.hosted",
+    "foredraft.drafters.hosting.runner",
+)
 MODELS = ("llama", "llama_eagle3", "qwen3_dspark", "transformers", "mimo")
 
 with without_collection(), warnings.catch_warnings(action="ignore"):
-    for module in ("engine.configuration", "engine.extension", "drafters.hosted", "drafters.runner"):
-        import_module(f"foredraft.{module}")
+    for module in MODULES:
+        import_module(module)
     for name in MODELS:
         import_module(f"vllm.model_executor.models.{name}")
     step.install()
