@@ -8,9 +8,12 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from tests.elastic.app import EASY_TOPIC
+
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
-VALID = {
+# Each generated request is one of these, with up to three fields added or replaced.
+VALID_BODIES = {
     "/v1/completions": {"prompt": "Aab", "max_tokens": 3},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Aab"}], "max_tokens": 3},
 }
@@ -22,6 +25,8 @@ LEFT_OUT = {
     "ec_transfer_params",
     "max_completion_tokens",
 }
+SMALL_INTEGERS = (-1, 0, 1, 2, 3)
+SMALL_INTEGER_SCHEMA = {"type": "integer", "minimum": min(SMALL_INTEGERS), "maximum": max(SMALL_INTEGERS)}
 DUMP_SCHEMAS = """
 import json
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -29,42 +34,61 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 requests = (CompletionRequest, ChatCompletionRequest)
 print(json.dumps([each.model_json_schema(ref_template="#/components/schemas/{model}") for each in requests]))
 """
-SMALL = {"type": "integer", "minimum": -1, "maximum": 3}
+
+
+def request_schemas():
+    """vLLM's JSON schema for each path of `VALID_BODIES`."""
+    # In a process of its own, since importing vLLM here would settle its platform for every later test.
+    output = subprocess.check_output([sys.executable, "-c", DUMP_SCHEMAS])
+    return dict(zip(VALID_BODIES, json.loads(output.splitlines()[-1]), strict=True))
+
+
+def post_operation(schema):
+    """An OpenAPI operation whose body has one to three of the schema's fields."""
+    fields = {name: field for name, field in schema["properties"].items() if name not in LEFT_OUT}
+    body = {
+        "type": "object",
+        "properties": fields | {"n": SMALL_INTEGER_SCHEMA, "max_tokens": SMALL_INTEGER_SCHEMA},
+        "minProperties": 1,
+        "maxProperties": 3,
+        "additionalProperties": False,
+    }
+    return {
+        "requestBody": {"required": True, "content": {"application/json": {"schema": body}}},
+        "responses": {"default": {"description": ""}},
+    }
 
 
 @pytest.fixture(scope="module")
 def api():
     import schemathesis
 
-    # In a process of its own, since importing vLLM here would settle its platform for every later test.
-    schemas = json.loads(subprocess.check_output([sys.executable, "-c", DUMP_SCHEMAS]).splitlines()[-1])
-    paths, definitions = {}, {}
-    for path, schema in zip(VALID, schemas, strict=True):
+    paths = {}
+    definitions = {}
+    for path, schema in request_schemas().items():
+        paths[path] = {"post": post_operation(schema)}
         definitions |= schema["$defs"]
-        fields = {name: field for name, field in schema["properties"].items() if name not in LEFT_OUT}
-        body = {
-            "type": "object",
-            "properties": fields | {"n": SMALL, "max_tokens": SMALL},
-            "minProperties": 1,
-            "maxProperties": 3,
-        }
-        content = {"application/json": {"schema": body | {"additionalProperties": False}}}
-        paths[path] = {
-            "post": {
-                "requestBody": {"required": True, "content": content},
-                "responses": {"default": {"description": ""}},
-            }
-        }
-    document = {"openapi": "3.1.0", "info": {"title": "Foredraft", "version": "1"}, "paths": paths}
-    return schemathesis.openapi.from_dict(document | {"components": {"schemas": definitions}})
+    document = {
+        "openapi": "3.1.0",
+        "info": {"title": "Foredraft", "version": "1"},
+        "paths": paths,
+        "components": {"schemas": definitions},
+    }
+    return schemathesis.openapi.from_dict(document)
 
 
-@pytest.mark.parametrize("path", VALID)
+def running_targets(elastic):
+    return {target["id"] for target in elastic.running("targets")}
+
+
+@pytest.mark.usefixtures("one_pair")
+@pytest.mark.parametrize("path", VALID_BODIES)
 def test_any_request_gets_a_reply_or_a_4xx_in_openais_shape_and_harms_no_engine(elastic, api, path):
     from schemathesis import GenerationMode
 
     cases = [api[path]["POST"].as_strategy(generation_mode=mode) for mode in GenerationMode]
-    before, statuses = {target["id"] for target in elastic.running("targets")}, set()
+    targets_before = running_targets(elastic)
+    statuses = set()
 
     @settings(
         max_examples=40,
@@ -76,18 +100,18 @@ def test_any_request_gets_a_reply_or_a_4xx_in_openais_shape_and_harms_no_engine(
     )
     @given(st.one_of(cases))
     def check(case):
-        body = VALID[path] | case.body if isinstance(case.body, dict) else case.body
-        if (
-            isinstance(body, dict)
-            and not LEFT_OUT & case.body.keys()
-            and body["max_tokens"] in (-1, 0, 1, 2, 3)
-        ):
-            response = elastic.http.post(path, content=json.dumps(body, default=repr))
-            statuses.add(response.status_code)
-            assert response.status_code < 500, (body, response.text)
-            assert response.is_success or response.json()["error"]["message"]
+        # Cases that break the schema on purpose can bring back what it leaves out.
+        if not isinstance(case.body, dict) or LEFT_OUT & case.body.keys():
+            return
+        body = VALID_BODIES[path] | case.body
+        if body["max_tokens"] not in SMALL_INTEGERS:
+            return
+        response = elastic.http.post(path, content=json.dumps(body, default=repr))
+        statuses.add(response.status_code)
+        assert response.status_code < 500, (body, response.text)
+        assert response.is_success or response.json()["error"]["message"]
 
     check()
     assert {200, 400} <= statuses
-    assert {target["id"] for target in elastic.running("targets")} == before
-    elastic.complete("A")
+    assert running_targets(elastic) == targets_before
+    elastic.complete(EASY_TOPIC)

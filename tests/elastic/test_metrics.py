@@ -1,6 +1,5 @@
 """A real Prometheus scrapes the live cluster, and finds what the dashboard and the alerts name."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -23,58 +22,86 @@ pytestmark = [
 STACK = Path(__file__).parents[2] / "infra/observability"
 
 
+def ray_folder(run):
+    """Where this cluster keeps its files, among them the list of what to scrape."""
+    (raylet,) = (child for child in psutil.Process(run.process.pid).children() if child.name() == "raylet")
+    option = next(word for word in raylet.cmdline() if word.startswith("--temp_dir="))
+    return option.removeprefix("--temp_dir=")
+
+
+def prometheus_config(run):
+    """The shipped configuration, pointed at this cluster and scraping every second."""
+    config = yaml.safe_load((STACK / "prometheus.yaml").read_text())
+    config["global"] = {"scrape_interval": "1s"}
+    config["rule_files"] = [str(STACK / "alerts.yaml")]
+    job = config["scrape_configs"][0]
+    (discovery,) = job["file_sd_configs"]
+    discovery["files"][0] = discovery["files"][0].replace("/tmp/ray", ray_folder(run))
+    job["authorization"]["credentials_file"] = str(Path.home() / ".ray/auth_token")
+    return config
+
+
 @pytest.fixture
 def query(elastic, tmp_path):
-    config, port = yaml.safe_load((STACK / "prometheus.yaml").read_text()), free_port()
-    config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(STACK / "alerts.yaml")]}
-    (raylet,) = (
-        each for each in psutil.Process(elastic.run.process.pid).children() if each.name() == "raylet"
-    )
-    folder = next(word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--temp_dir="))
-    (files,) = (each["files"] for each in config["scrape_configs"][0]["file_sd_configs"])
-    files[0] = files[0].replace("/tmp/ray", folder)
-    config["scrape_configs"][0]["authorization"]["credentials_file"] = str(Path.home() / ".ray/auth_token")
-    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    """A function from a PromQL expression to its values. It finds none until Prometheus has started."""
+    port = free_port()
+    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(prometheus_config(elastic.run)))
 
-    def ask(expression):
-        with contextlib.suppress(httpx.TransportError, json.JSONDecodeError):
+    def values_of(expression):
+        try:
             answer = httpx.get(f"http://127.0.0.1:{port}/api/v1/query", params={"query": expression}).json()
-            assert answer["status"] == "success", answer
-            return [float(series["value"][1]) for series in answer["data"]["result"]]
-        return []
+        except (httpx.TransportError, json.JSONDecodeError):
+            return []
+        assert answer["status"] == "success", answer
+        return [float(series["value"][1]) for series in answer["data"]["result"]]
 
-    command = ["prometheus", "--config.file=prometheus.yaml", f"--web.listen-address=127.0.0.1:{port}"]
-    with subprocess.Popen(
-        [*command, "--storage.tsdb.path=data"], cwd=tmp_path, stderr=subprocess.DEVNULL
-    ) as server:
-        yield ask
+    command = [
+        "prometheus",
+        "--config.file=prometheus.yaml",
+        f"--web.listen-address=127.0.0.1:{port}",
+        "--storage.tsdb.path=data",
+    ]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as server:
+        yield values_of
         server.kill()
 
 
+def plotted_expressions():
+    """The dashboard's queries, with Grafana's variables filled in."""
+    expressions = []
+    for panel in json.loads((STACK / "grafana/dashboard.json").read_text())["panels"]:
+        for series in panel["targets"]:
+            expressions.append(
+                series["expr"].replace("$application", "llm").replace("$__rate_interval", "1m")
+            )
+    return expressions
+
+
+def alert_expressions():
+    (group,) = yaml.safe_load((STACK / "alerts.yaml").read_text())["groups"]
+    return {rule["alert"]: rule["expr"] for rule in group["rules"]}
+
+
+@pytest.mark.usefixtures("one_pair")
 def test_every_query_finds_its_metrics_and_they_count_every_round(elastic, query):
+    def wait_for_total(metric, expected):
+        wait_for(lambda: query(metric) == [expected], 60, metric, pause=0.5)
+
+    def wait_for_any_value(expression):
+        wait_for(lambda: query(expression), 10, expression, pause=0.5)
+
     elastic.complete("C")
-    panels = json.loads((STACK / "grafana/dashboard.json").read_text())["panels"]
-    plotted = [
-        t["expr"].replace("$application", "llm").replace("$__rate_interval", "1m")
-        for p in panels
-        for t in p["targets"]
-    ]
-    alerts = [
-        rule["expr"] for rule in yaml.safe_load((STACK / "alerts.yaml").read_text())["groups"][0]["rules"]
-    ]
     (target,) = elastic.status()["targets"]
-    own = f'{{replica="{target["id"]}"}}'
-    for name, key in (
-        ("committed_tokens", "committed"),
-        ("rounds", "rounds"),
-        ("accepted_tokens", "accepted"),
-    ):
-        wait_for(
-            lambda n=name, k=key: query(f"ray_foredraft_{n}_total{own}") == [target[k]], 60, name, pause=0.5
-        )
-    assert query(f"sum(ray_foredraft_position_accepted_total{own})") == [target["accepted"]]
-    for name in set(re.findall(r"ray_\w+", " ".join(plotted + alerts))):
-        assert query(name), name
+    labels = f'{{replica="{target["id"]}"}}'
+    wait_for_total(f"ray_foredraft_committed_tokens_total{labels}", target["committed"])
+    wait_for_total(f"ray_foredraft_rounds_total{labels}", target["rounds"])
+    wait_for_total(f"ray_foredraft_accepted_tokens_total{labels}", target["accepted"])
+    assert query(f"sum(ray_foredraft_position_accepted_total{labels})") == [target["accepted"]]
+
+    plotted = plotted_expressions()
+    alerts = alert_expressions()
+    for metric in set(re.findall(r"ray_\w+", " ".join([*plotted, *alerts.values()]))):
+        assert query(metric), metric
     for expression in plotted:
-        wait_for(lambda expression=expression: query(expression), 10, expression, pause=0.5)
-    assert [query(expression) for expression in alerts[2:]] == [[]]
+        wait_for_any_value(expression)
+    assert query(alerts["ForedraftDrafterDown"]) == []

@@ -1,6 +1,9 @@
-"""The life of both pools, in order: they grow, lose replicas, are overloaded, and shrink again."""
+"""The life of both pools: they grow, lose replicas, are overloaded, and shrink again.
 
-import contextlib
+Each test brings the pools to the size that it needs, so any order works. This order starts the fewest
+replicas.
+"""
+
 import os
 import signal
 import subprocess
@@ -13,132 +16,194 @@ import httpx
 import psutil
 import pytest
 
-from tests.elastic.app import ENV, SECRETS, TOKENS
+from tests.elastic.app import (
+    API_KEY,
+    EASY_TOPIC,
+    ENV,
+    HARD_TOPIC,
+    SECRET_IN_THE_CONFIG,
+    SECRET_OF_THE_NODE,
+    TOKENS,
+)
 from tests.support.serving import BIN, read_events, wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def rate(elastic):
-    """Requests a second that take a third of one target on easy traffic."""
-    with elastic.traffic(partial(elastic.complete, "A"), clients=2) as calibration:
+    """Requests a second that take a third of one target on easy traffic.
+
+    It is measured before any test here runs, since hard traffic lowers a target's estimate of its capacity.
+    """
+    with elastic.traffic(partial(elastic.complete, EASY_TOPIC), clients=2) as calibration:
         wait_for(lambda: len(calibration) > 8, 120)
-    return 0.33 * elastic.status()["targets"][0]["capacity"]["tokens_per_second"] / TOKENS
+    tokens_per_second = elastic.running("targets")[0]["capacity"]["tokens_per_second"]
+    return 0.33 * tokens_per_second / TOKENS
 
 
+@pytest.mark.usefixtures("one_pair")
 def test_one_request_rate_needs_more_replicas_when_acceptance_falls(elastic, rate):
-    easy, hard = partial(elastic.complete, "A"), partial(elastic.complete, "D")
+    easy = partial(elastic.complete, EASY_TOPIC)
+    hard = partial(elastic.complete, HARD_TOPIC)
+
     with elastic.traffic(easy, rate):
         time.sleep(8)
         wait_for(lambda: elastic.wanted("Target") == 1, 60, "one replica to be enough", pause=1)
-        assert len(elastic.status()["targets"]) == 1
+        assert len(elastic.ids("targets")) == 1
+
     with elastic.traffic(hard, rate):
-        wait_for(lambda: len(elastic.status()["targets"]) == 2, 60, "a second target", pause=1)
+        wait_for(lambda: len(elastic.ids("targets")) == 2, 60, "a second target", pause=1)
+
     with elastic.traffic(hard, clients=3):
         elastic.wait_for_pairs(targets=2, drafters=2)
         wait_for(lambda: all(drafter["passes"] for drafter in elastic.status()["drafters"]), pause=1)
         command = [BIN / "foredraft", "status", "--address", elastic.url]
-        picture = subprocess.check_output(command, text=True, env=os.environ | ENV)
-    for decision in (
-        "proposes 4: set by",
-        "Target wants 2 replicas: demand is",
-        "Drafter wants",
-        "by shortest wait",
-    ):
-        assert decision in picture
+        shown = subprocess.check_output(command, text=True, env=os.environ | ENV)
+    assert "proposes 4: set by" in shown
+    assert "Target wants 2 replicas: demand is" in shown
+    assert "Drafter wants" in shown
+    assert "by shortest wait" in shown
 
 
-def test_streams_outlive_a_killed_drafter_and_a_killed_engine_and_serve_replaces_both(elastic):
-    def ids(pool):
-        return {replica["id"] for replica in elastic.status()[pool]}
+def kill_a_drafter_under_streams(elastic):
+    killed, survivor = elastic.running("drafters")
 
-    drafter, other = elastic.running("drafters")
-    with elastic.traffic(partial(elastic.stream, "D"), clients=4):
-        wait_for(lambda: all(each["requests"] for each in elastic.running("drafters")), pause=0.2)
-        os.kill(drafter["pid"], signal.SIGKILL)
-        wait_for(lambda: {t.get("drafter") for t in elastic.running("targets")} == {other["id"]}, 60, pause=1)
-        wait_for(lambda: ids("drafters") - {drafter["id"], other["id"]}, 60, "a new drafter", pause=1)
-    assert elastic.complete("A") > TOKENS / 2  # drafts are back
+    def drafters_in_use():
+        return {target.get("drafter") for target in elastic.running("targets")}
 
-    before, body = ids("targets"), {"prompt": "Dab", "max_tokens": 900, "n": 2, "stream": True}
-    with elastic.http.stream("POST", "/v1/completions", json=body) as response:
-        data = next(pieces := response.iter_bytes())
-        busy = max(elastic.running("targets"), key=lambda target: target["ongoing_requests"])
-        with elastic.traffic(partial(elastic.stream, "A"), clients=4):
-            wait_for(lambda: sum(t["ongoing_requests"] for t in elastic.running("targets")) > 3, pause=0.2)
-            for process in psutil.Process(busy["pid"]).children(recursive=True):
+    with elastic.traffic(partial(elastic.stream, HARD_TOPIC), clients=4):
+        wait_for(lambda: all(drafter["requests"] for drafter in elastic.running("drafters")), pause=0.2)
+        os.kill(killed["pid"], signal.SIGKILL)
+        wait_for(lambda: drafters_in_use() == {survivor["id"]}, 60, "the targets to move", pause=1)
+        old_ids = {killed["id"], survivor["id"]}
+        wait_for(lambda: elastic.ids("drafters") - old_ids, 60, "a new drafter", pause=1)
+
+
+def kill_an_engine_under_streams(elastic):
+    """Returns the events of a stream of two choices, which no other target can continue."""
+    old_ids = elastic.ids("targets")
+    two_choices = {"prompt": "Dab", "max_tokens": 900, "n": 2, "stream": True}
+
+    def ongoing_requests():
+        return sum(target["ongoing_requests"] for target in elastic.running("targets"))
+
+    with elastic.http.stream("POST", "/v1/completions", json=two_choices) as response:
+        pieces = response.iter_bytes()
+        first_piece = next(pieces)
+        its_target = max(elastic.running("targets"), key=lambda target: target["ongoing_requests"])
+        with elastic.traffic(partial(elastic.stream, EASY_TOPIC), clients=4):
+            wait_for(lambda: ongoing_requests() > 3, pause=0.2)
+            for process in psutil.Process(its_target["pid"]).children(recursive=True):
                 process.kill()
-            events = read_events(data + b"".join(pieces))
-            wait_for(lambda: ids("targets") - before, 60, "a new target", pause=1)
+            events = read_events(first_piece + b"".join(pieces))
+            wait_for(lambda: elastic.ids("targets") - old_ids, 60, "a new target", pause=1)
+    return events
+
+
+@pytest.mark.usefixtures("two_pairs")
+def test_streams_outlive_a_killed_drafter_and_a_killed_engine_and_serve_replaces_both(elastic):
+    kill_a_drafter_under_streams(elastic)
+    assert elastic.complete(EASY_TOPIC) > TOKENS / 2  # drafts are back
+
+    events = kill_an_engine_under_streams(elastic)
     assert "only a stream of one plain text" in events[-1]["error"]["message"]
-    for process in psutil.Process(elastic.run.process.pid).children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if any(name in "".join(process.cmdline()) for name in ("ServeController", ":Gateway")):
-                assert not any("libtorch" in region.path for region in process.memory_maps())
 
 
-def test_a_burst_gets_quick_refusals_and_silence_brings_the_pools_back_to_their_minimum(elastic, rate):
-    def send(_):
-        return elastic.http.post(
-            "/v1/completions", json={"prompt": "Dab", "max_tokens": 30, "temperature": 0}
-        )
+@pytest.mark.parametrize("name", ["ServeController", ":Gateway"])
+def test_neither_the_controller_nor_the_gateway_loads_pytorch(elastic, name):
+    processes = elastic.processes_named(name)
+    assert processes
+    for process in processes:
+        assert not any("libtorch" in region.path for region in process.memory_maps())
 
-    with ThreadPoolExecutor(200) as pool:
-        responses = list(pool.map(send, range(200)))
-    refused, served = ([r for r in responses if r.status_code == code] for code in (429, 200))
-    assert len(refused) + len(served) == 200
+
+def test_a_burst_gets_quick_refusals(elastic):
+    burst = 200
+    body = {"prompt": "Dab", "max_tokens": 30, "temperature": 0}
+    with ThreadPoolExecutor(burst) as pool:
+        requests = [pool.submit(elastic.http.post, "/v1/completions", json=body) for _ in range(burst)]
+    responses = [request.result() for request in requests]
+    refused = [response for response in responses if response.status_code == 429]
+    served = [response for response in responses if response.status_code == 200]
+
+    assert len(refused) + len(served) == burst
     assert len({response.json()["choices"][0]["text"] for response in served}) == 1
-    assert all(int(r.headers["retry-after"]) > 0 and r.json()["error"]["code"] == 429 for r in refused)
-    assert max(r.elapsed for r in refused) < max(r.elapsed for r in served)  # they waited in no queue
+    for response in refused:
+        assert int(response.headers["retry-after"]) > 0
+        assert response.json()["error"]["code"] == 429
+    slowest_refusal = max(response.elapsed for response in refused)
+    slowest_reply = max(response.elapsed for response in served)
+    assert slowest_refusal < slowest_reply  # the refused waited in no queue
 
+
+def test_silence_brings_the_pools_back_to_their_minimum_and_the_shrinking_costs_no_request(elastic, rate):
+    def both_have_grown():
+        return len(elastic.ids("targets")) > 1 and len(elastic.ids("drafters")) > 1
+
+    def holds_no_request():
+        status = elastic.status()
+        return status["ongoing_requests"] == 0 and status["drafters"][0]["requests"] == 0
+
+    elastic.grow_until(both_have_grown)
     wait_for(lambda: elastic.status()["scaling"]["Target"]["reason"] == "idle", 120, pause=1)
-    with elastic.traffic(partial(elastic.stream, "A"), rate / 4):
+    with elastic.traffic(partial(elastic.stream, EASY_TOPIC), rate / 4):
         elastic.wait_for_pairs(targets=1, drafters=1)
-    wait_for(
-        lambda: (status := elastic.status())["ongoing_requests"] + status["drafters"][0]["requests"] == 0
-    )
+    wait_for(holds_no_request)
 
 
+@pytest.mark.usefixtures("one_pair")
 def test_a_full_disk_costs_spans_and_no_request(elastic):
     (target,) = elastic.running("targets")
+
+    def dropped_spans():
+        by_id = {each["id"]: each for each in elastic.running("targets")}
+        return by_id[target["id"]]["dropped_spans"]
+
     replica = psutil.Process(target["pid"])
-    limit = replica.rlimit(psutil.RLIMIT_FSIZE)
-    replica.rlimit(psutil.RLIMIT_FSIZE, (1, limit[1]))  # every write to a file now fails
+    soft_limit, hard_limit = replica.rlimit(psutil.RLIMIT_FSIZE)
+    replica.rlimit(psutil.RLIMIT_FSIZE, (1, hard_limit))  # every write to a file now fails
     try:
-        with elastic.traffic(partial(elastic.stream, "A")):
-            wait_for(
-                lambda: elastic.running("targets")[0]["dropped_spans"] > target["dropped_spans"], pause=0.5
-            )
+        with elastic.traffic(partial(elastic.stream, EASY_TOPIC)):
+            wait_for(lambda: dropped_spans() > target["dropped_spans"], pause=0.5)
     finally:
-        replica.rlimit(psutil.RLIMIT_FSIZE, limit)
+        replica.rlimit(psutil.RLIMIT_FSIZE, (soft_limit, hard_limit))
 
 
-def test_the_key_guards_every_route_but_health_and_no_secret_is_written_down(elastic):
-    for path in ("v1/models", "foredraft/status"):
-        assert httpx.get(f"{elastic.url}/{path}").status_code == 401
-    for path in (
-        "sleep",
-        "collective_rpc",
-        "reset_prefix_cache",
-        "tokenize",
-        "v1/load_lora_adapter",
-        "v1/../metrics",
-    ):
-        assert elastic.http.post(f"/{path}").status_code == 404
-    logs = Path(psutil.Process(elastic.running("targets")[0]["pid"]).open_files()[0].path).parent
-    files = [
-        *elastic.run.folder.glob("traces/*"),
-        *logs.glob("*.out"),
-        *logs.glob("*.err"),
-        *logs.glob("serve/*"),
-    ]
-    written = (
-        elastic.run.log + str(elastic.status()) + "".join(path.read_text(errors="replace") for path in files)
-    )
-    assert "foredraft.round" in written
-    assert "Loading" in "".join(path.read_text() for path in logs.glob("serve/replica*"))
+def test_the_key_guards_every_route_but_health(elastic):
+    assert httpx.get(f"{elastic.url}/v1/models").status_code == 401
+    assert httpx.get(f"{elastic.url}/foredraft/status").status_code == 401
+    assert httpx.get(f"{elastic.url}/health").status_code == 200
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["sleep", "collective_rpc", "reset_prefix_cache", "tokenize", "v1/load_lora_adapter", "v1/../metrics"],
+)
+def test_vllms_other_routes_are_closed_even_with_the_key(elastic, path):
+    assert elastic.http.post(f"/{path}").status_code == 404
+
+
+def text_of(paths):
+    return "".join(path.read_text(errors="replace") for path in paths)
+
+
+@pytest.mark.usefixtures("one_pair")
+def test_no_secret_is_written_down_but_where_serve_logs_the_arguments(elastic):
+    def traces():
+        return text_of(elastic.run.folder.glob("traces/*"))
+
+    elastic.complete(EASY_TOPIC)
+    wait_for(lambda: "foredraft.round" in traces(), what="a trace", pause=0.5)
+    replica = psutil.Process(elastic.running("targets")[0]["pid"])
+    logs = Path(replica.open_files()[0].path).parent
+    assert "Loading" in text_of(logs.glob("serve/replica*"))  # these are the replicas' logs
+
+    ray_logs = text_of([*logs.glob("*.out"), *logs.glob("*.err"), *logs.glob("serve/*")])
+    written = elastic.run.log + str(elastic.status()) + traces() + ray_logs
     assert "OTHER_TOKEN looks like a secret" in written
-    (*unwritten, configured), lines = SECRETS, written.splitlines()
-    assert [secret for secret in unwritten if secret in written] == []
-    assert all("Importing application 'llm' with arguments" in line for line in lines if configured in line)
+    assert API_KEY not in written
+    assert SECRET_OF_THE_NODE not in written
+    for line in written.splitlines():
+        if SECRET_IN_THE_CONFIG in line:
+            assert "Importing application 'llm' with arguments" in line
