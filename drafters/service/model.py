@@ -9,10 +9,14 @@ from foredraft.cluster.policies.overlap import Candidates
 from foredraft.drafters.service.state import Capacity, DraftRequest
 from foredraft.drafters.wire.drafts import Drafts
 
-Work = Sequence[tuple[DraftRequest, int]]  # each request, and how much of its backlog the pass takes
+# The contents of one forward pass: each request, and how many tokens of its backlog the pass computes. The
+# token after those is the request's next token, which takes one more row of the pass.
+Work = Sequence[tuple[DraftRequest, int]]
 
 
 class Model(Protocol):
+    """A draft model with a paged KV cache. It computes, and leaves the choice of blocks to `DraftState`."""
+
     capacity: Capacity
     device: torch.device
 
@@ -23,4 +27,4 @@ class Model(Protocol):
         """Compute the work and each next token, and say what may follow each of them but the first."""
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """From the first block of each pair to the second."""
+        """Copy the first KV block of each pair to the second."""

@@ -1,8 +1,12 @@
-"""Between the tensors of a target's step and the session's lists. Only `read_step` waits for the device."""
+"""Between the tensors of a target's step and the session's lists. Only `read_step` waits for the device.
 
-from collections.abc import Mapping
+A step computes some tokens of each request: a chunk of its prompt, or its last token and its drafts. Those
+that the verifier did not reject are the kept tokens, which the drafter must be told of.
+"""
+
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +22,7 @@ class Progress(NamedTuple):
     """What one step did for one request."""
 
     request: str
-    start: int  # the position of `kept`
+    start: int  # the position of the first kept token
     kept: list[int]  # the tokens that the target computed and did not reject
     sampled: int | None  # the token that follows them, or None in the middle of a prefill
     row: int  # of the first kept token, in the step's packed features
@@ -32,70 +36,101 @@ class Reading(NamedTuple):
 
 
 def kept_rows(batch: "InputBatch", num_rejected: Tensor) -> Tensor:
-    """[tokens]: the rows that were not rejected, in order, then filler. Only the device knows how many."""
-    requests, tokens = batch.num_reqs, batch.num_tokens
-    rejected_so_far = num_rejected.cumsum(0)
-    kept_so_far = batch.query_start_loc[1 : requests + 1] - rejected_so_far
-    places = torch.arange(tokens, device=num_rejected.device)
-    owners = torch.searchsorted(kept_so_far, places, right=True).clamp(max=requests - 1)
-    rejected_before = (rejected_so_far - num_rejected)[owners]
+    """The step's rows that were not rejected, in order, as int32 [tokens].
+
+    Only the device knows how many they are, so filler follows them.
+    """
+    requests = batch.num_reqs
+    tokens = batch.num_tokens
+    rejected_so_far = num_rejected.cumsum(0)  # [requests], up to the end of each
+    kept_so_far = batch.query_start_loc[1 : requests + 1] - rejected_so_far  # [requests]
+    places = torch.arange(tokens, device=num_rejected.device)  # [tokens], in the result
+    owners = torch.searchsorted(kept_so_far, places, right=True).clamp(max=requests - 1)  # [tokens]
+    rejected_before = (rejected_so_far - num_rejected)[owners]  # [tokens]
     return (places + rejected_before).clamp(max=tokens - 1).int()
 
 
 def read_step(
     batch: "InputBatch",
-    num_sampled: Tensor,
-    num_rejected: Tensor,
+    num_sampled: Tensor,  # [requests]
+    num_rejected: Tensor,  # [requests]
     states: "RequestState",
     known: Mapping[str, int],
 ) -> Reading:
     """Read the verifier's results in one copy from the device.
 
     `known` has the requests that took steps which were not read, each with the number of its tokens that the
-    host has. The rest come from the runner's history, in the same copy.
+    host has. Their other tokens come from the runner's history, in the same copy.
     """
-    behind = [(index, name) for index, name in enumerate(batch.req_ids) if name in known] if known else []
-    # The scheduler's count of computed tokens may run ahead of the device's, but never behind.
-    histories = [
-        states.all_token_ids.gpu[
-            batch.idx_mapping_np[index], known[name] : batch.num_computed_tokens_np[index]
+    histories = _unread_histories(batch, states, known)
+    last_tokens, first_rows, lengths, sampled_counts, rejected_counts, tokens, *unread = _to_lists(
+        [
+            states.last_sampled_tokens[batch.idx_mapping, 0],  # [requests]
+            batch.query_start_loc,  # [requests + 1]
+            batch.seq_lens,  # [requests]
+            num_sampled,
+            num_rejected,
+            batch.input_ids,  # [tokens]
+            *histories.values(),
         ]
-        for index, name in behind
-    ]
-    last_sampled = states.last_sampled_tokens[batch.idx_mapping, 0]
-    columns = [
-        last_sampled,
-        batch.query_start_loc,
-        batch.seq_lens,
-        num_sampled,
-        num_rejected,
-        batch.input_ids,
-    ]
-    columns += histories
-    values = torch.cat(columns).tolist()
-    bounds = accumulate((column.shape[0] for column in columns), initial=0)
-    last, rows, lengths, sampled, rejected, tokens, *earlier = (values[a:b] for a, b in pairwise(bounds))
+    )
 
-    progress, packed_row = [], 0
+    progress: list[Progress] = []
+    packed_row = 0
     for index, name in enumerate(batch.req_ids):
-        first, end = rows[index], rows[index + 1]
-        kept = tokens[first : end - rejected[index]]
-        following = last[index] if sampled[index] else None
-        progress.append(Progress(name, lengths[index] - (end - first), kept, following, packed_row))
+        first_row = first_rows[index]
+        end_row = first_rows[index + 1]
+        start = lengths[index] - (end_row - first_row)
+        kept = tokens[first_row : end_row - rejected_counts[index]]
+        sampled = last_tokens[index] if sampled_counts[index] else None
+        progress.append(Progress(name, start, kept, sampled, packed_row))
         packed_row += len(kept)
-    skipped = {
-        name: history[: max(progress[index].start - known[name], 0)]
-        for (index, name), history in zip(behind, earlier, strict=True)
-    }
+
+    skipped: dict[str, list[int]] = {}
+    for index, history in zip(histories, unread, strict=True):
+        name = progress[index].request
+        missing = max(progress[index].start - known[name], 0)
+        skipped[name] = history[:missing]
     return Reading(progress, skipped)
 
 
-def to_slots(proposals: list[list[Any]], slots: int, device: torch.device, empty: float = EMPTY) -> Tensor:
-    """[requests, slots], with `empty` after a shorter proposal, in int64 or float32 as `empty` is."""
+def _unread_histories(
+    batch: "InputBatch", states: "RequestState", known: Mapping[str, int]
+) -> dict[int, Tensor]:
+    """The tokens after the known ones, by the request's index in the batch.
+
+    They end at the scheduler's count of computed tokens. That may run ahead of the device's count but never
+    behind it, so a history may be too long and is never too short.
+    """
+    histories: dict[int, Tensor] = {}
+    if not known:
+        return histories
+    for index, name in enumerate(batch.req_ids):
+        if name in known:
+            slot = batch.idx_mapping_np[index]
+            end = batch.num_computed_tokens_np[index]
+            histories[index] = states.all_token_ids.gpu[slot, known[name] : end]
+    return histories
+
+
+def _to_lists(vectors: list[Tensor]) -> list[list[int]]:
+    """Each vector as a list, for the price of one copy from the device."""
+    values = torch.cat(vectors).tolist()
+    bounds = accumulate((vector.shape[0] for vector in vectors), initial=0)
+    return [values[start:end] for start, end in pairwise(bounds)]
+
+
+def to_slots(
+    proposals: Sequence[Sequence[float]], slots: int, device: torch.device, empty: float = EMPTY
+) -> Tensor:
+    """Drafts or their confidences as [requests, slots] on the device, with `empty` after a short proposal.
+
+    The result is int64 if `empty` is an integer, and float32 otherwise.
+    """
+    padding = [empty] * slots
+    rows = [row if len(row) == slots else [*row, *padding[len(row) :]] for row in proposals]
     dtype = torch.int64 if isinstance(empty, int) else torch.float32
     # A copy from pinned memory does not wait for the device. PyTorch reuses the buffer once it is done.
-    staged = torch.empty(len(proposals), slots, dtype=dtype, pin_memory=device.type != "cpu")
-    staged.numpy()[:] = [
-        drafts if len(drafts) == slots else drafts + [empty] * (slots - len(drafts)) for drafts in proposals
-    ]
+    staged = torch.empty(len(rows), slots, dtype=dtype, pin_memory=device.type != "cpu")
+    staged.numpy()[:] = rows
     return staged.to(device, non_blocking=True)

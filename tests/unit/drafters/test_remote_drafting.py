@@ -233,7 +233,7 @@ def test_a_bad_answer_gives_no_drafts(reply):
 
 
 def test_an_answer_that_never_comes_whole_ends_the_connection(monkeypatch):
-    monkeypatch.setattr(link, "_LONGEST_REST", 0.01)
+    monkeypatch.setattr(link, "_OVERDUE_SECONDS", 0.01)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(10)
         (dialer := Dialer(SECRET)).want(Address(*listener.getsockname()), "target", "node")
