@@ -5,14 +5,21 @@ from collections.abc import Iterable
 
 import click
 
+_MOST_NAMES_LISTED = 12
+
 
 class DeployError(click.ClickException, ValueError):
-    """A deployment cannot go ahead. As a Click exception, it ends `serve run` with its message alone."""
+    """The reason that a deployment cannot go ahead.
+
+    It is a Click exception, so that it ends `serve run` with its message and no traceback.
+    """
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The nearest valid name, as the end of a sentence."""
+    """Return the end of an error message, which gives the nearest valid name and, if they are few, all."""
     names = sorted(valid)
     (nearest,) = difflib.get_close_matches(name, names, n=1, cutoff=0)
-    everything = f" (valid: {', '.join(names)})" if len(names) <= 12 else ""
-    return f"did you mean {nearest!r}?{everything}"
+    suggestion = f"did you mean {nearest!r}?"
+    if len(names) <= _MOST_NAMES_LISTED:
+        suggestion += f" (valid: {', '.join(names)})"
+    return suggestion

@@ -7,5 +7,5 @@ _SECRET_NAME = re.compile(r"(token|key|secret|password|headers)$|otlp_endpoint",
 
 
 def looks_like_secret(name: str) -> bool:
-    """Whether the value of this config key or environment variable should stay out of logs and reports."""
+    """Return whether the value of this key or environment variable should stay out of logs and reports."""
     return _SECRET_NAME.search(name) is not None

@@ -1,4 +1,4 @@
-"""The `speculation` section: vLLM's `--speculative-config`. `drafters/methods/` has the methods."""
+"""The `speculation` section, which is vLLM's `--speculative-config`. `drafters/methods/` has the methods."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -7,14 +7,18 @@ from pydantic import ConfigDict, field_validator, model_validator
 
 from foredraft.cluster.config.section import Section, one_of, option_name
 
-_OURS = ("none", "ngram", "suffix", "draft_model", "mtp", "gemma4_mtp", "eagle3", "dflash", "dspark")
-METHOD_NAMES = (*_OURS, "eagle", "dfly", "ngram_gpu")  # the last go to vLLM as they are
-_NOT_SERVED = {
+_OUR_METHODS = ("none", "ngram", "suffix", "draft_model", "mtp", "gemma4_mtp", "eagle3", "dflash", "dspark")
+_PASSED_ON_METHODS = ("eagle", "dfly", "ngram_gpu")  # These go to vLLM as they are.
+METHOD_NAMES = (*_OUR_METHODS, *_PASSED_ON_METHODS)
+
+# The methods that a user may know from vLLM but that cannot be served, each with the reason.
+_REFUSED_METHODS = {
     "medusa": "this vLLM no longer has it",
     "mlp_speculator": "this vLLM no longer has it",
     "extract_hidden_states": "it proposes no tokens",
 }
-_MARKS = {
+# The method that a fragment of a drafter's name implies. The first that matches wins.
+_METHOD_BY_NAME_FRAGMENT = {
     "dspark": "dspark",
     "dflash": "dflash",
     "eagle3": "eagle3",
@@ -22,8 +26,11 @@ _MARKS = {
     "eagle-": "eagle",
     "assistant": "gemma4_mtp",
 }
+# Names such as `native_mtp` and `deepseek_mtp` all mean `mtp`. Gemma's is a method of its own.
+_MTP_ALIAS = re.compile(r"(?!gemma)\w+[-_ ]mtp")
 _LOSSLESS_VERIFIERS = ("standard", "block")
 
+# The other keys of vLLM's section. They are listed here so that a misspelt one is refused without vLLM.
 _VLLM_KEYS = """
     attention_backend code_revision draft_decode_context_parallel_size draft_enable_eplb
     draft_lm_head_quantization draft_load_config draft_sample_method draft_tensor_parallel_size
@@ -37,50 +44,14 @@ _VLLM_KEYS = """
 
 
 class Speculation(Section):
+    """The `speculation` section: how drafts are made, by which drafter, and how many in a round."""
+
     model_config = ConfigDict(extra="allow")
     passed_on = frozenset(_VLLM_KEYS.split())
 
     method: Annotated[str, one_of(METHOD_NAMES)]
-    model: str | None = None
-    num_speculative_tokens: int | Literal["auto"] = "auto"
-
-    @classmethod
-    def with_defaults(cls, data: dict[str, Any]) -> dict[str, Any]:
-        """Without `method`, go by the drafter's name, as vLLM does."""
-        name = str(data.get("model") or data.get("subfolder") or "").lower().rstrip("/").rpartition("/")[2]
-        guess = next((method for mark, method in _MARKS.items() if mark in name), "draft_model")
-        data = {"method": guess if name else "suffix"} | data
-        if re.fullmatch(r"(?!gemma)\w+[-_ ]mtp", str(data["method"]).lower()):  # native_mtp, deepseek_mtp
-            data["method"] = "mtp"
-        if reason := _NOT_SERVED.get(option_name(data["method"]).lower()):
-            raise ValueError(
-                f"method {data['method']} cannot be served, since {reason}; use suffix, which needs no "
-                "drafter, or draft_model, eagle3, dflash or dspark with one"
-            )
-        return data
-
-    @field_validator("num_speculative_tokens", mode="before")
-    @classmethod
-    def _read_length(cls, value: Any) -> int | str:
-        text = str(value).strip().lower()
-        if text != "auto" and not (text.isdecimal() and int(text) > 0):
-            raise ValueError(
-                f"expected auto or a number from 1 up, not {value!r}; `method: none` turns drafting off"
-            )
-        return text if text == "auto" else int(text)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        verifier = self.options.get("rejection_sample_method", "standard")
-        if verifier not in _LOSSLESS_VERIFIERS:
-            raise ValueError(
-                f"rejection_sample_method {verifier!r} changes the target's output; use standard or block"
-            )
-        if self.model and self.options.get("subfolder"):
-            raise ValueError("subfolder is a folder of the target, so it cannot go with `model`; remove one")
-        if self.subfolder and self.method.startswith(("ngram", "suffix")):
-            raise ValueError(f"method {self.method} takes no `subfolder`; remove it")
-        return self
+    model: str | None = None  # the drafter, for the methods that have one
+    num_speculative_tokens: int | Literal["auto"] = "auto"  # the proposal length
 
     @property
     def options(self) -> dict[str, Any]:
@@ -94,11 +65,64 @@ class Speculation(Section):
 
     @property
     def subfolder(self) -> str | None:
-        """Where in the target's checkpoint the drafter is, if the configuration says so."""
+        """The drafter's folder inside the target's checkpoint, if the configuration names one."""
         folder = self.options.get("subfolder")
-        return str(folder) if folder and self.method != "none" else None
+        if not folder or self.method == "none":
+            return None
+        return str(folder)
 
     @property
     def checkpoint(self) -> str | None:
-        """The drafter's weights, if any are loaded."""
+        """The name or path of the drafter's weights, if any are loaded."""
         return None if self.method == "none" else self.model
+
+    @classmethod
+    def with_defaults(cls, data: dict[str, object]) -> dict[str, object]:
+        """Settle the method. Where none is given, the drafter's name decides, as it does in vLLM."""
+        drafter = str(data.get("model") or data.get("subfolder") or "")
+        data = {"method": _infer_method(drafter), **data}
+        if _MTP_ALIAS.fullmatch(str(data["method"]).lower()):
+            data["method"] = "mtp"
+        reason = _REFUSED_METHODS.get(option_name(data["method"]).lower())
+        if reason:
+            raise ValueError(
+                f"method {data['method']} cannot be served, since {reason}; use suffix, which needs no "
+                "drafter, or draft_model, eagle3, dflash or dspark with one"
+            )
+        return data
+
+    @field_validator("num_speculative_tokens", mode="before")
+    @classmethod
+    def _read_length(cls, value: object) -> int | str:
+        text = str(value).strip().lower()
+        if text == "auto":
+            return text
+        if text.isdecimal() and int(text) > 0:
+            return int(text)
+        raise ValueError(
+            f"expected auto or a number from 1 up, not {value!r}; `method: none` turns drafting off"
+        )
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        verifier = self.options.get("rejection_sample_method", "standard")
+        if verifier not in _LOSSLESS_VERIFIERS:
+            raise ValueError(
+                f"rejection_sample_method {verifier!r} changes the target's output; use standard or block"
+            )
+        if self.model and self.options.get("subfolder"):
+            raise ValueError("subfolder is a folder of the target, so it cannot go with `model`; remove one")
+        if self.subfolder and self.method.startswith(("ngram", "suffix")):
+            raise ValueError(f"method {self.method} takes no `subfolder`; remove it")
+        return self
+
+
+def _infer_method(drafter: str) -> str:
+    """Return the method that the last part of a drafter's name or path implies, or `suffix` for none."""
+    _, _, name = drafter.lower().rstrip("/").rpartition("/")
+    if not name:
+        return "suffix"
+    for fragment, method in _METHOD_BY_NAME_FRAGMENT.items():
+        if fragment in name:
+            return method
+    return "draft_model"

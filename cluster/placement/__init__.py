@@ -1,1 +1,1 @@
-"""Where replicas go: the kinds of hardware, each deployment's needs, and the seats on nodes."""
+"""Where replicas go: the kinds of hardware, what each deployment needs, and the node that each gets."""

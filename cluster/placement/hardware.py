@@ -5,25 +5,32 @@ from dataclasses import dataclass
 
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
 HARDWARE_LABEL = "foredraft/hardware"  # for GPUs that Ray cannot name, such as a virtualised MI300X
+_ACCELERATOR_RESOURCE_PREFIX = "accelerator_type:"
+_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """A kind of hardware that a pool of replicas can run on."""
+
     name: str
-    accelerator_types: tuple[str, ...] = ()
-    gpu_bytes: int | None = None
+    accelerator_types: tuple[str, ...] = ()  # Ray's names for its cards
+    gpu_bytes: int | None = None  # the memory of one GPU, if the kind says how much that is
 
 
-MI300X = Hardware("mi300x", ("AMD-Instinct-MI300X-OAM", "AMD-Instinct-MI300X-HF"), 192 << 30)
-MI355X = Hardware("mi355x", ("AMD-Instinct-MI355X-OAM",), 288 << 30)
+MI300X = Hardware("mi300x", ("AMD-Instinct-MI300X-OAM", "AMD-Instinct-MI300X-HF"), 192 * _GIB)
+MI355X = Hardware("mi355x", ("AMD-Instinct-MI355X-OAM",), 288 * _GIB)
 CUDA = Hardware("cuda")
 CPU = Hardware("cpu")
 OTHER_GPU = Hardware("gpu")  # what `auto` finds on any other card; vLLM picks its platform
-NAMED = {kind.name: kind for kind in (MI300X, MI355X, CUDA, CPU)}
+NAMED = {kind.name: kind for kind in (MI300X, MI355X, CUDA, CPU)}  # the kinds that a config can name
+_GPUS_BEST_FIRST = (MI355X, MI300X, CUDA, OTHER_GPU)
 
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of the Ray cluster."""
+
     id: str
     name: str
     hardware: Hardware
@@ -32,35 +39,53 @@ class Node:
 
 
 def identify(resources: Mapping[str, float], labels: Mapping[str, str]) -> Hardware:
-    """A node's kind, from its Ray resources and labels."""
+    """Return a node's kind of hardware, from its Ray resources and labels."""
     if not resources.get("GPU"):
         return CPU
-    if labelled := NAMED.get(labels.get(HARDWARE_LABEL, "").lower()):
-        return labelled
-    types = {name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")}
-    types |= {labels[ACCELERATOR_LABEL]} if labels.get(ACCELERATOR_LABEL) else set()
+    labelled = labels.get(HARDWARE_LABEL, "").lower()
+    if labelled in NAMED:
+        return NAMED[labelled]
+    cards = _accelerator_types(resources, labels)
     for kind in (MI300X, MI355X):
-        if types.intersection(kind.accelerator_types):
+        if cards.intersection(kind.accelerator_types):
             return kind
-    return CUDA if types and not any(name.startswith(("AMD", "Intel")) for name in types) else OTHER_GPU
+    # Ray puts the maker in the name of AMD's and Intel's cards, and not in that of NVIDIA's.
+    has_other_maker = any(card.startswith(("AMD", "Intel")) for card in cards)
+    if cards and not has_other_maker:
+        return CUDA
+    return OTHER_GPU
+
+
+def _accelerator_types(resources: Mapping[str, float], labels: Mapping[str, str]) -> set[str]:
+    """Return Ray's names for a node's cards, which it gives as resources, as a label, or as both."""
+    cards = set()
+    for resource in resources:
+        if resource.startswith(_ACCELERATOR_RESOURCE_PREFIX):
+            cards.add(resource.removeprefix(_ACCELERATOR_RESOURCE_PREFIX))
+    if labels.get(ACCELERATOR_LABEL):
+        cards.add(labels[ACCELERATOR_LABEL])
+    return cards
 
 
 def resolve(name: str, nodes: Sequence[Node]) -> Hardware:
-    """The hardware that `name` means. `auto` is the best kind that the nodes have."""
+    """Return the hardware that a config means by `name`. `auto` is the best kind that the nodes have."""
     if name != "auto":
         return NAMED[name]
     present = {node.hardware for node in nodes}
-    return next((kind for kind in (MI355X, MI300X, CUDA, OTHER_GPU) if kind in present), CPU)
+    for kind in _GPUS_BEST_FIRST:
+        if kind in present:
+            return kind
+    return CPU
 
 
 def selectors(hardware: Hardware) -> list[dict[str, str]]:
-    """Ray label selectors that each find this hardware, for nodes that are yet to join too."""
+    """Return Ray label selectors, any of which finds this hardware, even on nodes that are yet to join."""
     if hardware.accelerator_types:
-        return [
-            {ACCELERATOR_LABEL: f"in({','.join(hardware.accelerator_types)})"},
-            {HARDWARE_LABEL: hardware.name},
-        ]
+        cards = ",".join(hardware.accelerator_types)
+        return [{ACCELERATOR_LABEL: f"in({cards})"}, {HARDWARE_LABEL: hardware.name}]
     if hardware == CUDA:
-        instinct = ",".join((*MI300X.accelerator_types, *MI355X.accelerator_types))
-        return [{ACCELERATOR_LABEL: f"!in({instinct})", HARDWARE_LABEL: f"!in({MI300X.name},{MI355X.name})"}]
+        # NVIDIA's cards have too many names to list, so this excludes the other kinds instead.
+        amd_cards = ",".join(MI300X.accelerator_types + MI355X.accelerator_types)
+        amd_kinds = f"{MI300X.name},{MI355X.name}"
+        return [{ACCELERATOR_LABEL: f"!in({amd_cards})", HARDWARE_LABEL: f"!in({amd_kinds})"}]
     return []

@@ -4,41 +4,71 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-UTILISATION = 0.9  # of a GPU, or of a share of one, that vLLM may use
-RESERVED_BYTES = 3 << 30  # the runtime, graphs, and a target's activations
-DRIVER_BYTES = 1 << 30  # the part of that which PyTorch's allocator does not see
+_GIB = 1 << 30
+_HALF_BYTES = 2  # of a 16-bit float
+_COUNT_BYTES = 4  # of a 32-bit integer
+
+UTILISATION = 0.9  # the part of a GPU, or of a share of one, that vLLM may use
+RESERVED_BYTES = 3 * _GIB  # for the runtime, graphs, and a target's activations
+DRIVER_BYTES = 1 * _GIB  # the part of that reserve which PyTorch's allocator does not see
 BACKLOG_PASSES = 4  # how many passes' worth of features may wait in a drafter's memory
 
 
 @dataclass(frozen=True)
 class ModelSize:
+    """The dimensions of a model that decide how much memory it needs."""
+
     weight_bytes: int
     layers: int
     kv_heads: int
     head_bytes: int  # one token's key and value, for one head of one layer
     heads: int
-    context: int
+    context: int  # in tokens, or 0 if the model does not say
     vocab: int = 0
     row_bytes: int = 0  # one token's activations, at the widest point of a layer
 
     @classmethod
     def from_config(cls, text: Mapping[str, Any], weight_bytes: int) -> "ModelSize":
-        """From a decoder's configuration, for a 16-bit cache. Every layer counts as full attention."""
-        layers, heads = text["num_hidden_layers"], text["num_attention_heads"]
-        hidden = text.get("hidden_size", 0)
+        """Read the dimensions from `text`, the decoder's part of a `config.json`.
+
+        The cache is taken to hold 16-bit floats, and every layer counts as full attention.
+        """
+        layers = text["num_hidden_layers"]
+        heads = text["num_attention_heads"]
+        hidden_size = text.get("hidden_size", 0)
         mlp_width = text.get("intermediate_size")
-        if not isinstance(mlp_width, int):  # absent, or one for each layer
-            mlp_width = 4 * hidden
-        row_bytes = 2 * (3 * mlp_width + 6 * hidden)
-        limits = (heads, text.get("max_position_embeddings") or 0, text.get("vocab_size") or 0, row_bytes)
-        if rank := text.get("kv_lora_rank"):  # latent attention: one vector a token, on every rank
-            return cls(weight_bytes, layers, 1, 2 * (rank + text.get("qk_rope_head_dim", 0)), *limits)
-        head_size = text.get("head_dim") or text["hidden_size"] // heads
-        return cls(weight_bytes, layers, text.get("num_key_value_heads") or heads, 4 * head_size, *limits)
+        if not isinstance(mlp_width, int):  # It is absent, or there is one for each layer.
+            mlp_width = 4 * hidden_size
+        row_width = 3 * mlp_width + 6 * hidden_size
+
+        latent_rank = text.get("kv_lora_rank")
+        if latent_rank:
+            # Latent attention caches one vector for each token, and every rank keeps all of it.
+            kv_heads = 1
+            head_width = latent_rank + text.get("qk_rope_head_dim", 0)
+        else:
+            kv_heads = text.get("num_key_value_heads") or heads
+            head_size = text.get("head_dim") or text["hidden_size"] // heads
+            head_width = 2 * head_size  # a key and a value
+
+        return cls(
+            weight_bytes=weight_bytes,
+            layers=layers,
+            kv_heads=kv_heads,
+            head_bytes=head_width * _HALF_BYTES,
+            heads=heads,
+            context=text.get("max_position_embeddings") or 0,
+            vocab=text.get("vocab_size") or 0,
+            row_bytes=row_width * _HALF_BYTES,
+        )
 
     def token_bytes(self, ranks: int) -> int:
-        """On one rank. With fewer heads than ranks, each rank keeps a copy of one."""
-        return self.layers * max(self.kv_heads // ranks, 1) * self.head_bytes
+        """Return the cache that one token takes on one rank.
+
+        With fewer KV heads than ranks, each rank keeps a copy of one head.
+        """
+        heads_per_rank = max(self.kv_heads // ranks, 1)
+        return self.layers * heads_per_rank * self.head_bytes
 
 
 @dataclass(frozen=True)
@@ -46,7 +76,7 @@ class MemorySplit:
     """One replica's use of one GPU."""
 
     weight_bytes: int
-    kv_bytes: int  # negative if the weights do not fit
+    kv_bytes: int  # negative, by what is lacking, if the weights or a cache of a fixed size do not fit
     kv_tokens: int
 
 
@@ -57,20 +87,24 @@ class DraftPass:
     requests: int
     tokens: int
     logit_rows: int  # that exist at once: a row for each request, or for each draft of a block drafter
-    feature_width: int  # of a token, as it arrives from the target
+    feature_width: int  # of one token's hidden states, as they arrive from the target
 
     def reserve(self, drafter: ModelSize) -> int:
-        """The bytes that it needs beside its weights and its KV cache."""
-        logits = 2 * self.logit_rows * drafter.vocab * 2  # 16 bits, and a copy that is scaled or widened
-        token_counts = self.requests * drafter.vocab * 4  # vLLM's sampler keeps them, for penalties
+        """Return the bytes that the replica needs beside its weights and its KV cache."""
+        # The logits exist twice, since a copy of them is scaled or widened.
+        logits = 2 * self.logit_rows * drafter.vocab * _HALF_BYTES
+        # vLLM's sampler counts each request's tokens, for penalties.
+        token_counts = self.requests * drafter.vocab * _COUNT_BYTES
         activations = self.tokens * drafter.row_bytes
-        features = (BACKLOG_PASSES + 2) * self.tokens * self.feature_width * 2  # and this pass's, twice
+        # Beside the features that wait, those of the running pass exist twice.
+        features = (BACKLOG_PASSES + 2) * self.tokens * self.feature_width * _HALF_BYTES
         return RESERVED_BYTES + logits + token_counts + activations + features
 
 
 def cache_budget(
     gpu_bytes: float, weight_bytes: int, utilisation: float = UTILISATION, reserved: int = RESERVED_BYTES
 ) -> int:
+    """Return the bytes of one GPU that are left for the KV cache, which is negative if there are too few."""
     return int(gpu_bytes * utilisation) - weight_bytes - reserved
 
 
@@ -82,10 +116,15 @@ def divide(
     kv_bytes: int = 0,
     reserved: int = RESERVED_BYTES,
 ) -> MemorySplit:
-    """`kv_bytes` is a fixed cache size, or 0 for all that is left."""
-    weights = sum(model.weight_bytes for model in models) // ranks
-    spare = cache_budget(gpu_bytes, weights, 1 if kv_bytes else utilisation, reserved)
-    kv_bytes = (kv_bytes if kv_bytes <= spare else spare - kv_bytes) if kv_bytes else spare
-    return MemorySplit(
-        weights, kv_bytes, max(kv_bytes, 0) // sum(model.token_bytes(ranks) for model in models)
-    )
+    """Divide one GPU between the weights and the KV caches of the models that a replica runs on `ranks`.
+
+    `kv_bytes` is a fixed size for the cache, or 0 for all that is left. A fixed size ignores `utilisation`.
+    """
+    weight_bytes = sum(model.weight_bytes for model in models) // ranks
+    if kv_bytes:
+        available = cache_budget(gpu_bytes, weight_bytes, utilisation=1, reserved=reserved)
+        cache_bytes = kv_bytes if kv_bytes <= available else available - kv_bytes
+    else:
+        cache_bytes = cache_budget(gpu_bytes, weight_bytes, utilisation=utilisation, reserved=reserved)
+    token_bytes = sum(model.token_bytes(ranks) for model in models)
+    return MemorySplit(weight_bytes, cache_bytes, kv_tokens=max(cache_bytes, 0) // token_bytes)

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from foredraft.cluster.config import Config, Pool
 from foredraft.cluster.placement.hardware import CPU, Hardware, Node, resolve
 
-TARGET, DRAFTER = "Target", "Drafter"
+# The names of the Serve deployments. In a mixed fleet, each target pool's name ends in its hardware.
+TARGET = "Target"
+DRAFTER = "Drafter"
 
 
 @dataclass(frozen=True)
 class DeploymentSpec:
+    """One Serve deployment of targets or of drafters, and what each of its replicas needs."""
+
     name: str  # the Serve deployment's
     hardware: Hardware
-    gpus: float  # for each replica, on one node; 0 on a CPU
+    gpus: float  # for each replica, all on one node; 0 on a CPU
     pool: Pool
-    rehearsed: bool = False
+    rehearsed: bool = False  # placed as `hardware` says, but computed on the CPU
 
     @property
     def is_drafter(self) -> bool:
@@ -23,33 +27,43 @@ class DeploymentSpec:
 
     @property
     def on_cpu(self) -> bool:
+        """Whether the replicas compute on the CPU, wherever they are placed."""
         return self.rehearsed or self.hardware == CPU
 
     def needs(self) -> str:
+        """Return what one replica needs as a phrase for messages, such as `4 GPUs on one mi300x node`."""
         if self.hardware == CPU:
             return f"{self.pool.cpus} cores on one node" if self.pool.cpus else "a node"
-        share = f"{self.gpus:g} of a GPU" if self.gpus < 1 else f"{self.gpus:g} GPU{'s' * (self.gpus > 1)}"
-        return f"{share} on one {self.hardware.name} node"
+        if self.gpus < 1:
+            unit = "of a GPU"
+        elif self.gpus == 1:
+            unit = "GPU"
+        else:
+            unit = "GPUs"
+        return f"{self.gpus:g} {unit} on one {self.hardware.name} node"
 
 
 def deployment_specs(config: Config, nodes: Sequence[Node]) -> list[DeploymentSpec]:
-    """One target pool for each kind of hardware, then the drafters if they are disaggregated."""
+    """Return one target pool for each kind of hardware, and then the drafters if they are disaggregated."""
     kinds = [resolve(name, nodes) for name in config.hardware]
-    found = [
-        DeploymentSpec(
-            TARGET if len(kinds) == 1 else f"{TARGET}-{kind.name}",
-            kind,
-            config.target.ranks * (kind != CPU),
-            config.target,
-            config.rehearsal,
+    specs = []
+    for kind in kinds:
+        target = DeploymentSpec(
+            name=TARGET if len(kinds) == 1 else f"{TARGET}-{kind.name}",
+            hardware=kind,
+            gpus=0 if kind == CPU else config.target.ranks,
+            pool=config.target,
+            rehearsed=config.rehearsal,
         )
-        for kind in kinds
-    ]
+        specs.append(target)
     if config.placement == "disaggregated":
         kind = resolve(config.drafter.hardware, nodes) if config.drafter.hardware else kinds[0]
-        found.append(
-            DeploymentSpec(
-                DRAFTER, kind, config.drafter.gpus * (kind != CPU), config.drafter, config.rehearsal
-            )
+        drafter = DeploymentSpec(
+            name=DRAFTER,
+            hardware=kind,
+            gpus=0 if kind == CPU else config.drafter.gpus,
+            pool=config.drafter,
+            rehearsed=config.rehearsal,
         )
-    return found
+        specs.append(drafter)
+    return specs

@@ -5,128 +5,174 @@ order of nodes for each deployment, chosen such that the outcome is the same whi
 drafters fill whole nodes and then one more, and targets come to that last node only after all others.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from foredraft.cluster.placement.free_gpus import FreeGpus, replicas_per_gpu
 from foredraft.cluster.placement.hardware import CPU, OTHER_GPU, Node
 from foredraft.cluster.placement.pools import DeploymentSpec
-
-_UNIT = 10_000  # Ray counts resources in ten-thousandths
 
 
 @dataclass(frozen=True)
 class Seat:
+    """The node and the GPUs that one replica is expected to get."""
+
     deployment: str
     replica: int
     node: Node
-    gpus: tuple[int, ...]  # which of the node's; Ray may number them otherwise
+    gpus: tuple[int, ...]  # indices among the node's GPUs; Ray may number them otherwise
 
 
 @dataclass
 class Placement:
-    seats: list[Seat] = field(default_factory=list)  # of each pool's minimum
-    order: dict[str, list[Node]] = field(default_factory=dict)  # by deployment
-    room: dict[str, int] = field(default_factory=dict)  # replicas that fit, up to the pool's maximum
+    """A plan for all deployments. It can be carried out if it has no `problems`."""
+
+    seats: list[Seat] = field(default_factory=list)  # for the `min_replicas` of each pool on GPUs
+    order: dict[str, list[Node]] = field(default_factory=dict)  # each deployment's order of preference
+    room: dict[str, int] = field(default_factory=dict)  # how many replicas fit, up to `max_replicas`
     problems: list[str] = field(default_factory=list)
 
 
-class _Fleet:
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._free = {node: [_UNIT] * node.gpus for node in nodes}
-
-    def whole_gpus(self, node: Node) -> int:
-        return self._free[node].count(_UNIT)
-
-    def take(self, order: Sequence[Node], gpus: float) -> tuple[Node, tuple[int, ...]] | None:
-        """A fraction goes to the fullest GPU that can hold it, as in Ray."""
-        each, count = round(min(gpus, 1) * _UNIT), max(int(gpus), 1)
-        for node in order:
-            free = self._free[node]
-            chosen = sorted((i for i, left in enumerate(free) if left >= each), key=free.__getitem__)[:count]
-            if len(chosen) == count:
-                for index in chosen:
-                    free[index] -= each
-                return node, tuple(chosen)
-        return None
-
-
-def _eligible(spec: DeploymentSpec, nodes: Sequence[Node]) -> list[Node]:
-    return [n for n in nodes if n.hardware == spec.hardware or (spec.hardware == OTHER_GPU and n.gpus)]
-
-
-def _drafter_order(drafter: DeploymentSpec, group: int, nodes: list[Node]) -> list[Node]:
-    """Nodes in the order that costs targets, which need `group` GPUs on one node, the fewest such groups."""
-    needed = -(-drafter.pool.min_replicas // (_UNIT // round(drafter.gpus * _UNIT)))  # whole GPUs
-    order, rest = [], nodes[::-1]
-
-    def cost(node: Node) -> tuple[float, int]:
-        taken = max(min(needed, node.gpus), 1)
-        return (node.gpus // group - (node.gpus - taken) // group) / taken, -taken
-
-    while needed > 0 and rest:
-        order.append(best := min(rest, key=cost))
-        rest.remove(best)
-        needed -= best.gpus
-    return order + rest
-
-
 def place(demands: Sequence[DeploymentSpec], nodes: Sequence[Node]) -> Placement:
-    plan, fleet = Placement(), _Fleet(nodes)
-    on_gpus = sorted((d for d in demands if d.hardware != CPU), key=lambda spec: not spec.is_drafter)
-    for spec in on_gpus:
-        eligible = _eligible(spec, nodes)
-        if spec.is_drafter:
-            rivals = [int(d.gpus) for d in on_gpus if not d.is_drafter and set(_eligible(d, eligible))]
-            order = _drafter_order(spec, max(rivals, default=1), eligible)
-        else:
-            order = sorted(
-                eligible, key=lambda node: (fleet.whole_gpus(node) < node.gpus, not fleet.whole_gpus(node))
-            )
-            # If they all fit beside the drafters, no race can crowd those out, and drafts stay on one node.
-            wanted = spec.pool.min_replicas * spec.gpus
-            order.sort(key=lambda node: not wanted <= fleet.whole_gpus(node) < node.gpus)
-        plan.order[spec.name] = order
-        for replica in range(spec.pool.min_replicas):
-            if not (taken := fleet.take(order, spec.gpus)):
-                break
-            plan.seats.append(Seat(spec.name, replica, *taken))
-        plan.room[spec.name] = sum(seat.deployment == spec.name for seat in plan.seats)
-    for spec in on_gpus:
-        while plan.room[spec.name] < spec.pool.max_replicas and fleet.take(plan.order[spec.name], spec.gpus):
-            plan.room[spec.name] += 1
-        if plan.room[spec.name] < max(spec.pool.min_replicas, 1):
-            plan.problems.append(_shortfall(spec, plan, _eligible(spec, nodes)))
+    """Plan where the replicas of these deployments go, and say which of them do not fit."""
+    plan = Placement()
+    _place_on_gpus(plan, [spec for spec in demands if spec.hardware != CPU], nodes)
     _place_on_cpus(plan, [spec for spec in demands if spec.hardware == CPU], nodes)
     return plan
 
 
-def _place_on_cpus(plan: Placement, demands: list[DeploymentSpec], nodes: Sequence[Node]) -> None:
-    """Only reserved cores can run out. Serve spreads these replicas itself, so they get no seats."""
-    free = {node: node.cpus for node in nodes}
-    for spec in demands:
-        cpus, room = spec.pool.cpus or 0, 0
-        while room < spec.pool.max_replicas and (node := next((n for n in free if free[n] >= cpus), None)):
-            free[node] -= cpus * (room < spec.pool.min_replicas)
+def _place_on_gpus(plan: Placement, specs: list[DeploymentSpec], nodes: Sequence[Node]) -> None:
+    """Place every pool's minimum, the drafters' first, and then count how far each pool could grow."""
+    free = FreeGpus(nodes)
+    drafters = [spec for spec in specs if spec.is_drafter]
+    targets = [spec for spec in specs if not spec.is_drafter]
+    for spec in drafters:
+        plan.order[spec.name] = _drafter_order(spec, targets, nodes)
+        _place_minimum(plan, spec, free)
+    for spec in targets:
+        plan.order[spec.name] = _target_order(spec, nodes, free)
+        _place_minimum(plan, spec, free)
+
+    for spec in drafters + targets:
+        order = plan.order[spec.name]
+        while plan.room[spec.name] < spec.pool.max_replicas and free.take(order, spec.gpus):
+            plan.room[spec.name] += 1
+        if plan.room[spec.name] < _required_replicas(spec):
+            plan.problems.append(_describe_shortfall(spec, plan, nodes))
+
+
+def _place_minimum(plan: Placement, spec: DeploymentSpec, free: FreeGpus) -> None:
+    """Place as many of a pool's `min_replicas` as fit."""
+    plan.room[spec.name] = 0
+    for replica in range(spec.pool.min_replicas):
+        allocation = free.take(plan.order[spec.name], spec.gpus)
+        if allocation is None:
+            break
+        plan.seats.append(Seat(spec.name, replica, allocation.node, allocation.gpus))
+        plan.room[spec.name] += 1
+
+
+def _drafter_order(
+    drafter: DeploymentSpec, targets: list[DeploymentSpec], nodes: Sequence[Node]
+) -> list[Node]:
+    """Order the drafters' nodes so that the drafters displace as few targets as they can.
+
+    A target needs all of its GPUs on one node. On a node of 6 GPUs, two drafters displace no target of 4,
+    while on a node of 8 they displace one.
+    """
+    eligible = _eligible_nodes(drafter, nodes)
+    competing = [target for target in targets if _eligible_nodes(target, eligible)]
+    gpus_per_target = max((int(target.gpus) for target in competing), default=1)
+    gpus_needed = math.ceil(drafter.pool.min_replicas / replicas_per_gpu(drafter.gpus))
+
+    def cost(node: Node) -> tuple[float, int]:
+        """The targets displaced for each GPU taken. Among equals, a node that holds more comes first."""
+        taken = max(min(gpus_needed, node.gpus), 1)
+        targets_before = node.gpus // gpus_per_target
+        targets_after = (node.gpus - taken) // gpus_per_target
+        return (targets_before - targets_after) / taken, -taken
+
+    chosen = []
+    remaining = eligible[::-1]  # Targets fill the nodes from the first, so drafters start from the last.
+    while gpus_needed > 0 and remaining:
+        cheapest = min(remaining, key=cost)
+        chosen.append(cheapest)
+        remaining.remove(cheapest)
+        gpus_needed -= cheapest.gpus
+    return chosen + remaining
+
+
+def _target_order(target: DeploymentSpec, nodes: Sequence[Node], free: FreeGpus) -> list[Node]:
+    """Order a target pool's nodes, given what the drafters have taken."""
+    gpus_needed = target.pool.min_replicas * target.gpus
+
+    def preference(node: Node) -> tuple[bool, bool, bool]:
+        """A sort key, in which False comes first: unused nodes, then partly used ones, then full ones."""
+        free_gpus = free.whole_gpus(node)
+        is_used = free_gpus < node.gpus
+        is_full = free_gpus == 0
+        # A node where the whole pool fits beside the drafters goes before all others. No race can then crowd
+        # the drafters out, and drafts stay on one node.
+        fits_beside_drafters = is_used and gpus_needed <= free_gpus
+        return not fits_beside_drafters, is_used, is_full
+
+    return sorted(_eligible_nodes(target, nodes), key=preference)
+
+
+def _place_on_cpus(plan: Placement, specs: list[DeploymentSpec], nodes: Sequence[Node]) -> None:
+    """Check that the cores which each pool's minimum reserves exist, since nothing else can run out.
+
+    Serve spreads these replicas itself, so the plan names no node for them.
+    """
+    free_cpus = {node: node.cpus for node in nodes}
+    for spec in specs:
+        cpus = spec.pool.cpus or 0
+        room = 0
+        while room < spec.pool.max_replicas:
+            node = next((node for node, free in free_cpus.items() if free >= cpus), None)
+            if node is None:
+                break
+            if room < spec.pool.min_replicas:
+                free_cpus[node] -= cpus
             room += 1
         plan.room[spec.name] = room
-        if room < max(spec.pool.min_replicas, 1):
+        if room < _required_replicas(spec):
             plan.problems.append(f"{spec.name}: each replica needs {spec.needs()}, and only {room} fit")
 
 
-def _shortfall(spec: DeploymentSpec, plan: Placement, eligible: list[Node]) -> str:
-    wanted, kind = max(spec.pool.min_replicas, 1), spec.hardware.name
-    start = f"{spec.name}: {wanted} x {spec.needs()} is needed, but "
+def _eligible_nodes(spec: DeploymentSpec, nodes: Sequence[Node]) -> list[Node]:
+    """Return the nodes that have this deployment's hardware. For an unnamed kind of GPU, any GPU will do."""
+    if spec.hardware == OTHER_GPU:
+        return [node for node in nodes if node.gpus or node.hardware == OTHER_GPU]
+    return [node for node in nodes if node.hardware == spec.hardware]
+
+
+def _required_replicas(spec: DeploymentSpec) -> int:
+    """Return how many replicas must fit. Even a pool that scales to zero needs room for one."""
+    return max(spec.pool.min_replicas, 1)
+
+
+def _describe_shortfall(spec: DeploymentSpec, plan: Placement, nodes: Sequence[Node]) -> str:
+    """Return why a pool does not fit on the GPUs, and what to change."""
+    kind = spec.hardware.name
+    opening = f"{spec.name}: {_required_replicas(spec)} x {spec.needs()} is needed, but"
+    eligible = _eligible_nodes(spec, nodes)
     if not eligible:
-        return f"{start}there is no {kind} node; add one, or change `hardware`"
-    if (largest := max(node.gpus for node in eligible)) < spec.gpus:
-        return f"{start}the largest has {largest}; a replica cannot span nodes, so lower tensor_parallel_size"
-    used = {
-        (seat.node, gpu)
-        for seat in plan.seats
-        if seat.node in eligible and seat.deployment != spec.name
-        for gpu in seat.gpus
-    }
-    beside = f", of which the drafters take {len(used)}" if used else ""
+        return f"{opening} there is no {kind} node; add one, or change `hardware`"
+
+    largest = max(node.gpus for node in eligible)
+    if largest < spec.gpus:
+        return (
+            f"{opening} the largest has {largest}; a replica cannot span nodes, so lower tensor_parallel_size"
+        )
+
     total = sum(node.gpus for node in eligible)
-    found = f"only {plan.room[spec.name]} fit on the {total} {kind} GPUs{beside}"
-    return f"{start}{found}; add a node, or lower min_replicas"
+    finding = f"only {plan.room[spec.name]} fit on the {total} {kind} GPUs"
+    taken_by_others: set[tuple[Node, int]] = set()
+    for seat in plan.seats:
+        if seat.node in eligible and seat.deployment != spec.name:
+            taken_by_others.update((seat.node, gpu) for gpu in seat.gpus)
+    if taken_by_others:
+        finding += f", of which the drafters take {len(taken_by_others)}"
+    return f"{opening} {finding}; add a node, or lower min_replicas"

@@ -1,8 +1,15 @@
-"""A target's demand, and how many tokens a second it can commit within the SLO."""
+"""How loaded a replica is: its demand, over the tokens a second that it can commit within the SLO.
+
+`capacity` is the model of a target. `LoadMeter` feeds it with what a target has measured, and gives a `Load`
+for the autoscaler and a `Speed` for the router. `DrafterMeter` gives a drafter's `Load`.
+
+A request's *pace* is the seconds that each of its tokens takes while nothing but decoding goes on.
+"""
 
 import math
 from collections import deque
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -10,73 +17,123 @@ from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.acceptance import Floats
 from foredraft.cluster.policies.length import LengthController
 
-WINDOW_SECONDS = 20  # for rates
-_TPOT_AIM = 0.85  # of the SLO, for the mean: requests differ
-_SLOWDOWN = 1.5  # allowed over a lone request, when even that misses the SLO
+WINDOW_SECONDS = 20  # over which rates are measured
+_SHORTEST_WINDOW_SECONDS = 2  # so that a replica's first moments give no huge rate
+_TYPICAL_REQUESTS = 300  # about how many of the latest requests describe a mean one
+
+_TPOT_AIM = 0.85  # Requests differ, so the mean aims for this share of the SLO's time per output token.
+_ALLOWED_SLOWDOWN = 1.5  # over a lone request's latency, when even that misses the aim
+_PROMPT_SPREAD = 2  # the mean square of prompts' lengths, over their squared mean
+_MOST_PREFILL_SHARE = 0.999  # of the time; at 1 the wait for a prefill would be infinite
+
 _DRAIN_SECONDS = 30  # in which a queue should be gone
-_PROMPT_SPREAD = 2  # mean square over squared mean, of prompts' lengths
+_LEAST_BUSY_LOAD = 1e-3  # A replica that has a request never reports that it is idle.
+
+_Totals = TypeVar("_Totals")
 
 
 @dataclass(slots=True)
 class Traffic:
-    """Counts over some time."""
+    """Counts of what a target has done over some time."""
 
-    arrived: float = 0
-    finished: float = 0
-    missed: float = 0  # finished, but outside the SLO
-    output_tokens: float = 0  # of the finished
-    committed: float = 0
+    arrived: float = 0  # requests
+    finished: float = 0  # requests
+    missed: float = 0  # requests that finished outside the SLO
+    output_tokens: float = 0  # of the finished requests
+    committed: float = 0  # tokens, of all requests
     prefills: float = 0
-    prefill_tokens: float = 0  # computed, not cached
+    prefill_tokens: float = 0  # those that were computed, and not found in the cache
     prefill_seconds: float = 0
 
     def finish(self, output_tokens: int, missed: bool) -> None:
-        self.finished, self.missed = self.finished + 1, self.missed + missed
+        """Count a request that has finished."""
+        self.finished += 1
         self.output_tokens += output_tokens
+        if missed:
+            self.missed += 1
 
     def plus(self, other: "Traffic", times: float = 1) -> "Traffic":
-        return Traffic(*(getattr(self, f.name) + times * getattr(other, f.name) for f in fields(self)))
+        """Return these counts plus `times` the other's."""
+        return Traffic(
+            arrived=self.arrived + times * other.arrived,
+            finished=self.finished + times * other.finished,
+            missed=self.missed + times * other.missed,
+            output_tokens=self.output_tokens + times * other.output_tokens,
+            committed=self.committed + times * other.committed,
+            prefills=self.prefills + times * other.prefills,
+            prefill_tokens=self.prefill_tokens + times * other.prefill_tokens,
+            prefill_seconds=self.prefill_seconds + times * other.prefill_seconds,
+        )
+
+    def since(self, earlier: "Traffic") -> "Traffic":
+        """Return what has been counted since an earlier copy of these counts was taken."""
+        return self.plus(earlier, times=-1)
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The most that a target can commit within the SLO, and the batch size at which it does."""
+
     tokens_per_second: float
     batch: int
-    limit: str  # tpot, ttft, batch, or unreachable: even a lone request misses the SLO
+    # What rules out a larger batch: `tpot`, `ttft`, or `batch` for the engine's own limit. It is
+    # `unreachable` if even a lone request misses the SLO, and `unmeasured` before the first request.
+    limit: str
 
 
 def capacity(
     batches: Floats, pace: Floats, prefill_seconds: float, output_tokens: float, slo: Slo
 ) -> Capacity:
-    """`pace` is a request's seconds a token at each batch size, and the next two are a mean request's.
+    """Return a target's best throughput over the batch sizes at which it keeps the SLO.
 
-    Each request's prefill stalls the others, so at batch B a token takes `pace + B * prefill / output`.
+    `batches` are the sizes from 1 up, and `pace` is a request's pace at each. `prefill_seconds` and
+    `output_tokens` are those of a mean request.
+
+    In a steady state, each request in the batch is replaced once in `output_tokens` tokens, and each newcomer
+    stalls all others with its prefill. So a larger batch commits more tokens a second, but lengthens both the
+    time per output token (TPOT) and the time to the first token (TTFT).
     """
+    # Every array here is [batches], so its first entry is that of a lone request.
     tpot = pace + (batches - 1) * prefill_seconds / output_tokens
-    rates = batches / (tpot + prefill_seconds / output_tokens)
-    share = np.minimum(rates * prefill_seconds / output_tokens, 0.999)  # of the time, spent on prefill
-    ttft = prefill_seconds * (
-        1 + _PROMPT_SPREAD * share / (1 - share)
-    )  # twice the mean wait of an M/G/1 queue
-    unreachable = tpot[0] > slo.tpot_ms / 1e3 or prefill_seconds > slo.ttft_ms / 1e3
-    aim = _TPOT_AIM * slo.tpot_ms / 1e3
-    in_tpot = tpot <= (aim if tpot[0] <= aim else _SLOWDOWN * tpot[0])
-    in_ttft = ttft <= max(slo.ttft_ms / 1e3, _SLOWDOWN * ttft[0])
-    best = int((rates * (in_tpot & in_ttft)).argmax())
-    limit = "batch" if best + 1 == len(batches) else "tpot" if in_ttft[best + 1] else "ttft"
-    return Capacity(float(rates[best]), int(batches[best]), "unreachable" if unreachable else limit)
+    throughput = batches / (tpot + prefill_seconds / output_tokens)
+
+    # Prefills form an M/G/1 queue. A request is taken to wait in it for twice the mean.
+    prefill_share = np.minimum(throughput * prefill_seconds / output_tokens, _MOST_PREFILL_SHARE)
+    prefills_ahead = _PROMPT_SPREAD * prefill_share / (1 - prefill_share)
+    ttft = prefill_seconds * (1 + prefills_ahead)
+
+    most_tpot = _TPOT_AIM * slo.tpot_ms / 1e3
+    if tpot[0] > most_tpot:
+        most_tpot = _ALLOWED_SLOWDOWN * tpot[0]
+    most_ttft = max(slo.ttft_ms / 1e3, _ALLOWED_SLOWDOWN * ttft[0])
+    within_tpot = tpot <= most_tpot
+    within_ttft = ttft <= most_ttft
+    best = int(np.where(within_tpot & within_ttft, throughput, 0).argmax())
+
+    if tpot[0] > slo.tpot_ms / 1e3 or prefill_seconds > slo.ttft_ms / 1e3:
+        limit = "unreachable"
+    elif best == len(batches) - 1:
+        limit = "batch"
+    elif within_ttft[best + 1]:
+        limit = "tpot"
+    else:
+        limit = "ttft"
+    return Capacity(float(throughput[best]), int(batches[best]), limit)
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """What a replica tells the autoscaler: flat numbers, as Serve wants them. Loads are in replicas."""
+    """What a replica tells the autoscaler, as the flat numbers that Serve wants.
+
+    `offered`, `served` and `queued` are in replicas: 1 is the whole of this replica's capacity.
+    """
 
     offered: float = 0  # by arrivals; it leads `served`, which cannot pass what the replica manages
     served: float = 0
-    queued: float = 0
+    queued: float = 0  # what it would take to drain the queue in good time
     finished: float = 0  # requests a second
-    missed: float = 0
-    startup_seconds: float = 0
+    missed: float = 0  # requests a second that finished outside the SLO
+    startup_seconds: float = 0  # how long this replica took to start
     most_useful: float = 0  # its share of the replicas that could be used at all; 0 for no limit
 
 
@@ -84,82 +141,159 @@ class Load:
 class Speed:
     """What a replica tells the router."""
 
-    token_seconds: float  # a request's, alone
-    token_seconds_per_request: float  # added by each other request
+    token_seconds: float  # the pace of a request that is alone
+    token_seconds_per_request: float  # what each other request adds to that
     prefill_token_seconds: float
     output_tokens: float  # of a mean request
     max_batch: int
 
 
+class _Window(Generic[_Totals]):
+    """Readings of running totals over about the last `WINDOW_SECONDS`, from which rates are worked out."""
+
+    def __init__(self, now: float, totals: _Totals) -> None:
+        self._times = deque([now])
+        self._readings = deque([totals])
+
+    @property
+    def oldest(self) -> _Totals:
+        return self._readings[0]
+
+    @property
+    def newest(self) -> _Totals:
+        return self._readings[-1]
+
+    @property
+    def seconds(self) -> float:
+        """The time from the oldest reading to the newest."""
+        return max(self._times[-1] - self._times[0], _SHORTEST_WINDOW_SECONDS)
+
+    def add(self, now: float, totals: _Totals) -> None:
+        """Add a reading, and drop the oldest for as long as the others span the window."""
+        self._times.append(now)
+        self._readings.append(totals)
+        while len(self._times) > 2 and now - self._times[1] >= WINDOW_SECONDS:
+            self._times.popleft()
+            self._readings.popleft()
+
+
 class LoadMeter:
-    """Add to `total` as things happen, and call `measure` every second or so."""
+    """A target's measure of its own load.
+
+    Add to `total` as things happen, and call `measure` every second or so. That also brings `capacity`,
+    `demand` and `speed` up to date. `engines` is the number of the replica's data-parallel engines.
+    """
 
     def __init__(self, controller: LengthController, slo: Slo, now: float, engines: int = 1) -> None:
-        self.total, self.capacity, self.demand = Traffic(), Capacity(0, 0, "unmeasured"), 0.0
+        self.total = Traffic()
+        self.capacity = Capacity(0, 0, "unmeasured")
+        self.demand = 0.0  # in tokens a second
         self.speed: Speed | None = None
-        self._controller, self._slo, self._engines = controller, slo, engines
-        self._history = deque([(now, Traffic())])
-        self._typical = Traffic()  # of about the last few hundred requests, however long ago
+        self._controller = controller
+        self._slo = slo
+        self._engines = engines
+        self._window = _Window(now, Traffic())
+        self._typical = Traffic()  # of about the last few hundred requests, however long ago those were
 
     def measure(self, now: float, ongoing: int, waiting: int) -> Load | None:
-        """None while there are requests, but nothing is known yet of what they cost."""
-        history, total = self._history, self.total.plus(Traffic())
-        fresh = total.plus(history[-1][1], -1)
-        self._typical = fresh.plus(self._typical, math.exp(-fresh.finished / 300))
-        history.append((now, total))
-        while len(history) > 2 and now - history[1][0] >= WINDOW_SECONDS:
-            history.popleft()
-        recent, seconds = total.plus(history[0][1], -1), max(now - history[0][0], 2)
-        if not self._controller.cost.rounds and not total.prefills:
+        """Return the load, given the requests that the replica has and those of them that are queued.
+
+        It is None while there are requests, but nothing is known yet of what they cost.
+        """
+        self._take_reading(now)
+        if not self._controller.cost.rounds and not self.total.prefills:
             return None if ongoing else Load()
-        typical = self._typical
-        output = max(
-            typical.output_tokens / typical.finished
-            if typical.finished
-            else typical.committed / max(ongoing, 1),
-            1,
+
+        output_tokens = self._mean_output_tokens(ongoing)
+        prefill_seconds = self._typical.prefill_seconds / max(self._typical.prefills, 1)
+        batches = np.arange(1, self._controller.max_batch + 1, dtype=np.float64)  # [batches]
+        pace = self._pace(batches, prefill_seconds)  # [batches]
+
+        engine = capacity(batches, pace, prefill_seconds, output_tokens, self._slo)
+        self.capacity = Capacity(
+            tokens_per_second=engine.tokens_per_second * self._engines,
+            batch=engine.batch * self._engines,
+            limit=engine.limit,
         )
-        prefill = typical.prefill_seconds / max(typical.prefills, 1)
-        batches, pace = self._pace(prefill)
-        each, engines = capacity(batches, pace, prefill, output, self._slo), self._engines
-        self.capacity = Capacity(each.tokens_per_second * engines, each.batch * engines, each.limit)
-        usual = min(max(ongoing // engines, 2), len(batches))
-        slope = max(float(pace[usual - 1] - pace[0]) / max(usual - 1, 1), 0)
-        per_token = typical.prefill_seconds / max(typical.prefill_tokens, 1)
-        self.speed = Speed(float(pace[0]), slope / engines, per_token, output, len(batches) * engines)
-        rate, offered = self.capacity.tokens_per_second, recent.arrived * output
-        self.demand = max(offered, recent.committed) / seconds
-        return Load(
-            offered=offered / seconds / rate,
-            served=max(recent.committed / seconds / rate, 1e-3 * bool(ongoing)),
-            queued=waiting * output / _DRAIN_SECONDS / rate,
-            finished=recent.finished / seconds,
-            missed=recent.missed / seconds * (self.capacity.limit != "unreachable"),
+        self.speed = self._fit_speed(pace, ongoing, output_tokens)
+
+        recent = self._window.newest.since(self._window.oldest)
+        self.demand = max(recent.arrived * output_tokens, recent.committed) / self._window.seconds
+        return self._load(recent, output_tokens, ongoing=ongoing, waiting=waiting)
+
+    def _take_reading(self, now: float) -> None:
+        reading = replace(self.total)
+        fresh = reading.since(self._window.newest)
+        decay = math.exp(-fresh.finished / _TYPICAL_REQUESTS)
+        self._typical = fresh.plus(self._typical, times=decay)
+        self._window.add(now, reading)
+
+    def _mean_output_tokens(self, ongoing: int) -> float:
+        """Return the length of a mean reply. Until one has finished, it is that of the replies so far."""
+        typical = self._typical
+        if typical.finished:
+            return max(typical.output_tokens / typical.finished, 1)
+        return max(typical.committed / max(ongoing, 1), 1)
+
+    def _pace(self, batches: Floats, prefill_seconds: float) -> Floats:
+        """Return a request's pace at each batch size, under the lengths that the controller has chosen."""
+        controller = self._controller
+        if not controller.cost.rounds:
+            # Every reply so far was one token long, so the prefills are all that counts.
+            return np.full_like(batches, prefill_seconds / 100 + 1e-9)
+        tokens, _ = controller.acceptance.tokens()  # [lengths]
+        paces = controller.cost.seconds(controller.tiers) / tokens  # [tiers, lengths]
+        by_tier = paces[np.arange(len(paces)), controller.chosen()]  # [tiers]
+        by_batch = np.interp(batches, controller.tiers, by_tier)  # [batches]
+        return np.maximum.accumulate(by_batch)  # A larger batch is never taken to be faster.
+
+    def _fit_speed(self, pace: Floats, ongoing: int, output_tokens: float) -> Speed:
+        """Return the pace as a straight line, from a lone request through the present batch size."""
+        max_batch = len(pace)
+        batch = min(max(ongoing // self._engines, 2), max_batch)
+        slowdown = float(pace[batch - 1] - pace[0])
+        slope = max(slowdown / max(batch - 1, 1), 0)
+        return Speed(
+            token_seconds=float(pace[0]),
+            token_seconds_per_request=slope / self._engines,
+            prefill_token_seconds=self._typical.prefill_seconds / max(self._typical.prefill_tokens, 1),
+            output_tokens=output_tokens,
+            max_batch=max_batch * self._engines,
         )
 
-    def _pace(self, prefill_seconds: float) -> tuple[Floats, Floats]:
-        controller = self._controller
-        batches = np.arange(1.0, controller.max_batch + 1)
-        if not controller.cost.rounds:  # every reply so far was one token
-            return batches, np.full_like(batches, prefill_seconds / 100 + 1e-9)
-        paces = controller.cost.seconds(controller.tiers) / controller.acceptance.tokens()[0]
-        chosen = paces[np.arange(len(paces)), controller.chosen()]
-        return batches, np.maximum.accumulate(np.interp(batches, controller.tiers, chosen))
+    def _load(self, recent: Traffic, output_tokens: float, *, ongoing: int, waiting: int) -> Load:
+        """Return the window's traffic as shares of the capacity."""
+        seconds = self._window.seconds
+        full_rate = self.capacity.tokens_per_second
+        least_served = _LEAST_BUSY_LOAD if ongoing else 0.0
+        # If even a lone request misses the SLO, more replicas would not help, so misses are not reported.
+        missed = 0 if self.capacity.limit == "unreachable" else recent.missed
+        return Load(
+            offered=recent.arrived * output_tokens / seconds / full_rate,
+            served=max(recent.committed / seconds / full_rate, least_served),
+            queued=waiting * output_tokens / _DRAIN_SECONDS / full_rate,
+            finished=recent.finished / seconds,
+            missed=missed / seconds,
+        )
 
 
 class DrafterMeter:
-    """A drafter's load is its share of time at work, or of memory in use if that is nearer its limit."""
+    """A drafter's measure of its own load.
 
-    _FULL = 0.8  # of its memory
+    That is its share of time at work against `utilisation`, or of memory in use if that is nearer its limit.
+    """
+
+    _FULL_MEMORY_SHARE = 0.8
 
     def __init__(self, utilisation: float, now: float) -> None:
-        self._utilisation, self._history = utilisation, deque([(now, 0.0)])
+        self._utilisation = utilisation
+        self._window = _Window(now, 0.0)
 
     def measure(self, now: float, busy_seconds: float, memory_share: float, targets: int) -> Load:
-        history = self._history
-        history.append((now, busy_seconds))
-        while len(history) > 2 and now - history[1][0] >= WINDOW_SECONDS:
-            history.popleft()
-        busy = (busy_seconds - history[0][1]) / max(now - history[0][0], 2)
+        """Return the load, given all the seconds that it has worked so far and the targets that use it."""
+        self._window.add(now, busy_seconds)
+        busy_share = (busy_seconds - self._window.oldest) / self._window.seconds
+        time_load = busy_share / self._utilisation
+        memory_load = memory_share / self._FULL_MEMORY_SHARE
         # A target uses one drafter, so more drafters than targets would stand idle.
-        return Load(served=max(busy / self._utilisation, memory_share / self._FULL), most_useful=targets)
+        return Load(served=max(time_load, memory_load), most_useful=targets)

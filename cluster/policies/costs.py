@@ -1,83 +1,165 @@
-"""How long a round takes, by batch size and proposal length, learnt from the rounds themselves."""
+"""How long a round takes, by batch size and proposal length, learnt from the rounds themselves.
+
+The model works in the logarithm of seconds, so that a difference is a ratio of times:
+
+    log seconds = first guess(batch, length) + offset(batch, length)
+
+The first guess is a fixed formula for a kind of hardware, which has the right shape but no scale. The offsets
+are learnt, on a grid whose rows are the batch sizes 1, 2, 4, ... and whose columns are the proposal lengths.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from foredraft.cluster.policies.acceptance import Floats
 
-_DRIFT = 0.004  # of all costs together in one round, as contexts grow and neighbours come and go
-_AGEING, _AGEING_ROUNDS = 4e-6, 32  # the share of the first doubt that each round brings back
+# The prior: how far the offsets may be from 0, as standard deviations in log seconds.
+_SCALE_SPREAD = 5.0  # of all together, since the first guess has no scale
+_BATCH_SPREAD = 0.6  # of a smooth curve over the batch sizes
+_LENGTH_SPREAD = 0.2  # of a smooth curve over the lengths
+_SINGLE_LENGTH_SPREAD = 0.04  # of each length by itself
+_PLAIN_DECODING_SPREAD = 0.15  # of length 0, since drafting at all has a price of its own
+
+# How the offsets change with time.
+_DRIFT = 0.004  # of all together in one round, as contexts grow and neighbours come and go
+_AGEING = 4e-6  # the share of the prior's covariance that each round brings back
+_AGEING_ROUNDS = 32  # that is added this often, in one go
+
+# The noise: the standard deviation of one round's log seconds about the true cost. It is learnt too.
+_FIRST_NOISE = 0.06
 _LEAST_NOISE = 0.02
+_NOISE_LEARNING_RATE = 0.03
+
+# A stall, or a shape's first use, may make one round many times slower. So a round counts as at most this
+# many standard deviations from what was expected.
+_MOST_DEVIATIONS_SLOWER = 2.5
+_MOST_DEVIATIONS_FASTER = 4
+
+_DRAFT_STEPS = 0.1  # In the first guesses, one draft costs this much of a step of the target.
+
+# A function from batch sizes and proposal lengths, which broadcast, to log seconds but for a constant.
+FirstGuess = Callable[[float | Floats, float | Floats], Floats]
 
 
-def _likeness(values: Floats, scale: float) -> Floats:
-    return np.asarray(np.exp(-0.5 * (np.subtract.outer(values, values) / scale) ** 2))
+def guess_for_gpu(batch: float | Floats, length: float | Floats) -> Floats:
+    """Return the first guess for a GPU, on which rows are nearly free until there are about 64.
+
+    A draft's row costs half of a request's, since the request's row also pays for reading the context.
+    """
+    rows = batch * (1 + length / 2)
+    log_steps: Floats = np.log(1 + _DRAFT_STEPS * length + rows / 64)
+    return log_steps
 
 
-# Log seconds but for a constant, from the batch size and the length. A draft costs a tenth of a step.
-FirstGuess = Callable[[Any, Any], Any]
+def guess_for_cpu(batch: float | Floats, length: float | Floats) -> Floats:
+    """Return the first guess for a CPU.
 
-
-def guess_for_gpu(batch: Any, length: Any) -> Any:
-    """Rows are nearly free at first, and a draft's row is cheaper than a request's, which reads a context."""
-    return np.log(1 + 0.1 * length + batch * (1 + length / 2) / 64)
-
-
-def guess_for_cpu(batch: Any, length: Any) -> Any:
-    """A core multiplies about six rows in the time that it reads the weights, and pays in full for more."""
-    return np.log(np.hypot(1, batch * (1 + length) / 6) + 0.1 * length * np.hypot(1, batch / 6))
+    A core multiplies about six rows in the time that it reads the weights, and pays in full for more.
+    `hypot` is a smooth maximum of the two times.
+    """
+    verifying = np.hypot(1, batch * (1 + length) / 6)
+    drafting = _DRAFT_STEPS * length * np.hypot(1, batch / 6)
+    log_steps: Floats = np.log(verifying + drafting)
+    return log_steps
 
 
 class RoundCost:
-    """A Kalman filter over log seconds, on a grid of batch sizes that double and of lengths.
+    """An estimate of a round's time at any batch size and each proposal length.
 
-    Neighbouring cells are taken to be alike, so one round says something of cells that were never tried. All
-    cells drift together, so a slow spell of the machine is not blamed on the length that was in use.
+    It is a Kalman filter whose state is the grid of offsets, flattened row by row into *cells*. Neighbouring
+    cells are taken to be alike, so one round says something of cells that were never tried. All cells drift
+    together, so a slow spell of the machine is not blamed on the length that was in use.
     """
 
     def __init__(self, lengths: Sequence[int], max_batch: int, guess: FirstGuess = guess_for_gpu) -> None:
+        self.lengths = tuple(lengths)
+        self.rounds = 0  # how many have been timed
         self._guess = guess
-        self.lengths, self.rounds = tuple(lengths), 0
-        self._doublings = doublings = np.arange(math.ceil(math.log2(max(max_batch, 2))) + 1.0)
-        self._sizes = sizes = np.array(lengths, float)
-        by_length = 0.2**2 * _likeness(np.log1p(sizes), 1) + 0.04**2 * np.eye(len(sizes))
-        by_length += 0.15**2 * np.outer(sizes == 0, sizes == 0)  # drafting at all has a price of its own
-        self._doubt = np.kron(0.6**2 * _likeness(doublings, 3), np.ones_like(by_length))
-        self._doubt += np.kron(0.5 + 0.5 * _likeness(doublings, 2) + 0.05 * np.eye(len(doublings)), by_length)
-        self._offsets, self._covariance = np.zeros(len(self._doubt)), self._doubt + 5.0**2
-        self._noise = 0.06**2
+
+        doublings = math.ceil(math.log2(max(max_batch, 2)))
+        self._grid_log_batches = np.arange(doublings + 1, dtype=np.float64)  # [rows], to base 2
+        self._grid_lengths = np.array(lengths, dtype=np.float64)  # [lengths]
+        self._grid_shape = (doublings + 1, len(lengths))
+
+        self._prior = _prior_covariance(self._grid_log_batches, self._grid_lengths)  # [cells, cells]
+        self._offsets = np.zeros(len(self._prior))  # [cells]
+        self._covariance = self._prior + _SCALE_SPREAD**2  # [cells, cells]
+        self._noise_variance = _FIRST_NOISE**2
 
     def observe(self, batch: int, length: int, seconds: float) -> None:
-        column, weights = self.lengths.index(length), self._weights([batch])[0]
-        cells = slice(column, None, len(self.lengths))
-        guess = self._guess(batch, length)
-        surprise = math.log(seconds) - guess - weights @ self._offsets[cells]
-        leverage = self._covariance[:, cells] @ weights
-        variance = leverage[cells] @ weights + self._noise
-        # A stall, or a shape's first use, may make one round many times slower.
-        surprise = min(max(surprise, -4 * variance**0.5), 2.5 * variance**0.5)
-        self._offsets += leverage * (surprise / variance)
-        self._covariance -= np.outer(leverage, leverage / variance) - _DRIFT**2
-        self._noise = max(self._noise * (0.97 + 0.03 * surprise**2 / variance), _LEAST_NOISE**2)
+        """Learn from one round's time, by one update of the filter."""
+        # The round measures a blend of the cells in its length's column.
+        cells = slice(self.lengths.index(length), None, len(self.lengths))
+        weights = self._row_weights([batch])[0]  # [rows]
+        error = math.log(seconds) - float(self._guess(batch, length)) - weights @ self._offsets[cells]
+
+        # How each cell varies with that blend, and how large an error was to be expected.
+        cross_covariance = self._covariance[:, cells] @ weights  # [cells]
+        error_variance = cross_covariance[cells] @ weights + self._noise_variance
+        deviation = error_variance**0.5
+        error = max(error, -_MOST_DEVIATIONS_FASTER * deviation)
+        error = min(error, _MOST_DEVIATIONS_SLOWER * deviation)
+
+        self._offsets += cross_covariance * (error / error_variance)
+        explained = np.outer(cross_covariance, cross_covariance / error_variance)  # [cells, cells]
+        self._covariance -= explained - _DRIFT**2
+
+        # The noise grows when errors are larger than expected, and shrinks when they are smaller.
+        noise_factor = (1 - _NOISE_LEARNING_RATE) + _NOISE_LEARNING_RATE * error**2 / error_variance
+        self._noise_variance = max(self._noise_variance * noise_factor, _LEAST_NOISE**2)
+
         self.rounds += 1
-        if not self.rounds % _AGEING_ROUNDS:
-            self._covariance += _AGEING * _AGEING_ROUNDS * self._doubt
+        if self.rounds % _AGEING_ROUNDS == 0:
+            self._covariance += _AGEING * _AGEING_ROUNDS * self._prior
 
     def seconds(self, batches: Sequence[float]) -> Floats:
-        """[batches, lengths]"""
-        offsets = self._weights(batches) @ self._offsets.reshape(len(self._doublings), -1)
-        return np.exp(self._guess(np.array(batches)[:, None], self._sizes) + offsets)  # type: ignore[no-any-return]
+        """Return the expected time of a round, as [batches, lengths]."""
+        offsets = self._row_weights(batches) @ self._offsets.reshape(self._grid_shape)  # [batches, lengths]
+        guess = self._guess(np.array(batches)[:, None], self._grid_lengths)  # [batches, lengths]
+        seconds: Floats = np.exp(guess + offsets)
+        return seconds
 
     def variance_against(self, batch: int, column: int) -> Floats:
-        """Of each length's log cost, less that of the length in `column`."""
-        weights, shape = self._weights([batch])[0], (len(self._doublings), len(self.lengths))
-        among = weights @ np.tensordot(weights, self._covariance.reshape(shape + shape), 1)
-        return np.maximum(among.diagonal() + among[column, column] - 2 * among[column], 0)  # type: ignore[no-any-return]
+        """Return how uncertain each length's cost is beside that of the length in `column`, as [lengths].
 
-    def _weights(self, batches: Sequence[float]) -> Floats:
-        """[batches, grid]: each batch size as a blend of its two neighbours."""
-        places = np.minimum(np.log2(batches), self._doublings[-1])
-        return np.maximum(1 - np.abs(places[:, None] - self._doublings), 0)  # type: ignore[no-any-return]
+        That is the variance of the difference of their log seconds, in which what they share cancels.
+        """
+        weights = self._row_weights([batch])[0]  # [rows]
+        by_cell = self._covariance.reshape(self._grid_shape * 2)  # [rows, lengths, rows, lengths]
+        at_batch = weights @ np.tensordot(weights, by_cell, axes=1)  # [lengths, lengths]
+        # Var(a - b) = Var(a) + Var(b) - 2 Cov(a, b), which rounding can take just below 0.
+        variance: Floats = at_batch.diagonal() + at_batch[column, column] - 2 * at_batch[column]
+        return np.maximum(variance, 0)
+
+    def _row_weights(self, batches: Sequence[float]) -> Floats:
+        """Return each batch size as a blend of the two nearest rows of the grid, as [batches, rows]."""
+        log_batches = np.minimum(np.log2(batches), self._grid_log_batches[-1])  # [batches]
+        distances: Floats = np.abs(log_batches[:, None] - self._grid_log_batches)  # [batches, rows]
+        return np.maximum(1 - distances, 0)
+
+
+def _prior_covariance(log_batches: Floats, lengths: Floats) -> Floats:
+    """Return how the offsets are expected to vary together, as [cells, cells].
+
+    It is the sum of two effects: that of the batch size, which all lengths share, and that of the length.
+    """
+    across_batches = _BATCH_SPREAD**2 * _similarity(log_batches, scale=3)  # [rows, rows]
+    batch_effect = np.kron(across_batches, np.ones((len(lengths), len(lengths))))
+
+    is_plain = lengths == 0  # [lengths]
+    across_lengths = _LENGTH_SPREAD**2 * _similarity(np.log1p(lengths), scale=1)  # [lengths, lengths]
+    across_lengths += _SINGLE_LENGTH_SPREAD**2 * np.eye(len(lengths))
+    across_lengths[np.ix_(is_plain, is_plain)] += _PLAIN_DECODING_SPREAD**2
+    # Half of a length's effect holds at every batch size and half at nearby ones. A little holds at one only.
+    carry_over = 0.5 + 0.5 * _similarity(log_batches, scale=2) + 0.05 * np.eye(len(log_batches))
+    length_effect = np.kron(carry_over, across_lengths)
+
+    return np.asarray(batch_effect + length_effect)
+
+
+def _similarity(values: Floats, scale: float) -> Floats:
+    """Return a Gaussian kernel, as [values, values]: 1 for equal values, and 0.6 for those `scale` apart."""
+    distances = np.subtract.outer(values, values) / scale
+    return np.asarray(np.exp(-0.5 * distances**2))

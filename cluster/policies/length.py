@@ -1,57 +1,98 @@
-"""Choose the proposal length that commits the most tokens a second, for each batch size."""
+"""Choose the proposal length that commits the most tokens a second, for each batch size.
+
+A length's *rate* is the tokens that a request commits in a round (`acceptance.py`) over the time of that
+round (`costs.py`). Batch sizes are grouped into *tiers*, and each tier uses the length with the best rate. In
+arrays, a length is known by its *column*, which is its index among the lengths to choose from.
+
+Only the length in use gets measured, so the controller sometimes *probes* another for a few rounds. It pays
+for the time that this loses from a *credit*, which is counted in rounds and grows a little with each round.
+"""
 
 import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.cluster.policies.acceptance import AcceptanceModel, Floats
 from foredraft.cluster.policies.costs import FirstGuess, RoundCost, guess_for_gpu
 
-_LADDER = (*range(8), 11, 15)  # each costs a GPU a set of graphs, and long ones differ little
-_PROBE_SHARE = 0.005  # of all time, that trying other lengths may lose
-_FIRST_CREDIT, _MOST_CREDIT = 3.0, 4.0  # in rounds
+_LADDER = (0, 1, 2, 3, 4, 5, 6, 7, 11, 15)  # Each costs a GPU a set of graphs, and long ones differ little.
+_LAUNCH_BOUND_ROWS = 256  # In a step of more rows, the arithmetic hides the launches that a graph would save.
+
+# A tier changes its length for this gain in rate, or for a larger one soon after its last change.
+_GAIN_TO_CHANGE = 1.01
+_GAIN_TO_CHANGE_SOON = 1.1
+_SOON_ROUNDS = 32
+
+_CREDIT_PER_ROUND = 0.005  # and so the share of all time that probes may lose
+_FIRST_CREDIT = 3.0
+_MOST_CREDIT = 4.0
+_LEAST_PROBE_PRICE = 0.02  # of one round, even at a length that seems to lose nothing
 _PROBE_ROUNDS = 2
-_LAUNCH_BOUND_ROWS = 256  # in a step of more rows, the arithmetic hides the launches that a graph would save
-_OPTIMISM = 2  # standard deviations
-_WORTH_A_CHANGE, _WORTH_HASTE, _DWELL_ROUNDS = 1.01, 1.1, 32
+_PROBE_TIERS = 2  # A probe covers this many tiers on either side, since the batch size moves meanwhile.
+_OPTIMISM = 2  # the standard deviations by which a length may be better than its estimate
+
+# The plan is made anew after every round at first, and then after every few.
+_WARM_UP_ROUNDS = 256
+_REPLAN_ROUNDS = 8
 
 
 def ladder(longest: int) -> tuple[int, ...]:
-    """The lengths among which `auto` chooses."""
-    return (*(length for length in _LADDER if length < longest), longest)
+    """Return the proposal lengths among which `auto` chooses, from 0 to `longest`."""
+    shorter = [length for length in _LADDER if length < longest]
+    return (*shorter, longest)
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A proposal length, with the reason for it as `foredraft status` shows it."""
+
     length: int
     reason: str
 
 
 def best_column(rates: Floats, current: int, rounds_held: int) -> int:
-    """Stay unless another length is clearly faster. The sooner after a change, the clearer it must be."""
-    best = int(rates.argmax())
-    needed = _WORTH_A_CHANGE if rounds_held >= _DWELL_ROUNDS else _WORTH_HASTE
-    return best if rates[best] > needed * rates[current] else current
+    """Return the column to use, given each one's rate. It is `current` unless another is clearly faster.
+
+    Soon after a change, the gain must be clearer still.
+    """
+    fastest = int(rates.argmax())
+    needed_gain = _GAIN_TO_CHANGE if rounds_held >= _SOON_ROUNDS else _GAIN_TO_CHANGE_SOON
+    if rates[fastest] > needed_gain * rates[current]:
+        return fastest
+    return current
 
 
 def probe_column(rates: Floats, variance: Floats, current: int, credit: float) -> int | None:
-    """The length that might yet be the best, or the likeliest one if unspent credit would go to waste."""
-    hope = rates * np.exp(_OPTIMISM * np.sqrt(variance))
-    hope[current] = 0
-    best = int(hope.argmax())
-    price = _PROBE_ROUNDS * (1 - rates[best] / rates[current])
-    promising = hope[best] > _WORTH_A_CHANGE * rates[current]
-    return best if hope[best] and (credit >= _MOST_CREDIT or (promising and credit > max(price, 0))) else None
+    """Return the column to probe next, or None if none is worth its price.
+
+    The candidate is the column whose rate has the highest upper confidence bound, given the `variance` of
+    each log rate. It is probed if it might beat `current`, or if unspent credit would go to waste.
+    """
+    upper_bounds = rates * np.exp(_OPTIMISM * np.sqrt(variance))  # [lengths]
+    upper_bounds[current] = 0
+    candidate = int(upper_bounds.argmax())
+    if upper_bounds[candidate] == 0:  # No other length is allowed.
+        return None
+    if credit >= _MOST_CREDIT:
+        return candidate
+    might_win = upper_bounds[candidate] > _GAIN_TO_CHANGE * rates[current]
+    price = _PROBE_ROUNDS * (1 - rates[candidate] / rates[current])
+    if might_win and credit > max(price, 0):
+        return candidate
+    return None
 
 
 class LengthController:
-    """Call `observe` after each round. `plan[batch]` is then the length to propose.
+    """The policy that chooses one replica's proposal lengths.
+
+    Call `observe` after each round. `plan[batch]` is then the length to propose at that batch size.
 
     `graph_batches` gives, for each length, the largest batch that has a captured graph. Past that, a length
-    is still used where the step is large enough to do without one. With `fixed`, it only learns, and keeps to
-    that length until `suspended`.
+    is still used where the step is large enough to do without one. With `fixed`, the controller only learns,
+    and keeps to that length unless it is `suspended`.
     """
 
     def __init__(
@@ -62,101 +103,186 @@ class LengthController:
         fixed: int | None = None,
         guess: FirstGuess = guess_for_gpu,
     ) -> None:
-        self.lengths, self.max_batch, self.fixed = tuple(lengths), max_batch, fixed
-        self.acceptance, self.cost = AcceptanceModel(lengths), RoundCost(lengths, max_batch, guess)
-        self.suspended = False  # the drafter is broken: propose nothing but probes
-        self.rounds = self.changes = self.probe_rounds = 0
-        limits = np.array([(graph_batches or {}).get(length, 0) for length in lengths])
-        steps = {round(2 ** (half / 2)) for half in range(32)} | {*limits.tolist(), max_batch}
-        self.tiers = sorted(batch for batch in steps if 0 < batch <= max_batch)  # the top of each
-        batches = np.array(self.tiers)[:, None]
-        captured = batches <= limits
-        needs_no_graph = batches * (np.array(lengths) + 1) > _LAUNCH_BOUND_ROWS
-        self._allowed = captured | needs_no_graph | ~captured.any(1, keepdims=True)
-        self._batch, self._credit, self._probe = 1, _FIRST_CREDIT, (0, 0)  # (column, rounds left)
-        self._rates = self._estimate()[0]
-        self._columns, self._changed_at = self._rates.argmax(1).tolist(), [-_DWELL_ROUNDS] * len(self.tiers)
+        self.lengths = tuple(lengths)
+        self.max_batch = max_batch
+        self.fixed = fixed
+        self.suspended = False  # Set this while the drafter is broken, to propose nothing but probes.
+        self.acceptance = AcceptanceModel(lengths)
+        self.cost = RoundCost(lengths, max_batch, guess)
+
+        self.rounds = 0
+        self.probe_rounds = 0
+        self.changes = 0  # of the length, in the tier that was in use at the time
+
+        graph_batches = graph_batches or {}
+        graph_limits = [graph_batches.get(length, 0) for length in lengths]
+        self.tiers = _make_tiers(max_batch, graph_limits)  # the largest batch size of each
+        self._allowed = _allowed_lengths(self.tiers, lengths, graph_limits)  # [tiers, lengths]
+
+        self._batch = 1  # of the latest round
+        self._credit = _FIRST_CREDIT
+        self._probed_column = 0
+        self._probe_rounds_left = 0
+
+        tokens, _ = self.acceptance.tokens()
+        self._rates = self._estimate_rates(tokens)  # [tiers, lengths]
+        self._columns: list[int] = self._rates.argmax(axis=1).tolist()  # each tier's choice
+        self._changed_at = [-_SOON_ROUNDS] * len(self.tiers)  # the round of each tier's last change
         self.plan = b""
         self._replan()
 
     def observe(
         self, batch: int, length: int, accepted: Sequence[int], seconds: float | None, rounds: int = 1
     ) -> None:
-        """`seconds` is None for a round whose time says nothing, as one that carried a prefill."""
-        self.rounds, self._batch = self.rounds + rounds, min(batch, self.max_batch)
+        """Learn from a round, and bring `plan` up to date if that is due.
+
+        `accepted` has each request's number of accepted drafts. `seconds` is None for a round whose time says
+        nothing, such as one that carried a prefill. A simulator may report several like `rounds` at once.
+        """
+        self.rounds += rounds
+        self._batch = min(batch, self.max_batch)
         self.acceptance.observe(length, accepted, rounds)
         if seconds:
             self.cost.observe(batch, length, seconds)
-        tier, column = self._tier(self._batch), self.lengths.index(length)
-        self._credit = min(self._credit + _PROBE_SHARE, _MOST_CREDIT)
-        probed, left = self._probe
-        if column == probed != self._columns[tier]:
-            rates = self._rates[tier]
-            self._credit -= max(1 - rates[column] / rates[self._columns[tier]], 0.02)
-            self.probe_rounds, self._probe = self.probe_rounds + 1, (probed, max(left - 1, 0))
-        if self.rounds < 256 or left or not self.rounds % 8:
+
+        was_probing = self._probe_rounds_left > 0
+        self._update_credit(self.lengths.index(length))
+        if was_probing or self.rounds < _WARM_UP_ROUNDS or self.rounds % _REPLAN_ROUNDS == 0:
             self._replan()
 
     def chosen(self) -> list[int]:
-        """For each tier, the column of its length, whatever is being probed."""
+        """Return the column of each tier's length, whatever is being probed."""
         return list(self._columns)
 
     def decision(self) -> Decision:
-        """For the latest batch size."""
-        tier = self._tier(self._batch)
-        column, rates = self._columns[tier], self._rates[tier]
-        length, where = self.lengths[column], f"at batch {self._batch}"
+        """Return the length for the latest batch size, with the reason for it."""
+        tier = self._current_tier()
+        column = self._columns[tier]
+        length = self.lengths[column]
         if self.suspended:
-            return Decision(length, "the drafter is broken")
-        if self.fixed is not None:
-            return Decision(length, "set by the configuration")
-        if not self.cost.rounds:
-            return Decision(length, "a first guess: no round has been timed")
-        if not length:
-            best = 1 + int(rates[1:].argmax())
-            if not rates[best]:
-                return Decision(0, f"no other length has a captured graph {where}")
-            return Decision(
-                0,
-                f"{where}, the best proposal ({self.lengths[best]}) would give {rates[best] / rates[0]:.2f}x",
-            )
-        tokens, seconds = self.acceptance.tokens()[0], self.cost.seconds([self._batch])[0]
+            reason = "the drafter is broken"
+        elif self.fixed is not None:
+            reason = "set by the configuration"
+        elif not self.cost.rounds:
+            reason = "a first guess: no round has been timed"
+        elif length == 0:
+            reason = self._reason_not_to_draft(tier)
+        else:
+            reason = self._reason_to_draft(column)
+        return Decision(length, reason)
+
+    def _reason_not_to_draft(self, tier: int) -> str:
+        rates = self._rates[tier]  # [lengths], of which the first is plain decoding
+        runner_up = 1 + int(rates[1:].argmax())
+        if rates[runner_up] == 0:
+            return f"no other length has a captured graph at batch {self._batch}"
+        gain = rates[runner_up] / rates[0]
+        return f"at batch {self._batch}, the best proposal ({self.lengths[runner_up]}) would give {gain:.2f}x"
+
+    def _reason_to_draft(self, column: int) -> str:
+        tokens, _ = self.acceptance.tokens()  # [lengths]
+        seconds = self.cost.seconds([self._batch])[0]  # [lengths], of which the first is plain decoding
         gain = tokens[column] * seconds[0] / seconds[column]
-        return Decision(
-            length,
-            f"{where}, {tokens[column]:.2f} tokens in {1e3 * seconds[column]:.1f} ms is an estimated "
-            f"{gain:.2f}x plain decoding",
+        return (
+            f"at batch {self._batch}, {tokens[column]:.2f} tokens in {1e3 * seconds[column]:.1f} ms is an "
+            f"estimated {gain:.2f}x plain decoding"
         )
 
-    def _tier(self, batch: int) -> int:
-        return bisect.bisect_left(self.tiers, batch)
+    def _current_tier(self) -> int:
+        return bisect.bisect_left(self.tiers, self._batch)
 
-    def _estimate(self) -> tuple[Floats, Floats]:
-        """A request's tokens a second [tiers, lengths], 0 where not allowed, and the tokens' variance."""
-        tokens, variance = self.acceptance.tokens()
-        return tokens / self.cost.seconds(self.tiers) * self._allowed, variance
+    def _estimate_rates(self, tokens: Floats) -> Floats:
+        """Return a request's tokens a second, as [tiers, lengths], with 0 where a length is not allowed."""
+        return np.where(self._allowed, tokens / self.cost.seconds(self.tiers), 0)
+
+    def _update_credit(self, column: int) -> None:
+        """Earn a round's credit. If the round at this column was a probe, pay for the time that it lost."""
+        self._credit = min(self._credit + _CREDIT_PER_ROUND, _MOST_CREDIT)
+        tier = self._current_tier()
+        chosen = self._columns[tier]
+        if column != self._probed_column or column == chosen:
+            return
+        rates = self._rates[tier]
+        share_lost = 1 - rates[column] / rates[chosen]
+        self._credit -= max(share_lost, _LEAST_PROBE_PRICE)
+        self.probe_rounds += 1
+        self._probe_rounds_left = max(self._probe_rounds_left - 1, 0)
 
     def _replan(self) -> None:
-        self._rates, variance = self._estimate()
-        tier, pinned = self._tier(self._batch), 0 if self.suspended else self.fixed
-        for index, current in enumerate(self._columns):
-            if pinned is not None:
-                self._columns[index] = self.lengths.index(pinned)
-            elif (
-                best := best_column(self._rates[index], current, self.rounds - self._changed_at[index])
-            ) != current:
-                self._columns[index], self._changed_at[index] = best, self.rounds
-                self.changes += index == tier
-        current, (probed, left) = self._columns[tier], self._probe
+        tokens, token_variance = self.acceptance.tokens()
+        self._rates = self._estimate_rates(tokens)
+        current_tier = self._current_tier()
+        self._choose_columns(current_tier)
+        self._choose_probe(current_tier, token_variance)
+        self.plan = self._make_plan(current_tier)
+
+    def _choose_columns(self, current_tier: int) -> None:
+        """Give each tier its best length, or the one that is forced on all."""
+        forced_length = 0 if self.suspended else self.fixed
+        if forced_length is not None:
+            self._columns = [self.lengths.index(forced_length)] * len(self.tiers)
+            return
+        for tier, column in enumerate(self._columns):
+            rounds_held = self.rounds - self._changed_at[tier]
+            best = best_column(self._rates[tier], column, rounds_held)
+            if best == column:
+                continue
+            self._columns[tier] = best
+            self._changed_at[tier] = self.rounds
+            if tier == current_tier:
+                self.changes += 1
+
+    def _choose_probe(self, tier: int, token_variance: Floats) -> None:
+        """Let a running probe go on while it makes sense, and otherwise start one if any is worth it."""
+        chosen = self._columns[tier]
         if self.fixed is not None and not self.suspended:
-            self._probe = (current, 0)
-        elif not left or probed == current or not self._allowed[tier, probed]:
-            variance = variance + variance[current] + self.cost.variance_against(self._batch, current)
-            column = probe_column(self._rates[tier], variance, current, self._credit)
-            self._probe = (probed, 0) if column is None else (column, _PROBE_ROUNDS)
-        probed, left = self._probe
-        plan = bytearray(1)
-        for index, (top, column) in enumerate(zip(self.tiers, self._columns, strict=True)):
-            probing = left and self._allowed[index, probed] and abs(index - tier) <= 2
-            plan += bytes([self.lengths[probed if probing else column]]) * (top + 1 - len(plan))
-        self.plan = bytes(plan)
+            self._probed_column = chosen
+            self._probe_rounds_left = 0
+            return
+        is_running = self._probe_rounds_left > 0 and self._probed_column != chosen
+        if is_running and self._allowed[tier, self._probed_column]:
+            return
+
+        # A length's rate over the chosen one's is uncertain by the tokens of both, and by their costs' ratio.
+        cost_variance = self.cost.variance_against(self._batch, chosen)  # [lengths]
+        variance = token_variance + token_variance[chosen] + cost_variance  # [lengths]
+        column = probe_column(self._rates[tier], variance, chosen, self._credit)
+        if column is None:
+            self._probe_rounds_left = 0
+        else:
+            self._probed_column = column
+            self._probe_rounds_left = _PROBE_ROUNDS
+
+    def _make_plan(self, current_tier: int) -> bytes:
+        """Return the length for each batch size from 0 to `max_batch`, one byte each."""
+        is_probing = self._probe_rounds_left > 0
+        plan = bytearray(1)  # An empty batch proposes nothing.
+        for tier, largest_batch in enumerate(self.tiers):
+            column = self._columns[tier]
+            is_near_probe = is_probing and abs(tier - current_tier) <= _PROBE_TIERS
+            if is_near_probe and self._allowed[tier, self._probed_column]:
+                column = self._probed_column
+            batches_in_tier = largest_batch + 1 - len(plan)
+            plan += bytes([self.lengths[column]]) * batches_in_tier
+        return bytes(plan)
+
+
+def _make_tiers(max_batch: int, graph_limits: list[int]) -> list[int]:
+    """Return the largest batch size of each tier. A tier ends at every half doubling, and where graphs do."""
+    ends = {round(2 ** (half_doublings / 2)) for half_doublings in range(32)}
+    ends.update(graph_limits)
+    ends.add(max_batch)
+    return sorted(batch for batch in ends if 0 < batch <= max_batch)
+
+
+def _allowed_lengths(tiers: list[int], lengths: Sequence[int], graph_limits: list[int]) -> NDArray[np.bool_]:
+    """Return which lengths each tier may use, as [tiers, lengths].
+
+    A small step without a graph is slow, so it is allowed only in a tier where no length has one.
+    """
+    batches = np.array(tiers)[:, None]  # [tiers, 1]
+    has_graph = batches <= np.array(graph_limits)  # [tiers, lengths]
+    rows = batches * (np.array(lengths) + 1)  # [tiers, lengths]
+    needs_no_graph = rows > _LAUNCH_BOUND_ROWS  # [tiers, lengths]
+    tier_has_no_graph = ~has_graph.any(axis=1, keepdims=True)  # [tiers, 1]
+    return np.asarray(has_graph | needs_no_graph | tier_has_no_graph)

@@ -1,57 +1,95 @@
-"""Send a request to the replica on which it should finish soonest."""
+"""Send a request to the replica on which it should finish soonest.
+
+`expected_seconds` predicts a request's time on one replica, from that replica's measured speed and the work
+that it already has. `route` compares replicas by it, and favours one that has the prompt's prefix in its
+cache. `prefixes` and `PrefixHomes` keep track of which replicas those are.
+"""
 
 import math
 import statistics
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from foredraft.cluster.policies.capacity import Speed
 
-_WORTH_STAYING = 1.1  # a conversation stays with its cache if that is at most this much slower
-_UNKNOWN = Speed(0.02, 0.0005, 1e-4, 200, 256)  # when no replica has been measured, only backlogs differ
-_CANDIDATES = 8
+_CANDIDATES = 8  # the replicas that are compared for one request
+_CACHED_SLOWDOWN = 1.1  # A conversation stays with its cache if that is at most this much slower.
 _STALE_SECONDS = 10  # without a request, after which a replica's own speed is no longer trusted
-_PIECE = 256  # characters or token ids
-_MOST_PREFIXES, _MOST_PIECES, _MOST_HOMES = 200_000, 256, 8
+# Each request slows the pace by at least this share, so that replicas on which requests seem free take turns.
+_SLOWDOWN_PER_REQUEST = 0.002
+# Until a replica has been measured, all are taken to have this speed, and only their backlogs differ.
+_UNMEASURED_SPEED = Speed(
+    token_seconds=0.02,
+    token_seconds_per_request=0.0005,
+    prefill_token_seconds=1e-4,
+    output_tokens=200,
+    max_batch=256,
+)
+
+_PREFIX_STEP = 256  # the characters or token ids from one prefix of a prompt to the next
+_CHARACTERS_PER_TOKEN = 4
+_PREFIXES_AT_EACH_END = 128  # Of a long prompt, only so many of the shortest and of the longest are kept.
+_MOST_PREFIXES = 200_000  # that are remembered in all
+_MOST_REPLICAS_PER_PREFIX = 8
+
+# A prefix of a prompt: its digest, and its estimated number of tokens.
+Prefix = tuple[int, int]
 
 
 @dataclass(slots=True)
 class Backlog:
-    """One replica, as the router sees it."""
+    """One replica as the router sees it: its speed, and the work that it has been sent."""
 
-    speed: Speed | None = None
+    speed: Speed | None = None  # None until it has been measured
     requests: int = 0
-    prompt_tokens: float = 0  # of those that have no first token yet
+    prompt_tokens: float = 0  # of the requests that have no first token yet
     used_at: float = 0  # when it last had a request
 
 
 class Route(NamedTuple):
+    """The replica that a request goes to, the reason, and the time that it should take there."""
+
     replica: str
-    reason: str  # shortest wait, or cached prefix
+    reason: str  # `shortest wait` or `cached prefix`
     seconds: float
 
 
 def expected_seconds(backlog: Backlog, speed: Speed, prompt_tokens: float, output_tokens: float) -> float:
-    """The prompts ahead, any wait for a place in the batch, then its own tokens at the pace of that batch."""
-    others = backlog.requests
-    if (beyond := others + 1 - speed.max_batch) > 0:
-        others, output_tokens = (
-            others - beyond,
-            output_tokens + beyond / speed.max_batch * speed.output_tokens,
-        )
-    # Requests also count for themselves, so that replicas on which they seem free still take turns.
-    pace = (speed.token_seconds + speed.token_seconds_per_request * others) * (1 + 0.002 * others)
-    return (backlog.prompt_tokens + prompt_tokens) * speed.prefill_token_seconds + pace * output_tokens
+    """Return how long a new request would take on a replica.
+
+    It waits for the prompts ahead of it and its own, then for a place if the batch is full, and then its own
+    tokens come at the pace of that batch.
+    """
+    batch_mates = backlog.requests
+    overflow = backlog.requests + 1 - speed.max_batch
+    if overflow > 0:
+        batch_mates -= overflow
+        # A full batch frees all of its places once in a mean reply, so the wait can be counted in tokens.
+        output_tokens += overflow / speed.max_batch * speed.output_tokens
+    pace = speed.token_seconds + speed.token_seconds_per_request * batch_mates
+    pace *= 1 + _SLOWDOWN_PER_REQUEST * batch_mates
+    prefill_seconds = (backlog.prompt_tokens + prompt_tokens) * speed.prefill_token_seconds
+    return prefill_seconds + pace * output_tokens
+
+
+def _measured_speeds(backlogs: Iterable[Backlog]) -> list[Speed]:
+    return [backlog.speed for backlog in backlogs if backlog.speed]
 
 
 def usual_speed(backlogs: Iterable[Backlog]) -> Speed:
-    """The fleet's mean reply length, at its best pace: an unmeasured replica gets this, and so is tried."""
-    if not (known := [backlog.speed for backlog in backlogs if backlog.speed]):
-        return _UNKNOWN
-    fastest = min(known, key=lambda speed: speed.token_seconds)
-    return replace(fastest, output_tokens=statistics.fmean([speed.output_tokens for speed in known]))
+    """Return the fleet's best speed, with its mean reply length.
+
+    An unmeasured replica is taken to have this speed, so that it gets tried.
+    """
+    speeds = _measured_speeds(backlogs)
+    if not speeds:
+        return _UNMEASURED_SPEED
+    fastest = min(speeds, key=attrgetter("token_seconds"))
+    mean_output_tokens = statistics.fmean([speed.output_tokens for speed in speeds])
+    return replace(fastest, output_tokens=mean_output_tokens)
 
 
 def replace_stale_speeds(pool: Collection[Backlog], now: float) -> None:
@@ -60,20 +98,22 @@ def replace_stale_speeds(pool: Collection[Backlog], now: float) -> None:
     Only requests measure a replica. One that was slow for a moment, as in its first rounds, would otherwise
     get no more, and so would seem slow for good.
     """
-    speeds = [backlog.speed for backlog in pool if backlog.speed]
-    best = min(speeds, key=lambda speed: speed.token_seconds, default=None)
+    fastest = min(_measured_speeds(pool), key=attrgetter("token_seconds"), default=None)
     for backlog in pool:
         if backlog.requests:
             backlog.used_at = now
         elif now - backlog.used_at > _STALE_SECONDS:
-            backlog.speed = best
+            backlog.speed = fastest
 
 
 def candidates(names: Sequence[str], draw: float) -> Sequence[str]:
-    """A few replicas from a random place on, given a `draw` below 1. The best of a few is nearly the best."""
+    """Return a few consecutive replicas, from the place that a random `draw` in [0, 1) picks.
+
+    The best of a few is nearly the best of all, and costs the same to find in a fleet of any size.
+    """
     if len(names) <= _CANDIDATES:
         return names
-    first = int(draw * len(names)) - len(names)
+    first = int(draw * len(names)) - len(names)  # A negative index lets the run wrap round the end.
     return [names[index] for index in range(first, first + _CANDIDATES)]
 
 
@@ -85,52 +125,74 @@ def route(
     max_tokens: float,
     cached: Mapping[str, float],
 ) -> Route:
-    """Among `names` and those of `cached`, with the prompt's tokens that each is thought to hold."""
-    output, best, shortest = min(usual.output_tokens, max_tokens), "", math.inf
+    """Choose a replica for a request, among `names` and the keys of `cached`.
+
+    `cached` says how many of the prompt's tokens each replica is thought to hold. `usual` is what
+    `usual_speed` returned.
+    """
+    output_tokens = min(usual.output_tokens, max_tokens)
+    soonest = ""
+    soonest_seconds = math.inf
     for name in names:
         backlog = backlogs[name]
-        if (wait := expected_seconds(backlog, backlog.speed or usual, prompt_tokens, output)) < shortest:
-            best, shortest = name, wait
-    homes = [
-        (
-            -tokens,
-            expected_seconds(backlogs[name], backlogs[name].speed or usual, prompt_tokens - tokens, output),
-            name,
-        )
-        for name, tokens in cached.items()
-    ]
-    for _, wait, name in sorted(homes):
-        if wait <= _WORTH_STAYING * shortest:
-            return Route(name, "cached prefix", wait)
-    return Route(best, "shortest wait", shortest)
+        seconds = expected_seconds(backlog, backlog.speed or usual, prompt_tokens, output_tokens)
+        if seconds < soonest_seconds:
+            soonest = name
+            soonest_seconds = seconds
+
+    # Of the replicas that hold a prefix and are not much slower, the longest prefix wins, and then the time.
+    holders = []
+    for name, cached_tokens in cached.items():
+        backlog = backlogs[name]
+        uncached_tokens = prompt_tokens - cached_tokens
+        seconds = expected_seconds(backlog, backlog.speed or usual, uncached_tokens, output_tokens)
+        if seconds <= _CACHED_SLOWDOWN * soonest_seconds:
+            holders.append((-cached_tokens, seconds, name))
+    if holders:
+        _, seconds, name = min(holders)
+        return Route(name, "cached prefix", seconds)
+    return Route(soonest, "shortest wait", soonest_seconds)
 
 
-def prefixes(parts: Sequence[str | tuple[int, ...]], scope: str = "") -> list[tuple[int, int]]:
-    """(digest, tokens) of growing prefixes, within each message and at its end. Tokens are estimated."""
-    found, digest, tokens = [], hash(scope), 0
+def prefixes(parts: Sequence[str | tuple[int, ...]], scope: str = "") -> list[Prefix]:
+    """Return ever longer prefixes of a prompt, which end within each message and at its end.
+
+    Each of the `parts` is a message's text, or token ids. Prompts of different `scope` share no prefix.
+    """
+    found = []
+    digest = hash(scope)
+    tokens = 0
     for part in parts:
-        for start in range(0, len(part), _PIECE):
-            piece = part[start : start + _PIECE]
-            digest, tokens = (
-                hash((digest, piece)),
-                tokens + (len(piece) // 4 if isinstance(piece, str) else len(piece)),
-            )
+        items_per_token = _CHARACTERS_PER_TOKEN if isinstance(part, str) else 1
+        for start in range(0, len(part), _PREFIX_STEP):
+            piece = part[start : start + _PREFIX_STEP]
+            digest = hash((digest, piece))
+            tokens += len(piece) // items_per_token
             found.append((digest, tokens))
-    return found[: _MOST_PIECES // 2] + found[_MOST_PIECES // 2 :][-_MOST_PIECES // 2 :]
+    del found[_PREFIXES_AT_EACH_END:-_PREFIXES_AT_EACH_END]
+    return found
 
 
 class PrefixHomes:
-    """Which replicas were lately sent each prefix. It keeps digests, and no text."""
+    """A record of which replicas were lately sent each prefix. It keeps digests, and no text."""
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[int, tuple[str, ...]] = OrderedDict()
+        # By digest, the least recently used first. Each prefix's replicas have the latest first.
+        self._replicas: OrderedDict[int, tuple[str, ...]] = OrderedDict()
 
-    def cached(self, found: Sequence[tuple[int, int]]) -> dict[str, float]:
-        return {name: tokens for digest, tokens in found for name in self._homes.get(digest, ())}
+    def cached(self, found: Sequence[Prefix]) -> dict[str, float]:
+        """Return, by replica, the tokens of the longest of a prompt's prefixes that it was sent."""
+        longest: dict[str, float] = {}
+        for digest, tokens in found:
+            for replica in self._replicas.get(digest, ()):
+                longest[replica] = tokens
+        return longest
 
-    def remember(self, found: Sequence[tuple[int, int]], replica: str) -> None:
+    def remember(self, found: Sequence[Prefix], replica: str) -> None:
+        """Record that a prompt with these prefixes was sent to a replica."""
         for digest, _ in found:
-            others = [name for name in self._homes.pop(digest, ()) if name != replica]
-            self._homes[digest] = (replica, *others[: _MOST_HOMES - 1])
-        while len(self._homes) > _MOST_PREFIXES:
-            self._homes.popitem(last=False)
+            earlier = self._replicas.pop(digest, ())
+            others = [name for name in earlier if name != replica]
+            self._replicas[digest] = (replica, *others[: _MOST_REPLICAS_PER_PREFIX - 1])
+        while len(self._replicas) > _MOST_PREFIXES:
+            self._replicas.popitem(last=False)

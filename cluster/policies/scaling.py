@@ -1,29 +1,47 @@
-"""How many replicas a pool needs. Serve, or the simulator, then applies its bounds and delays."""
+"""How many replicas a pool needs. Serve, or the simulator, then applies its bounds and delays.
+
+Every replica reports its load as a share of its own capacity (`capacity.py`), so the sum is the pool's demand
+in replicas. The pool then needs
+
+    (demand + growth) x headroom + queue
+
+- *Growth* is how much the demand is expected to rise before a new replica could serve.
+- *Headroom* makes up for a wrong estimate of capacity. It rises while too many requests miss the SLO, and
+  falls while fewer do than it allows.
+- *Queue* is what it would take to drain the waiting requests.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from foredraft.cluster.policies.capacity import Load
 
-_MEMORY_STARTUPS = 5  # demand is remembered for this many start-ups, since that is what a wrong guess costs
-_LEAST_HEADROOM, _FIRST_HEADROOM, _MOST_HEADROOM = 1.0, 1.2, 2.0
-_HEADROOM_RATE = 0.0005  # a second, for each unit of the share of requests by which attainment is off
-_STAY_ABOVE = 0.03  # a replica is given up only if the rest would have this much to spare
+_MEMORY_STARTUPS = 5  # Demand is remembered for this many start-ups, since that is what a wrong guess costs.
+_SPARE_TO_SHRINK = 0.03  # A replica is given up only if the rest would have this share to spare.
+_LEAST_QUEUE_SHOWN = 0.005  # A smaller one would read as 0.00 in the reason.
+
+_FIRST_HEADROOM = 1.2
+_LEAST_HEADROOM = 1.0
+_MOST_HEADROOM = 2.0
+_HEADROOM_RATE = 0.0005  # its relative change in a second, for each unit by which the attainment is off
+_LONGEST_HEADROOM_STEP_SECONDS = 60  # so that one report after a long gap does not count for all of the gap
 
 
 @dataclass(frozen=True)
 class ScalingState:
     """What one decision hands to the next."""
 
-    at: float | None = None
-    level: float = 0
-    trend: float = 0  # replicas a second
-    headroom: float = _FIRST_HEADROOM  # learnt: capacity is an estimate, and attainment is the judge of it
+    at: float | None = None  # when it was made
+    level: float = 0  # the moving average of the demand, in replicas
+    trend: float = 0  # how fast that changes, in replicas a second
+    headroom: float = _FIRST_HEADROOM
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """A number of replicas, the reason for it, and the state to pass to the next decision."""
+
     replicas: int
     reason: str
     memory: ScalingState
@@ -38,52 +56,102 @@ def decide(
     now: float,
     memory: ScalingState,
 ) -> Scaling:
-    """`loads` are the fresh reports of the `running` replicas, and `wanted` is the last decision in force."""
+    """Return how many replicas a pool should have.
+
+    `loads` are the fresh reports of the `running` replicas, and `wanted` is the decision that is in force.
+    `bounds` are the pool's minimum and maximum, and `attainment` is the share of requests that should meet
+    the SLO.
+    """
+    min_replicas, max_replicas = bounds
     if not running and not wanted:
-        return Scaling(bounds[0], "idle", memory)
+        return Scaling(min_replicas, "idle", memory)
     if not loads or len(loads) < running / 2:
         return Scaling(wanted, f"holding: {len(loads)} of {running} replicas have fresh statistics", memory)
-    unheard = running / len(loads)
-    offered, served = sum([load.offered for load in loads]), sum([load.served for load in loads])
-    demand, queued = unheard * max(offered, served), unheard * sum([load.queued for load in loads])
-    if not demand + queued and unheard <= 1:
-        return Scaling(bounds[0], "idle", ScalingState(now, headroom=memory.headroom))
-    startup = max([load.startup_seconds for load in loads])
+
+    reported = _add_up(loads)
+    all_have_reported = len(loads) >= running
+    # The replicas that have not reported are taken to be like those that have.
+    extrapolation = running / len(loads)
+    demand = extrapolation * max(reported.offered, reported.served)
+    queued = extrapolation * reported.queued
+    if demand + queued == 0 and all_have_reported:
+        return Scaling(min_replicas, "idle", ScalingState(now, headroom=memory.headroom))
+
     # Misses while replicas are on their way, or with no room for more, say nothing against the headroom.
-    may_rise = running >= wanted < bounds[1]
-    headroom = _learn_headroom(memory, loads, attainment, now, wanted > bounds[0], may_rise)
-    memory = replace(_follow(memory, demand, _MEMORY_STARTUPS * max(startup, 1), now), headroom=headroom)
-    demand = max(demand, memory.level)  # a dip may be over before a replica could be had back
-    growth = min(max(memory.trend, 0) * startup, demand / 2)  # by the time that a new replica serves
-    needed = (demand + growth) * memory.headroom + queued
+    may_rise = running >= wanted and wanted < max_replicas
+    may_fall = wanted > min_replicas
+    headroom = _learn_headroom(memory, reported, attainment, now, may_rise=may_rise, may_fall=may_fall)
+    level, trend = _smooth_demand(memory, demand, reported.startup_seconds, now)
+
+    demand = max(demand, level)  # A dip may be over before a replica could be had back.
+    growth = min(max(trend, 0) * reported.startup_seconds, demand / 2)
+    needed = (demand + growth) * headroom + queued
     reason = (
-        f"demand is {demand:.2f} replicas' capacity, +{growth:.2f} of growth, x{memory.headroom:.2f} of "
-        "headroom"
+        f"demand is {demand:.2f} replicas' capacity, +{growth:.2f} of growth, x{headroom:.2f} of headroom"
     )
-    reason += f", +{queued:.2f} for the queue" * (queued >= 0.005)
-    replicas = math.ceil(needed)
-    if replicas < wanted:
-        replicas = wanted if unheard > 1 else min(math.ceil(needed * (1 + _STAY_ABOVE)), wanted)
-    if useful := unheard * sum([load.most_useful for load in loads]):
-        reason += f", but only {round(useful)} can be used" * (replicas > useful)
-        replicas = min(replicas, max(round(useful), 1))
-    return Scaling(min(max(replicas, bounds[0]), bounds[1]), reason, memory)
+    if queued >= _LEAST_QUEUE_SHOWN:
+        reason += f", +{queued:.2f} for the queue"
+
+    replicas = _whole_replicas(needed, wanted, may_shrink=all_have_reported)
+    most_useful = extrapolation * reported.most_useful
+    if most_useful:
+        if replicas > most_useful:
+            reason += f", but only {round(most_useful)} can be used"
+        replicas = min(replicas, max(round(most_useful), 1))
+    replicas = min(max(replicas, min_replicas), max_replicas)
+    return Scaling(replicas, reason, ScalingState(at=now, level=level, trend=trend, headroom=headroom))
 
 
-def _follow(memory: ScalingState, demand: float, horizon: float, now: float) -> ScalingState:
+def _add_up(loads: Sequence[Load]) -> Load:
+    """Return the load of these replicas together, with the longest of their start-up times."""
+    return Load(
+        offered=sum([load.offered for load in loads]),
+        served=sum([load.served for load in loads]),
+        queued=sum([load.queued for load in loads]),
+        finished=sum([load.finished for load in loads]),
+        missed=sum([load.missed for load in loads]),
+        startup_seconds=max([load.startup_seconds for load in loads]),
+        most_useful=sum([load.most_useful for load in loads]),
+    )
+
+
+def _smooth_demand(
+    memory: ScalingState, demand: float, startup_seconds: float, now: float
+) -> tuple[float, float]:
+    """Return the new level and trend, which are exponential moving averages over a few start-up times."""
     if memory.at is None or not memory.level:
-        return ScalingState(now, demand)
-    share, slope = min(max(now - memory.at, 0) / horizon, 1), (demand - memory.level) / horizon
-    return ScalingState(
-        now, memory.level + (demand - memory.level) * share, memory.trend + (slope - memory.trend) * share
-    )
+        return demand, 0
+    horizon = _MEMORY_STARTUPS * max(startup_seconds, 1)
+    elapsed = max(now - memory.at, 0)
+    weight = min(elapsed / horizon, 1)
+    # On a steady ramp the level lags by one horizon, so its distance from the demand gives the slope.
+    slope = (demand - memory.level) / horizon
+    level = memory.level + (demand - memory.level) * weight
+    trend = memory.trend + (slope - memory.trend) * weight
+    return level, trend
 
 
 def _learn_headroom(
-    memory: ScalingState, loads: Sequence[Load], attainment: float, now: float, may_fall: bool, may_rise: bool
+    memory: ScalingState, reported: Load, attainment: float, now: float, *, may_rise: bool, may_fall: bool
 ) -> float:
-    if memory.at is None or not (finished := sum([load.finished for load in loads])):
+    """Return the headroom, moved by how many more or fewer requests missed the SLO than it allows."""
+    if memory.at is None or not reported.finished:
         return memory.headroom
-    excess = min(sum([load.missed for load in loads]) / finished, 1) - (1 - attainment)
-    step = _HEADROOM_RATE * excess * min(max(now - memory.at, 0), 60) * (may_rise if excess > 0 else may_fall)
-    return min(max(memory.headroom * math.exp(step), _LEAST_HEADROOM), _MOST_HEADROOM)
+    missed_share = min(reported.missed / reported.finished, 1)
+    excess = missed_share - (1 - attainment)
+    may_move = may_rise if excess > 0 else may_fall
+    headroom = memory.headroom
+    if may_move:
+        elapsed = min(max(now - memory.at, 0), _LONGEST_HEADROOM_STEP_SECONDS)
+        headroom *= math.exp(_HEADROOM_RATE * excess * elapsed)
+    return min(max(headroom, _LEAST_HEADROOM), _MOST_HEADROOM)
+
+
+def _whole_replicas(needed: float, wanted: int, *, may_shrink: bool) -> int:
+    """Round the need up. The pool grows at once, but shrinks only with a margin, so that it does not flap."""
+    replicas = math.ceil(needed)
+    if replicas >= wanted:
+        return replicas
+    if not may_shrink:
+        return wanted
+    return min(math.ceil(needed * (1 + _SPARE_TO_SHRINK)), wanted)

@@ -1,22 +1,25 @@
 """A simulated target: continuous batching, in which a prefill stalls the requests that are decoding.
 
-All decoding requests advance a round together, so it jumps from one arrival or finish to the next.
+All decoding requests advance a round together, and each knows ahead how many rounds it takes. So the clock
+jumps from one arrival or finish to the next, and never steps through single rounds.
 """
 
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import simpy
+from simpy.events import ProcessGenerator
 
 from foredraft.cluster.policies.routing import Backlog
 
 
 @dataclass(frozen=True)
 class Costs:
+    """How long a simulated target takes over its work."""
+
     round_seconds: Callable[[int], float]  # by batch size
     prefill_token_seconds: float
     max_batch: int
@@ -24,30 +27,47 @@ class Costs:
 
 @dataclass(slots=True, order=True)
 class Request:
+    """A simulated request. Its replica fills in `last_round`, `first_token` and `finished`."""
+
+    # The replica's round in which it will finish. This is the first field, so that requests sort by it.
     last_round: float = field(default=0, init=False)
     arrived: float
     prompt_tokens: int
     output_tokens: int
     rounds: int  # that its tokens after the first take
-    workload: int = 0
-    first_token: float = 0
-    finished: float = 0
+    workload: int = 0  # an index into the workloads: 0 is the easy one, and 1 the hard one
+    first_token: float = 0  # the time of that
+    finished: float = 0  # the time of its last token
+
+
+def _tokens_per_round(request: Request) -> float:
+    return (request.output_tokens - 1) / max(request.rounds, 1)
 
 
 class Replica:
+    """A simulated target, which serves what is submitted to it and calls `on_finish` with each request."""
+
     def __init__(
         self, clock: simpy.Environment, costs: Costs, on_finish: Callable[["Replica", Request], None]
     ) -> None:
-        self.backlog, self.waiting = Backlog(), deque[Request]()
-        self.decoding: list[Request] = []
-        self.prefills = self.prefill_tokens = 0
+        self.backlog = Backlog()
+        self.waiting: deque[Request] = deque()
+        self.decoding: list[Request] = []  # a heap, whose top is the next to finish
+        # Running totals.
+        self.prefills = 0
+        self.prefill_tokens = 0
         self.committed = 0.0
-        self._clock, self._costs, self._on_finish = clock, costs, on_finish
-        self._round, self._tokens_a_round = 0, 0.0
-        self._interruptible = False
+
+        self._clock = clock
+        self._costs = costs
+        self._on_finish = on_finish
+        self._round = 0
+        self._batch_tokens_per_round = 0.0
+        self._interruptible = False  # whether it is idle or decoding, and no arrival has yet cut that short
         self._process = clock.process(self._serve())
 
     def submit(self, request: Request) -> None:
+        """Queue a request. If the batch has room, its prefill starts when the present round ends."""
         self.waiting.append(request)
         self.backlog.requests += 1
         self.backlog.prompt_tokens += request.prompt_tokens
@@ -55,58 +75,80 @@ class Replica:
             self._interruptible = False
             self._process.interrupt()
 
-    def _serve(self) -> Generator[Any, None, None]:
-        clock, costs = self._clock, self._costs
+    def _serve(self) -> ProcessGenerator:
+        """Prefill whenever a request waits and the batch has room, and otherwise decode."""
         while True:
-            if self.waiting and len(self.decoding) < costs.max_batch:
+            if self.waiting and len(self.decoding) < self._costs.max_batch:
                 request = self.waiting.popleft()
-                yield clock.timeout(request.prompt_tokens * costs.prefill_token_seconds)
-                self._start(request)
-            else:
+                yield self._clock.timeout(request.prompt_tokens * self._costs.prefill_token_seconds)
+                self._start_decoding(request)
+            elif self.decoding:
                 yield from self._decode()
+            else:
+                yield from self._wait_for_arrival()
             while self.decoding and self.decoding[0].last_round <= self._round:
-                request = heapq.heappop(self.decoding)
-                self._tokens_a_round -= (request.output_tokens - 1) / max(request.rounds, 1)
-                self.backlog.requests, request.finished = self.backlog.requests - 1, clock.now
-                self._on_finish(self, request)
+                self._finish(heapq.heappop(self.decoding))
 
-    def _start(self, request: Request) -> None:
-        request.first_token, request.last_round = self._clock.now, self._round + request.rounds
+    def _start_decoding(self, request: Request) -> None:
+        """Add a request to the batch. Its prefill has just given its first token."""
+        request.first_token = self._clock.now
+        request.last_round = self._round + request.rounds
         heapq.heappush(self.decoding, request)
-        self._tokens_a_round += (request.output_tokens - 1) / max(request.rounds, 1)
+        self._batch_tokens_per_round += _tokens_per_round(request)
         self.backlog.prompt_tokens -= request.prompt_tokens
-        self.prefills, self.prefill_tokens = self.prefills + 1, self.prefill_tokens + request.prompt_tokens
+        self.prefills += 1
+        self.prefill_tokens += request.prompt_tokens
         self.committed += 1
 
-    def _decode(self) -> Generator[Any, None, None]:
-        """Until a request finishes, or to the end of the round in which one arrives."""
-        clock, started, rounds, seconds = self._clock, self._clock.now, 0, 1.0
-        if self.decoding:
-            rounds = int(self.decoding[0].last_round - self._round)
-            seconds = self._costs.round_seconds(len(self.decoding))
+    def _decode(self) -> ProcessGenerator:
+        """Run rounds until a request finishes, or to the end of the round in which one arrives."""
+        clock = self._clock
+        started = clock.now
+        rounds = int(self.decoding[0].last_round - self._round)
+        round_seconds = self._costs.round_seconds(len(self.decoding))
         self._interruptible = True
         try:
-            yield clock.timeout(rounds * seconds) if rounds else clock.event()
+            yield clock.timeout(rounds * round_seconds)
             self._interruptible = False
         except simpy.Interrupt:
-            rounds = min(math.ceil((clock.now - started) / seconds), rounds)
-            yield clock.timeout(max(started + rounds * seconds - clock.now, 0))
+            rounds_begun = math.ceil((clock.now - started) / round_seconds)
+            rounds = min(rounds_begun, rounds)
+            round_ends = started + rounds * round_seconds
+            yield clock.timeout(max(round_ends - clock.now, 0))
         self._round += rounds
-        self.committed += rounds * self._tokens_a_round
+        self.committed += rounds * self._batch_tokens_per_round
+
+    def _wait_for_arrival(self) -> ProcessGenerator:
+        self._interruptible = True
+        try:
+            yield self._clock.event()  # Nothing triggers it, so only `submit` ends the wait.
+        except simpy.Interrupt:
+            yield self._clock.timeout(0)  # Let whatever else is due at this instant go first.
+
+    def _finish(self, request: Request) -> None:
+        request.finished = self._clock.now
+        self._batch_tokens_per_round -= _tokens_per_round(request)
+        self.backlog.requests -= 1
+        self._on_finish(self, request)
 
 
 def closed_loop_throughput(costs: Costs, concurrency: int, requests: list[Request]) -> float:
-    """Output tokens a second, as `foredraft bench` measures them: each client sends when its last is done."""
-    clock, unsent = simpy.Environment(), iter(requests)
+    """Return one replica's output tokens a second, as `foredraft bench` would measure them.
 
-    def send_next(*finished: Any) -> None:
-        if request := next(unsent, None):
-            replica.submit(request)
+    There are `concurrency` clients, each of which sends a request when its last one is done.
+    """
+    clock = simpy.Environment()
+    unsent = deque(requests)
 
-    replica = Replica(clock, costs, send_next)
+    def send_next(replica: Replica, _finished: Request | None = None) -> None:
+        if unsent:
+            replica.submit(unsent.popleft())
+
+    replica = Replica(clock, costs, on_finish=send_next)
     for _ in range(concurrency):
-        send_next()
+        send_next(replica)
     clock.run()
-    return float(
-        sum(request.output_tokens for request in requests) / max(request.finished for request in requests)
-    )
+
+    output_tokens = sum(request.output_tokens for request in requests)
+    seconds = max(request.finished for request in requests)
+    return float(output_tokens / seconds)

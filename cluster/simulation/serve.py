@@ -1,38 +1,49 @@
-"""Ray Serve's part in autoscaling, which a test holds equal to Ray's own code."""
+"""Ray Serve's part in autoscaling, for the simulator. A test holds it equal to Ray's own code."""
 
 import math
 from collections import deque
 from statistics import fmean
+from typing import Literal
 
-_LOOK_BACK_SECONDS = 30  # its default
+_LOOK_BACK_SECONDS = 30  # Serve's default
 
 
 class Delays:
-    """A change takes effect once it has been asked for, in one direction, for the whole delay."""
+    """Serve's delays: a change takes effect once it has been asked for, in one direction, for long enough."""
 
     def __init__(self, up: float, down: float) -> None:
-        self._delays = {1: up, -1: down}
-        self._direction, self._since = 0, 0.0
+        self._delays = {"up": up, "down": down}
+        self._direction: Literal["up", "down"] | None = None  # of the change that is being asked for
+        self._asked_since = 0.0
 
     def apply(self, desired: int, wanted: int, now: float) -> int:
-        direction = (desired > wanted) - (desired < wanted)
+        """Return the number of replicas to have: the policy's `desired`, or as yet the earlier `wanted`."""
+        if desired == wanted:
+            self._direction = None
+            return wanted
+        direction: Literal["up", "down"] = "up" if desired > wanted else "down"
         if direction != self._direction:
-            self._direction, self._since = direction, now
-        if direction and now - self._since >= self._delays[direction]:
-            self._direction = 0
-            return desired
-        return wanted
+            self._direction = direction
+            self._asked_since = now
+        if now - self._asked_since < self._delays[direction]:
+            return wanted
+        self._direction = None
+        return desired
 
 
 class RequestCount:
-    """Its default policy."""
+    """Serve's default policy, which wants one replica for every so many ongoing requests."""
 
     def __init__(self, target_ongoing_requests: float) -> None:
-        self._target = target_ongoing_requests
-        self._samples: deque[tuple[float, int]] = deque()
+        self._requests_per_replica = target_ongoing_requests
+        self._times: deque[float] = deque()
+        self._counts: deque[int] = deque()
 
     def desired(self, ongoing: int, now: float) -> int:
-        self._samples.append((now, ongoing))
-        while now - self._samples[0][0] > _LOOK_BACK_SECONDS:
-            self._samples.popleft()
-        return math.ceil(fmean(count for _, count in self._samples) / self._target)
+        """Record the pool's ongoing requests, and return the replicas that their recent mean needs."""
+        self._times.append(now)
+        self._counts.append(ongoing)
+        while now - self._times[0] > _LOOK_BACK_SECONDS:
+            self._times.popleft()
+            self._counts.popleft()
+        return math.ceil(fmean(self._counts) / self._requests_per_replica)

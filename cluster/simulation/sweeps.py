@@ -1,36 +1,43 @@
-"""A sweep: one pair's throughput and acceptance on one workload, at several proposal lengths."""
+"""A sweep: the throughput and acceptance of a target and its drafter, at several proposal lengths."""
 
 from dataclasses import dataclass
 
 import numpy as np
-
-from foredraft.cluster.policies.acceptance import Floats
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
 class Point:
-    tokens_per_second: float
+    """What was measured at one proposal length."""
+
+    tokens_per_second: float  # of all requests together
     survival: tuple[float, ...] = ()  # the share of rounds that accept each position
 
     @property
     def tokens(self) -> float:
-        """Of one request's round."""
+        """The mean accepted length: the tokens that a request commits in a round, with the target's own."""
         return 1 + sum(self.survival)
 
     def round_seconds(self, batch: int) -> float:
+        """Return the time of a round, given the batch size at which this point was measured."""
         return batch * self.tokens / self.tokens_per_second
 
-    def sample(self, rng: np.random.Generator, size: tuple[int, ...] | int) -> Floats:
-        """Numbers of accepted drafts."""
+    def sample(self, rng: np.random.Generator, size: tuple[int, ...] | int) -> NDArray[np.intp]:
+        """Draw numbers of accepted drafts, as an array of this `size`."""
+        # A round accepts each position whose survival is above its draw. Survival falls and the search needs
+        # a rising array, so both are negated.
         return np.searchsorted(-np.array(self.survival), -rng.random(size))
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The measurements of one target and drafter on one workload."""
+
     name: str
-    points: dict[int, Point]  # by length, plain decoding among them as 0
-    concurrency: int | None = None  # if the file says
+    points: dict[int, Point]  # by proposal length, with plain decoding as 0
+    concurrency: int | None = None  # the batch size that it ran at, if the file says
 
     @property
     def best(self) -> int:
+        """The fastest proposal length, which may be 0."""
         return max(self.points, key=lambda length: self.points[length].tokens_per_second)

@@ -1,0 +1,121 @@
+"""The whole configuration of one application: its sections, its defaults, and the rules between them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from foredraft.cluster.config.pools import DrafterPool, HardwareName, TargetPool
+from foredraft.cluster.config.presets import with_preset
+from foredraft.cluster.config.section import Section, as_mapping, describe, from_text, one_of
+from foredraft.cluster.config.serving import Limits, Slo, Tracing
+from foredraft.cluster.config.speculation import Speculation
+from foredraft.cluster.errors import DeployError
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each is loaded at this commit unless the config names a revision, so that every node has the same weights.
+DEFAULT_REVISIONS = {
+    DEFAULT_TARGET: "31b70e2e869a7173562077fd711b654946d38674",
+    DEFAULT_DRAFTER: "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+}
+
+# For these keys of `speculation`, a disaggregated drafter supports only the value that is given here.
+_REQUIRED_WHEN_DISAGGREGATED = {
+    "draft_sample_method": "greedy",
+    "draft_tensor_parallel_size": 1,
+}
+
+_PlacementName = Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])]
+
+
+class Config(Section):
+    """The validated arguments of one Foredraft application. `parse_config` makes one from a user's input."""
+
+    preset: str | None = None
+    model: str = Field(default=DEFAULT_TARGET, min_length=1)  # the target
+    hardware: tuple[HardwareName, ...] = Field(default=("auto",), min_length=1)  # one target pool for each
+    placement: _PlacementName = "colocated"  # whether drafters run in the targets, or in a pool of their own
+    rehearsal: bool = False  # place replicas by the declared GPUs, but compute on the CPU
+    speculation: Speculation = Speculation(method="draft_model", model=DEFAULT_DRAFTER)
+    target: TargetPool = TargetPool()
+    drafter: DrafterPool = DrafterPool()
+    slo: Slo = Slo()
+    limits: Limits = Limits()
+    tracing: Tracing = Tracing()
+
+    @classmethod
+    def with_defaults(cls, data: dict[str, object]) -> dict[str, object]:
+        """Apply the preset, and give the default target the default drafter if its method needs one."""
+        data = with_preset(data)
+        speculation = _expand_speculation(data.get("speculation"))
+        is_default_target = "model" not in data
+        if is_default_target and isinstance(speculation, Mapping) and _wants_draft_model(speculation):
+            speculation = {"model": DEFAULT_DRAFTER, **speculation}
+        return data | {"speculation": speculation}
+
+    @field_validator("hardware", mode="before")
+    @classmethod
+    def _split_hardware(cls, value: object) -> object:
+        return value.split(",") if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_sections_agree(self) -> Self:
+        self._check_hardware()
+        if self.placement == "disaggregated":
+            self._check_remote_drafting()
+        elif self.drafter != DrafterPool():
+            raise ValueError("drafter: this section needs `placement: disaggregated`")
+        return self
+
+    def _check_hardware(self) -> None:
+        has_repeats = len(set(self.hardware)) < len(self.hardware)
+        has_auto_among_others = "auto" in self.hardware and len(self.hardware) > 1
+        if has_repeats or has_auto_among_others:
+            raise ValueError(f"hardware: list each kind once, and auto only alone, not {list(self.hardware)}")
+
+    def _check_remote_drafting(self) -> None:
+        """Refuse the settings that cannot work with the drafter in a pool of its own."""
+        method = self.speculation.method
+        if self.speculation.verifies_adaptively and method != "dspark":
+            raise ValueError(
+                "speculation.enable_adaptive_verification: only dspark has it when disaggregated"
+            )
+        if self.target.ranks != self.target.tensor_parallel_size:
+            raise ValueError(
+                "placement: disaggregated targets are only tensor parallel; add replicas instead"
+            )
+        if self.drafter.overlap and method != "draft_model":
+            raise ValueError(
+                f"drafter.overlap: {method} drafts from the target's own results, so it cannot start before "
+                "them; use draft_model, or set this to false"
+            )
+        for key, required in _REQUIRED_WHEN_DISAGGREGATED.items():
+            given = self.speculation.options.get(key, required)
+            if from_text(given) != required:
+                raise ValueError(f"speculation.{key}: {given!r} needs `placement: colocated`")
+
+
+def _expand_speculation(given: object) -> object:
+    """Return the `speculation` section in full. It may be given as `false`, or as a method's name alone."""
+    if given is False or given == "":
+        return {"method": "none"}
+    if isinstance(given, str) and "{" not in given:
+        return {"method": given}
+    return as_mapping(given)
+
+
+def _wants_draft_model(speculation: Mapping[str, object]) -> bool:
+    """Return whether this section, which is not yet validated, asks for a separate draft model."""
+    method = str(speculation.get("method", "draft_model")).lower()
+    return "draft" in method and "subfolder" not in speculation
+
+
+def parse_config(args: Mapping[str, object] | Config | None) -> Config:
+    """Validate application arguments, or raise a `DeployError` that names each bad field."""
+    if isinstance(args, Config):
+        return args
+    try:
+        return Config.model_validate(args or {})
+    except ValidationError as error:
+        raise DeployError(describe(error)) from None

@@ -1,0 +1,63 @@
+"""The sections that govern how requests are served: `limits`, `slo` and `tracing`."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from foredraft.cluster.config.section import Section
+
+_WAYS_TO_SAY_OFF = ("", "null", "none", False)
+
+
+class Limits(Section):
+    """The `limits` section: how much the application takes on, and how long it waits."""
+
+    max_body_megabytes: PositiveFloat = 32
+    max_sequences: PositiveInt = 1024  # in one request
+    max_queued_requests: NonNegativeInt = 256  # in sequences, beyond what the running targets' batches hold
+    target_wait_s: PositiveFloat = 600  # how long a request waits for a target while none is up
+    drain_s: NonNegativeFloat = 600  # how long a replica that is stopping gets to finish its requests
+    stream_messages_per_second: PositiveFloat | None = None
+
+
+class Slo(Section):
+    """The `slo` section: the service-level objective that autoscaling aims for."""
+
+    ttft_ms: PositiveFloat = 1000  # time to the first token
+    tpot_ms: PositiveFloat = 25  # mean time per output token, after the first
+    attainment: float = Field(default=0.95, gt=0, lt=1)  # the share of requests that should meet both
+
+    def is_met(self, ttft: float, decoding: float, tokens: int) -> bool:
+        """Return whether a reply of `tokens` tokens met both objectives.
+
+        It took `ttft` seconds to its first token, and `decoding` seconds more to its last.
+        """
+        meets_ttft = ttft <= self.ttft_ms / 1e3
+        meets_tpot = tokens < 2 or decoding <= (tokens - 1) * self.tpot_ms / 1e3
+        return meets_ttft and meets_tpot
+
+
+class Tracing(Section):
+    """The `tracing` section: which requests are traced, and where their spans go."""
+
+    directory: Path | None = Path("traces")  # None writes no files
+    max_megabytes: PositiveFloat = 256
+    otlp_endpoint: str | None = None
+    sample_ratio: float = Field(default=1, ge=0, le=1)
+    capture_text: bool = False
+
+    @field_validator("directory", "otlp_endpoint", mode="before")
+    @classmethod
+    def _read_off_as_none(cls, value: object) -> object:
+        return None if value in _WAYS_TO_SAY_OFF else value
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError(f"{url!r} is not an OTLP/HTTP address such as http://127.0.0.1:4318")
+        return url
