@@ -1,108 +1,95 @@
-"""Planning, and pairing targets with drafters."""
+"""Which node each replica goes to."""
 
 import random
 from collections import Counter
 
-from foredraft.cli.plan import parse_nodes
 from foredraft.cluster.config import parse_config
-from foredraft.cluster.placement.hardware import MI300X, Node
+from foredraft.cluster.placement.free_gpus import FreeGpus
+from foredraft.cluster.placement.hardware import MI300X, MI355X, Node
 from foredraft.cluster.placement.pools import deployment_specs
-from foredraft.cluster.placement.seating import _Fleet, place
-from foredraft.cluster.policies.pairing import assign_drafters
+from foredraft.cluster.placement.seating import place
 
 
-def fleet_args(targets, ranks, drafters=1, gpus=0.5, **more):
+def node(name, gpus=8, hardware=MI300X):
+    return Node(id=name, name=name, hardware=hardware, gpus=gpus, cpus=64)
+
+
+def fleet_args(*, targets, ranks, drafters=1, drafter_gpus=0.5):
     return {
         "model": "big",
         "hardware": "mi300x",
         "placement": "disaggregated",
         "speculation": {"model": "small"},
         "target": {"tensor_parallel_size": ranks, "min_replicas": targets},
-        "drafter": {"min_replicas": drafters, "gpus": gpus},
-    } | more
-
-
-def seats(args, nodes):
-    plan = place(deployment_specs(parse_config(args), nodes), nodes)
-    return Counter((seat.deployment, seat.node.name) for seat in plan.seats), plan.problems
-
-
-def test_drafters_pack_onto_one_node_and_leave_the_targets_their_groups():
-    where, problems = seats(fleet_args(3, 4, drafters=7), parse_nodes("mi300x:2"))
-    assert (where, problems) == (
-        {("Target", "mi300x-0"): 2, ("Target", "mi300x-1"): 1, ("Drafter", "mi300x-1"): 7},
-        [],
-    )
-
-
-def test_drafters_take_gpus_that_no_group_could_use():
-    nodes = [Node(name, name, MI300X, gpus, 64) for name, gpus in (("a", 6), ("b", 8))]
-    where, problems = seats(fleet_args(3, 4, drafters=2, gpus=1), nodes)
-    assert (where["Drafter", "a"], problems) == (2, [])
-
-
-def test_targets_that_all_fit_beside_the_drafter_go_there():
-    where, _ = seats(fleet_args(2, 2), parse_nodes("mi300x:3"))
-    assert len({node for _, node in where}) == 1
-
-
-def test_each_kind_gets_a_pool_and_drafters_may_sit_on_another():
-    args = fleet_args(1, 8, hardware=["mi355x", "mi300x"]) | {"drafter": {"hardware": "mi300x"}}
-    where, problems = seats(args, parse_nodes("mi300x:2,mi355x:1"))
-    assert (set(where), problems) == (
-        {("Target-mi355x", "mi355x-0"), ("Target-mi300x", "mi300x-0"), ("Drafter", "mi300x-1")},
-        [],
-    )
-
-
-def test_a_plan_that_fits_comes_out_the_same_in_whatever_order_ray_starts_the_replicas():
-    rng, fitted = random.Random(0), 0
-    for _ in range(600):
-        nodes = [
-            Node(str(i), str(i), MI300X, rng.choice([2, 4, 6, 8, 8]), 64) for i in range(rng.randint(1, 4))
-        ]
-        args = fleet_args(
-            rng.randint(1, 5),
-            rng.choice([1, 2, 3, 4, 8]),
-            rng.randint(1, 10),
-            rng.choice([0.25, 0.4, 0.5, 1]),
-        )
-        wanted = deployment_specs(parse_config(args), nodes)
-        if (plan := place(wanted, nodes)).problems:
-            continue
-        replicas, fleet = (
-            [demand for demand in wanted for _ in range(demand.pool.min_replicas)],
-            _Fleet(nodes),
-        )
-        rng.shuffle(replicas)
-        landed = Counter((d.name, fleet.take(plan.order[d.name], d.gpus)[0]) for d in replicas)
-        assert landed == Counter((seat.deployment, seat.node) for seat in plan.seats)
-        fitted += 1
-    assert fitted > 100
-
-
-def test_a_target_prefers_a_drafter_on_its_own_node():
-    assert assign_drafters({"t1": "a", "t2": "b"}, {"d1": "b", "d2": "a"}, {"t1": "d1", "t2": "d2"}) == {
-        "t1": "d2",
-        "t2": "d1",
+        "drafter": {"min_replicas": drafters, "gpus": drafter_gpus},
     }
 
 
-def test_a_new_drafter_takes_its_share_and_no_other_target_moves():
-    targets = {f"t{i}": "a" for i in range(7)}
-    before = assign_drafters(targets, {"d1": "b", "d2": "b"}, {})
-    after = assign_drafters(targets, {"d0": "b", "d1": "b", "d2": "b"}, before)
-    assert sorted(Counter(after.values()).values()) == [2, 2, 3]
-    assert [after[target] for target in targets if after[target] != before[target]] == ["d0", "d0"]
+def count_replicas(plan):
+    """Return the number of replicas by deployment and node."""
+    return Counter((seat.deployment, seat.node.name) for seat in plan.seats)
 
 
-def test_pairing_is_even_and_settles_at_once():
+def placed(args, nodes):
+    """Return the replicas by deployment and node, in a plan that must fit."""
+    plan = place(deployment_specs(parse_config(args), nodes), nodes)
+    assert plan.problems == []
+    return count_replicas(plan)
+
+
+def test_drafters_pack_onto_one_node_and_leave_the_targets_their_groups():
+    replicas = placed(fleet_args(targets=3, ranks=4, drafters=7), [node("a"), node("b")])
+    assert replicas == {("Target", "a"): 2, ("Target", "b"): 1, ("Drafter", "b"): 7}
+
+
+def test_drafters_take_gpus_that_no_target_could_use():
+    args = fleet_args(targets=3, ranks=4, drafters=2, drafter_gpus=1)
+    replicas = placed(args, [node("small", gpus=6), node("large", gpus=8)])
+    assert replicas["Drafter", "small"] == 2
+
+
+def test_targets_that_all_fit_beside_the_drafter_go_there():
+    replicas = placed(fleet_args(targets=2, ranks=2), [node("a"), node("b"), node("c")])
+    assert replicas == {("Target", "c"): 2, ("Drafter", "c"): 1}
+
+
+def test_each_kind_gets_a_pool_and_drafters_may_run_on_another_than_the_first():
+    args = fleet_args(targets=1, ranks=8)
+    args["hardware"] = ["mi355x", "mi300x"]
+    args["drafter"] = {"hardware": "mi300x"}
+    replicas = placed(args, [node("a"), node("b"), node("c", hardware=MI355X)])
+    assert replicas == {("Target-mi355x", "c"): 1, ("Target-mi300x", "a"): 1, ("Drafter", "b"): 1}
+
+
+def start_in_random_order(specs, plan, nodes, rng):
+    """Return where the replicas land if each takes the first node with room, as they do in Ray."""
+    replicas = []
+    for spec in specs:
+        replicas += [spec] * spec.pool.min_replicas
+    rng.shuffle(replicas)
+    free = FreeGpus(nodes)
+    landed = Counter()
+    for spec in replicas:
+        allocation = free.take(plan.order[spec.name], spec.gpus)
+        landed[spec.name, allocation.node.name] += 1
+    return landed
+
+
+def test_a_plan_that_fits_comes_out_the_same_in_whatever_order_ray_starts_the_replicas():
     rng = random.Random(0)
-    for _ in range(300):
-        targets, drafters = (
-            {f"{kind}{i}": rng.choice("abc") for i in range(rng.randint(1, 9))} for kind in "td"
+    plans_that_fit = 0
+    for _ in range(600):
+        nodes = [node(str(index), gpus=rng.choice([2, 4, 6, 8, 8])) for index in range(rng.randint(1, 4))]
+        args = fleet_args(
+            targets=rng.randint(1, 5),
+            ranks=rng.choice([1, 2, 3, 4, 8]),
+            drafters=rng.randint(1, 10),
+            drafter_gpus=rng.choice([0.25, 0.4, 0.5, 1]),
         )
-        chosen = assign_drafters(targets, drafters, {target: f"d{rng.randrange(12)}" for target in targets})
-        loads = [list(chosen.values()).count(drafter) for drafter in drafters]
-        assert (chosen.keys(), max(loads) - min(loads) <= 1) == (targets.keys(), True)
-        assert assign_drafters(targets, drafters, chosen) == chosen
+        specs = deployment_specs(parse_config(args), nodes)
+        plan = place(specs, nodes)
+        if plan.problems:
+            continue
+        assert start_in_random_order(specs, plan, nodes, rng) == count_replicas(plan)
+        plans_that_fit += 1
+    assert plans_that_fit > 100
