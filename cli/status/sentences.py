@@ -1,0 +1,152 @@
+"""Say in sentences what a status holds: what is wrong, what each policy decided, and what to do about it.
+
+The policies word their own reasons, which are quoted here as they are. A later release may report a limit or
+an alarm that this one does not know. It is then shown without advice.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from foredraft.cluster.status import DrafterStatus, Status, TargetStatus
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A statement, and under it the reason for it or the advice that goes with it."""
+
+    statement: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class _Limit:
+    """What stops a target from serving more, and what its operator can do."""
+
+    name: str
+    advice: str
+
+
+_LIMITS = {
+    "batch": _Limit(
+        name="a full batch",
+        advice="A replica with a full batch queues further requests. To serve more, add replicas or raise "
+        "`max_num_seqs` in `target.engine_args`.",
+    ),
+    "tpot": _Limit(
+        name="the time per output token",
+        advice="In a larger batch, tokens would come too slowly for `slo.tpot_ms`. To serve more, add "
+        "replicas or raise that objective.",
+    ),
+    "ttft": _Limit(
+        name="the time to the first token",
+        advice="In a larger batch, first tokens would come too late for `slo.ttft_ms`. To serve more, add "
+        "replicas or raise that objective.",
+    ),
+    "unreachable": _Limit(
+        name="latency",
+        advice="Even a lone request misses the latency objectives, as is usual on a CPU. Requests are still "
+        "served. Set `slo.tpot_ms` and `slo.ttft_ms` to what this hardware can meet, or use faster hardware.",
+    ),
+}
+
+_BROKEN_DRAFTER_ADVICE = (
+    "Replies are still correct, but no faster than plain decoding. `foredraft check CONFIG` compares the "
+    "drafter with the target."
+)
+_WAITING_ADVICE = (
+    "Ray has found no node with that much free. Add a node, or ask for less. `foredraft plan CONFIG` shows "
+    "what fits."
+)
+_FAILURE_ADVICE = "`serve status` has the whole message."
+
+
+def readiness(status: Status) -> str:
+    """Say whether the application can serve."""
+    if status.ready:
+        sentence = f"The application {status.app} is ready."
+    else:
+        sentence = f"The application {status.app} is not ready: no target replica is running."
+    if status.rehearsal:
+        sentence += "\nIt is rehearsed on the CPU: replicas are placed on GPUs, but do not use them."
+    return sentence
+
+
+def problems(status: Status) -> Iterator[Remark]:
+    """Describe each failure, each alarm, and each pool that has replicas without a node."""
+    for failure in status.failures:
+        yield Remark(f"FAILED: {failure}", _FAILURE_ADVICE)
+    for alarm in status.alarms:  # each starts with the id of its target
+        advice = _BROKEN_DRAFTER_ADVICE if "the drafter is broken" in alarm else ""
+        yield Remark(f"ALARM on target {alarm}.", advice)
+    for waiting in status.waiting:  # each starts with the name of its pool
+        yield Remark(f"WAITING in the pool {waiting}.", _WAITING_ADVICE)
+
+
+def proposal_lengths(status: Status) -> Iterator[Remark]:
+    """Say how many drafts each target proposes, and why."""
+    if status.method == "none":
+        return
+    for target in _answering_targets(status):
+        if target.proposal_length:
+            statement = f"Target {target.id} proposes {_count(target.proposal_length, 'draft')} a round."
+        else:
+            statement = f"Target {target.id} proposes no drafts, and so decodes plainly."
+        yield Remark(statement, f"Reason: {target.length_reason}.")
+
+
+def loads(status: Status) -> Iterator[Remark]:
+    """Compare each target's demand with its capacity, and then explain each of the limits once."""
+    advice: list[str] = []
+    for target in _answering_targets(status):
+        capacity = target.capacity
+        if capacity.limit == "unmeasured":
+            yield Remark(f"Target {target.id} has served too little to know its capacity.")
+            continue
+        limit = _LIMITS.get(capacity.limit, _Limit(name=capacity.limit, advice=""))
+        yield Remark(
+            f"Target {target.id} is asked for {target.demand_tokens_per_second:,.0f} tokens a second, "
+            f"and can serve {capacity.tokens_per_second:,.0f}.",
+            f"That capacity is at batch {capacity.batch}, and is limited by {limit.name}.",
+        )
+        if limit.advice and limit.advice not in advice:
+            advice.append(limit.advice)
+    yield from map(Remark, advice)
+
+
+def overlaps(status: Status) -> Iterator[Remark]:
+    """Say how well each drafter does at drafting the next round while its target verifies this one."""
+    for drafter in status.drafters:
+        if not isinstance(drafter, DrafterStatus) or drafter.overlap is None:
+            continue
+        overlap = drafter.overlap
+        rounds = overlap.hits + overlap.misses
+        if rounds:
+            yield Remark(
+                f"Drafter {drafter.id} had {overlap.hits / rounds:.0%} of its proposals ready in advance.",
+                f"It last prepared for {_count(overlap.fan_out, 'possible outcome')} of the target's check.",
+            )
+
+
+def scaling(status: Status) -> Iterator[Remark]:
+    """Say how many replicas each pool that scales wants, and why."""
+    for pool, decision in status.scaling.items():
+        statement = f"The pool {pool} wants {_count(decision.replicas, 'replica')}."
+        yield Remark(statement, f"Reason: {decision.reason}.")
+
+
+def routing(status: Status) -> Iterator[Remark]:
+    """Say by which rules the gateway has chosen a target for its requests."""
+    requests_by_reason = status.routing.requests_by_reason
+    for reason, requests in requests_by_reason.items():
+        yield Remark(f'The gateway routed {_count(requests, "request")} by the rule "{reason}".')
+    if requests_by_reason:
+        yield Remark(f'Its latest choice was "{status.routing.last}".')
+
+
+def _answering_targets(status: Status) -> list[TargetStatus]:
+    return [target for target in status.targets if isinstance(target, TargetStatus)]
+
+
+def _count(number: int, noun: str) -> str:
+    """Return a phrase such as "1 replica" or "2 replicas"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
