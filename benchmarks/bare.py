@@ -1,72 +1,103 @@
-"""Through the gateway with every round traced, against bare `vllm serve` with the same engine settings.
+"""What the cluster costs: Foredraft's gateway, with every round traced, against bare `vllm serve`.
 
-Decoding is plain and the model is small, which gives the cluster the most rounds to pay for.
+Both have the same engine settings. Decoding is plain and the model is small, which gives the cluster the most
+rounds to pay for. A third rival is bare vLLM beside the idle cluster, which shows how much of the cost is
+there before any request arrives.
 """
 
-import argparse
 import contextlib
 import os
 import subprocess
-from pathlib import Path
+from collections.abc import Iterator
 
 import httpx
 
-from benchmarks.turns import Entrant, mixed_prompts, served, take_turns
+from benchmarks.turns import (
+    Rival,
+    mixed_prompts,
+    parser_with_prompt_files,
+    scores_as_json,
+    served,
+    take_turns,
+)
 from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS
 from foredraft.engine.launch.options import CPU_DEFAULTS
 from foredraft.engine.plugins import cpu_environment
 from tests.support.serving import BIN, free_port, wait_for
 
-ENGINE = CPU_DEFAULTS | {"kv_cache_memory_bytes": "1G"}
+MODEL = DEFAULT_DRAFTER
+ENGINE_ARGS = CPU_DEFAULTS | {"kv_cache_memory_bytes": "1G"}
+APP = {"model": MODEL, "hardware": "cpu", "speculation": "none", "target": {"engine_args": ENGINE_ARGS}}
+PROMPTS_BY_CONCURRENCY = {1: 3, 8: 8}  # how many are sent in each turn
+TOKENS = 128
+WARM_UP_TOKENS = 16
+
+
+def vllm_flag(key, value) -> str:
+    """Return the flag of `vllm serve` that sets an engine argument."""
+    name = key.replace("_", "-")
+    if value is True:
+        return f"--{name}"
+    if value is False:
+        return f"--no-{name}"
+    return f"--{name}={value}"
+
+
+@contextlib.contextmanager
+def bare_vllm(port: int) -> Iterator[subprocess.Popen]:
+    """Start `vllm serve` on Foredraft's CPU platform. It is not ready yet when this returns."""
+    command = [BIN / "vllm", "serve", MODEL, "--host=127.0.0.1", f"--port={port}"]
+    command += [vllm_flag(key, value) for key, value in ENGINE_ARGS.items()]
+    command.append(f"--revision={DEFAULT_REVISIONS[MODEL]}")
+    cores = len(os.sched_getaffinity(0))
+    env = os.environ | cpu_environment(cores) | {"VLLM_LOGGING_LEVEL": "WARNING"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
 
 
 def is_up(url: str) -> bool:
-    with contextlib.suppress(httpx.TransportError):
+    try:
         return httpx.get(f"{url}/health").is_success
-    return False
+    except httpx.TransportError:
+        return False
+
+
+def compare(rivals, prompts, concurrency: int, turns: int) -> dict:
+    """Return each rival's score at one concurrency, and the throughputs as shares of bare vLLM's."""
+    take_turns(rivals, [prompts], concurrency, WARM_UP_TOKENS)  # the first use of each shape is slow in both
+    scores = take_turns(rivals, [prompts] * turns, concurrency, TOKENS)
+    bare = scores["bare"].tokens_per_second
+    return {
+        **scores_as_json(scores),
+        "ratio": scores["foredraft"].tokens_per_second / bare,
+        "left_by_idle_ray": scores["bare_beside_idle_ray"].tokens_per_second / bare,
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
+    parser = parser_with_prompt_files(__doc__)
     parser.add_argument("--turns", type=int, default=8)
-    options, port = parser.parse_args(), free_port()
-    prompts, url = mixed_prompts(options.files)[:8], f"http://127.0.0.1:{port}"
-    flags = [
-        {True: f"--{name}", False: f"--no-{name}"}[value] if isinstance(value, bool) else f"--{name}={value}"
-        for name, value in ((key.replace("_", "-"), value) for key, value in ENGINE.items())
-    ]
-    flags.append(f"--revision={DEFAULT_REVISIONS[DEFAULT_DRAFTER]}")
-    command = [BIN / "vllm", "serve", DEFAULT_DRAFTER, "--host=127.0.0.1", f"--port={port}", *flags]
-    env = os.environ | cpu_environment(len(os.sched_getaffinity(0))) | {"VLLM_LOGGING_LEVEL": "WARNING"}
-    app = {
-        "model": DEFAULT_DRAFTER,
-        "hardware": "cpu",
-        "speculation": "none",
-        "target": {"engine_args": ENGINE},
-    }
+    options = parser.parse_args()
+    prompts = mixed_prompts(options.files)
+
+    port = free_port()
+    bare_url = f"http://127.0.0.1:{port}"
     report = {}
-    with (
-        subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as bare,
-        contextlib.ExitStack() as stack,
-    ):
-        stack.callback(bare.terminate)
-        run = stack.enter_context(served({"llm": app}))
-        wait_for(lambda: is_up(url), 300, "vllm serve", pause=1)
-        entrants = {
-            "foredraft": Entrant(f"{run.url}/llm", run.process.pid),
-            "bare": Entrant(url, bare.pid),
-            "bare_beside_idle_ray": Entrant(url, bare.pid, beside=run.process.pid),
+    with bare_vllm(port) as bare, served({"llm": APP}) as cluster:
+        wait_for(lambda: is_up(bare_url), 300, "vllm serve", pause=1)
+        rivals = {
+            "foredraft": Rival(f"{cluster.url}/llm", cluster.process.pid),
+            "bare": Rival(bare_url, bare.pid),
+            "bare_beside_idle_ray": Rival(bare_url, bare.pid, beside_pid=cluster.process.pid),
         }
-        for concurrency, turn in ((1, prompts[:3]), (8, prompts)):
-            take_turns(entrants, [turn], concurrency, 16)  # the first use of each shape is slow in both
-            results = take_turns(entrants, [turn] * options.turns, concurrency, 128)
-            ours, theirs, slowed = (results[name]["tokens_per_second"] for name in entrants)
-            report[f"concurrency_{concurrency}"] = results | {
-                "ratio": ours / theirs,
-                "left_by_idle_ray": slowed / theirs,
-            }
+        for concurrency, count in PROMPTS_BY_CONCURRENCY.items():
+            report[f"concurrency_{concurrency}"] = compare(
+                rivals, prompts[:count], concurrency, options.turns
+            )
     print_json(report)
 
 

@@ -1,18 +1,18 @@
 """The default pair, disaggregated under `auto`, started as on a GPU, beside its ordinary start on a CPU.
 
-The GPU is the tests' stand-in, so this shows that the sequence gives plain decoding's text, and what it costs
-a CPU. It says nothing of a GPU's speed.
+The GPU is the tests' stand-in. So this shows that a GPU's start-up sequence gives plain decoding's text, and
+what that sequence costs a CPU. It says nothing of a GPU's speed.
 """
 
-import argparse
 import contextlib
 import os
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
-import tests.conftest  # noqa: F401
-from benchmarks.turns import mixed_prompts
+import tests.conftest  # noqa: F401  # sets the environment that the tests' engines need
+from benchmarks.turns import mixed_prompts, parser_with_prompt_files
 from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
 from tests.engines.lab import open_lab
@@ -21,50 +21,68 @@ from tests.support.models import Pair
 
 # Each graph is run once as it is captured, which for larger batches would take a CPU a quarter of an hour.
 SIZES = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "max_model_len": 1024}
-ORDINARY = SIZES | {"kv_cache_memory_bytes": "512M"}
-AS_ON_A_GPU = SIZES | GPU_DEFAULTS
 AUTO = {"num_speculative_tokens": "auto"}
 
 
+@dataclass(frozen=True)
+class Start:
+    """One way to start the engines."""
+
+    placement: str  # disaggregated, or plain for no drafter
+    as_on_a_gpu: bool = False
+
+    @property
+    def engine_args(self) -> dict:
+        return SIZES | (GPU_DEFAULTS if self.as_on_a_gpu else {"kv_cache_memory_bytes": "512M"})
+
+
+STARTS = {
+    "plain": Start("plain"),
+    "ordinary": Start("disaggregated"),
+    "as_on_a_gpu": Start("disaggregated", as_on_a_gpu=True),
+}
+
+
+def measure(lab, start: Start, prompts, tokens: int) -> tuple[dict, list[str]]:
+    """Start the engines and send them one prompt at a time. Return the figures and the replies."""
+    with contextlib.ExitStack() as running:
+        began = time.monotonic()
+        target = lab.engine(
+            start.placement, speculation=AUTO, async_scheduling=start.as_on_a_gpu, **start.engine_args
+        )
+        engine = running.enter_context(target)
+        if start.placement == "disaggregated":
+            drafter_args = start.engine_args | {"kv_cache_memory_bytes": "256M"}
+            drafter = running.enter_context(lab.drafter(speculation=AUTO, **drafter_args))
+            engine.use(drafter)
+        ready = time.monotonic()
+
+        replies = [engine.run(engine.chat(prompt, max_tokens=tokens, temperature=0)) for prompt in prompts]
+        seconds = time.monotonic() - ready
+        figures = {
+            "start_seconds": ready - began,
+            "tokens_per_second": sum(reply.completion_tokens for reply in replies) / seconds,
+            "graphs": engine.call("report")["captured"] if start.as_on_a_gpu else None,
+        }
+    return figures, [reply.text for reply in replies]
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
+    parser = parser_with_prompt_files(__doc__)
     parser.add_argument("--prompts", type=int, default=6)
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
+    prompts = mixed_prompts(options.files)[: options.prompts]
+
     os.environ[MEMORY_VARIABLE] = "768"
-    prompts, results = mixed_prompts(options.files)[: options.prompts], {}
-    starts = {"plain": ORDINARY, "ordinary": ORDINARY, "as_on_a_gpu": AS_ON_A_GPU}
-    with (
-        tempfile.TemporaryDirectory() as traces,
-        open_lab(Pair(DEFAULT_TARGET, DEFAULT_DRAFTER), Path(traces)) as lab,
-    ):
-        for name, sizes in starts.items():  # in turn, since a lab has one engine at a time
-            with contextlib.ExitStack() as stack:
-                began, placement = time.monotonic(), "plain" if name == "plain" else "disaggregated"
-                target = lab.engine(
-                    placement, speculation=AUTO, async_scheduling=sizes is AS_ON_A_GPU, **sizes
-                )
-                engine = stack.enter_context(target)
-                if name != "plain":
-                    drafter = lab.drafter(speculation=AUTO, **sizes | {"kv_cache_memory_bytes": "256M"})
-                    engine.use(stack.enter_context(drafter))
-                started = time.monotonic()
-                replies = [
-                    engine.run(engine.chat(prompt, max_tokens=options.tokens, temperature=0))
-                    for prompt in prompts
-                ]
-                tokens = sum(reply.raw["usage"]["completion_tokens"] for reply in replies)
-                results[name] = {
-                    "start_seconds": started - began,
-                    "tokens_per_second": tokens / (time.monotonic() - started),
-                    "texts": [reply.text for reply in replies],
-                    "graphs": engine.call("report")["captured"] if sizes is AS_ON_A_GPU else None,
-                }
-    expected = results["plain"]["texts"]
-    for result in results.values():
-        result["same_text_as_plain"] = result.pop("texts") == expected
-    print_json(results)
+    report = {}
+    texts = {}
+    pair = Pair(DEFAULT_TARGET, DEFAULT_DRAFTER)
+    with tempfile.TemporaryDirectory() as traces, open_lab(pair, Path(traces)) as lab:
+        for name, start in STARTS.items():  # one after another, since a lab has one engine at a time
+            report[name], texts[name] = measure(lab, start, prompts, options.tokens)
+            report[name]["same_text_as_plain"] = texts[name] == texts["plain"]
+    print_json(report)
 
 
 if __name__ == "__main__":

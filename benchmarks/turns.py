@@ -1,100 +1,147 @@
-"""Servers that take turns on one machine, so that a slow spell falls on all of them alike."""
+"""What the benchmarks share: their prompts, and a way for rival servers to take turns on one machine.
 
+A machine's speed drifts from minute to minute. When the rivals take turns on each prompt, a slow spell falls
+on all of them alike.
+"""
+
+import argparse
 import contextlib
 import json
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, zip_longest
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
+import msgspec
 import psutil
 
 import tests.conftest  # noqa: F401  # keeps Ray on loopback
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
+from foredraft.cli.load import Figures, interleave
 from foredraft.cli.output.terminal import err
 from tests.support.serving import BIN, ServeRun, free_port, write_config
 
 
 @dataclass(frozen=True)
-class Entrant:
-    url: str
-    process: int | None = None  # with its descendants, stopped while others have their turn
-    beside: int | None = None  # another entrant's process that goes on running
+class Rival:
+    """A server that takes part in a comparison."""
 
-    @contextlib.contextmanager
-    def stopped(self) -> Iterator[None]:
-        """Even an idle Ray takes processor time, and that is our cost and not a rival's."""
-        family = (
-            [root := psutil.Process(self.process), *root.children(recursive=True)] if self.process else []
-        )
-        try:
-            for process in family:
-                process.suspend()
-            yield
-        finally:
-            for process in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.resume()
+    url: str
+    pid: int | None = None  # this process and its descendants are paused while others have their turn
+    beside_pid: int | None = None  # another rival's process that goes on running during this one's turn
+
+
+@dataclass(frozen=True)
+class Score:
+    """One rival's figures over all its turns."""
+
+    tokens_per_second: float
+    ttft_ms: float  # the mean of each turn's mean, as are the next two
+    tpot_ms: float
+    mean_accepted_length: float | None  # None without speculation
+
+
+def parser_with_prompt_files(description: str) -> argparse.ArgumentParser:
+    """Return a parser whose positional arguments, `files`, are prompt files."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
+    return parser
 
 
 def mixed_prompts(files: Sequence[Path]) -> list[Conversation]:
-    """One from each file in turn."""
-    each = [read_prompts(path) for path in files] or [built_in_prompts()]
-    return [prompt for prompt in chain.from_iterable(zip_longest(*each)) if prompt]
+    """Return a prompt from each file in turn, or the built-in prompts if there are no files."""
+    if not files:
+        return built_in_prompts()
+    return interleave([read_prompts(path) for path in files])
 
 
 @contextlib.contextmanager
-def served(apps: Mapping[str, Any]) -> Iterator[ServeRun]:
+def served(apps: Mapping[str, Mapping]) -> Iterator[ServeRun]:
+    """Run `serve run` on these applications' arguments. Each is served at the route of its name."""
     with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         port = free_port()
-        with ServeRun(Path(name), [write_config(Path(name), port, apps)], port) as run:
+        config = write_config(folder, port, apps)
+        with ServeRun(folder, [config], port) as run:
             run.wait_until_ready(*(f"/{app}" for app in apps))
             yield run
 
 
-def bench(url: str, prompts: Sequence[Conversation], concurrency: int, tokens: int) -> dict[str, Any]:
-    """`foredraft bench`, greedy, with exactly `tokens` in each reply."""
+def turn_order(names: Sequence[str], turn: int) -> list[str]:
+    """Return the order in which rivals go. Every other turn reverses it, so that none is always first."""
+    return list(reversed(names)) if turn % 2 else list(names)
+
+
+def take_turns(
+    rivals: Mapping[str, Rival], turns: Sequence[Sequence[Conversation]], concurrency: int, tokens: int
+) -> dict[str, Score]:
+    """Have every rival answer each turn's prompts, with exactly `tokens` in each reply."""
+    history: dict[str, list[Figures]] = {name: [] for name in rivals}
+    for turn, prompts in enumerate(turns):
+        for name in turn_order(list(rivals), turn):
+            rival = rivals[name]
+            with contextlib.ExitStack() as pauses:
+                for other in rivals.values():
+                    if other.pid not in (None, rival.pid, rival.beside_pid):
+                        pauses.enter_context(_paused(other.pid))
+                figures = _bench(rival.url, prompts, concurrency=concurrency, tokens=tokens)
+            history[name].append(figures)
+            err.print(f"{name} at {concurrency}: {figures.output_tokens_per_second:.2f} tokens/s")
+    return {name: _score(each_turn) for name, each_turn in history.items()}
+
+
+def scores_as_json(scores: Mapping[str, Score]) -> dict[str, dict]:
+    """Return the scores in the form in which a benchmark prints them."""
+    return {name: asdict(score) for name, score in scores.items()}
+
+
+@contextlib.contextmanager
+def _paused(pid: int) -> Iterator[None]:
+    """Pause a process and its descendants. Even an idle Ray takes time, which its rivals must not pay."""
+    root = psutil.Process(pid)
+    family = [root, *root.children(recursive=True)]
+    try:
+        for process in family:
+            process.suspend()
+        yield
+    finally:
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
+def _bench(url: str, prompts: Sequence[Conversation], concurrency: int, tokens: int) -> Figures:
+    """Run `foredraft bench` on these prompts, greedily, with exactly `tokens` in each reply."""
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-        file.write("".join(json.dumps({"messages": prompt}) + "\n" for prompt in prompts))
-        file.flush()
-        options = {"-p": file.name, "-c": concurrency, "-n": len(prompts), "--max-tokens": tokens}
+        for prompt in prompts:
+            print(json.dumps({"messages": prompt}), file=file, flush=True)
         command = [
             BIN / "foredraft",
             "bench",
             url,
-            *map(str, chain(*options.items())),
+            f"--prompts={file.name}",
+            f"--concurrency={concurrency}",
+            f"--requests={len(prompts)}",
+            f"--max-tokens={tokens}",
             "--ignore-eos",
             "--json",
         ]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return dict(json.loads(done.stdout)["results"][0])
+        finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    if finished.returncode:
+        raise SystemExit(finished.stderr)
+    (result,) = json.loads(finished.stdout)["results"]
+    return msgspec.convert(result, Figures)
 
 
-def take_turns(
-    entrants: Mapping[str, Entrant], turns: Sequence[Sequence[Conversation]], concurrency: int, tokens: int
-) -> dict[str, dict[str, Any]]:
-    """Every entrant answers each turn's prompts. The order is reversed from one turn to the next."""
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in entrants}
-    for index, prompts in enumerate(turns):
-        for name in list(entrants)[:: -1 if index % 2 else 1]:
-            with contextlib.ExitStack() as others:
-                for other in entrants.values():
-                    if other.process not in (entrants[name].process, entrants[name].beside):
-                        others.enter_context(other.stopped())
-                results[name].append(result := bench(entrants[name].url, prompts, concurrency, tokens))
-            err.print(
-                f"{name} at {concurrency}: {result['output_tokens_per_second']:.2f} tokens/s", markup=False
-            )
-    return {
-        name: {
-            "tokens_per_second": sum(r["output_tokens"] for r in runs) / sum(r["seconds"] for r in runs),
-            **{key: sum(r[key]["mean"] for r in runs) / len(runs) for key in ("ttft_ms", "tpot_ms")},
-            "mean_accepted_length": sum(r["mean_accepted_length"] or 0 for r in runs) / len(runs) or None,
-        }
-        for name, runs in results.items()
-    }
+def _score(turns: list[Figures]) -> Score:
+    tokens = sum(figures.output_tokens for figures in turns)
+    seconds = sum(figures.seconds for figures in turns)
+    mean_accepted_length = fmean(figures.mean_accepted_length or 0 for figures in turns)
+    return Score(
+        tokens_per_second=tokens / seconds,
+        ttft_ms=fmean(figures.ttft_ms.mean for figures in turns),
+        tpot_ms=fmean(figures.tpot_ms.mean for figures in turns),
+        mean_accepted_length=mean_accepted_length or None,
+    )

@@ -1,11 +1,11 @@
-"""`foredraft bench`."""
+"""`foredraft bench`: measure any OpenAI-compatible server at each of several concurrencies."""
 
 import asyncio
 import json
+from dataclasses import asdict
 from functools import partial
-from itertools import chain, cycle, islice, zip_longest
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -14,57 +14,23 @@ from typer import Argument, Option
 
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.inputs.tables import FileError
-from foredraft.cli.load import Server, ServerError
+from foredraft.cli.load import Figures, Latency, ServerError, choose_prompts, interleave, measure
 from foredraft.cli.output.terminal import JsonFlag, err, fail, numbers, out, print_json, printable
 
+if TYPE_CHECKING:
+    from foredraft.cli.load.http_sender import HttpSender
 
-def _extra_fields(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        fail(f"--extra-body takes a JSON object, not {text!r}")
-
-
-async def _run(
-    server: Server, prompts: list[Conversation], levels: list[int], requests: int | None
-) -> list[Any]:
-    results = []
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    async with server:
-        await server.ask([{"role": "user", "content": "Count to ten."}], max_tokens=8)  # a warm-up
-        with Progress(*columns, console=err, refresh_per_second=2) as progress:
-            for level in levels:
-                count = requests or max(len(prompts), 2 * level)
-                advance = partial(progress.advance, progress.add_task(f"concurrency {level}", total=count))
-                results.append(
-                    (await server.measure(list(islice(cycle(prompts), count)), level, advance)).summary()
-                )
-    return results
-
-
-def _table(report: dict[str, Any]) -> Table:
-    def times(spread: dict[str, float] | None) -> str:
-        return f"{spread['p50']:,.0f} / {spread['p95']:,.0f}" if spread else "-"
-
-    table = Table(title=printable(report["model"]), box=None, title_justify="left")
-    for heading in (
-        "concur-\nrency",
-        "replies",
-        "output\ntokens/s",
-        "TTFT ms\np50 / p95",
-        "TPOT ms\np50 / p95",
-    ):
-        table.add_column(heading, justify="right")
-    for heading in ("mean accepted\nlength", "accept-\nance"):
-        table.add_column(heading, justify="right")
-    for row in report["results"]:
-        length, rate = row["mean_accepted_length"], row["acceptance_rate"]
-        table.add_row(
-            *(str(row["concurrency"]), str(row["requests"]), f"{row['output_tokens_per_second']:,.2f}"),
-            *(times(row["ttft_ms"]), times(row["tpot_ms"])),
-            *("-" if length is None else f"{length:.2f}", "-" if rate is None else f"{rate:.0%}"),
-        )
-    return table
+_WARM_UP_TOKENS = 8
+_MOST_CAUSES_SHOWN = 5
+_HEADINGS = (
+    "concur-\nrency",
+    "replies",
+    "output\ntokens/s",
+    "TTFT ms\np50 / p95",
+    "TPOT ms\np50 / p95",
+    "mean accepted\nlength",
+    "accept-\nance",
+)
 
 
 def bench(
@@ -92,28 +58,87 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a server's throughput, latency and acceptance."""
-    levels = numbers("--concurrency", concurrency)
-    body: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-    body |= (
-        ({"model": model} if model else {})
-        | ({"ignore_eos": True} if ignore_eos else {})
-        | _extra_fields(extra_body)
-    )
+    from foredraft.cli.load.http_sender import HttpSender
+
+    concurrencies = numbers("--concurrency", concurrency)
+    fields: dict[str, object] = {"max_tokens": max_tokens, "temperature": temperature}
+    if model:
+        fields["model"] = model
+    if ignore_eos:
+        fields["ignore_eos"] = True
+    fields |= _parse_extra_body(extra_body)
+
     try:
-        files = [read_prompts(path) for path in prompts] if prompts else [built_in_prompts()]
-        mixed = [prompt for prompt in chain.from_iterable(zip_longest(*files)) if prompt]
-        server = Server(url, body, api_key, timeout)
-        results = asyncio.run(_run(server, mixed, levels, requests))
+        workloads = [read_prompts(path) for path in prompts] if prompts else [built_in_prompts()]
+        sender = HttpSender(url, fields, api_key=api_key, timeout=timeout)
+        results = asyncio.run(_measure_each(sender, interleave(workloads), concurrencies, requests))
     except (FileError, ServerError) as error:
         fail(error)
-    report = {"url": server.url, "model": server.body["model"], "max_tokens": max_tokens, "results": results}
+
     if as_json:
-        print_json(report)
+        rows = [asdict(figures) for figures in results]
+        print_json({"url": sender.url, "model": sender.model, "max_tokens": max_tokens, "results": rows})
     else:
-        out.print(_table(report))
-    if failed := sum(row["failed"] for row in results):
-        causes = sorted({error for row in results for error in row["errors"]})
-        err.print(
-            printable("\n".join([f"{failed} requests failed, and are not in the figures:", *causes[:5]]))
+        out.print(_table(printable(sender.model), results))
+    _exit_if_any_failed(results)
+
+
+def _parse_extra_body(text: str) -> dict[str, object]:
+    try:
+        fields = json.loads(text)
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict):
+        fail(f"--extra-body takes a JSON object, not {text!r}")
+    return fields
+
+
+async def _measure_each(
+    sender: "HttpSender", prompts: list[Conversation], concurrencies: list[int], requests: int | None
+) -> list[Figures]:
+    """Warm the server up, and then measure it at each concurrency, with a progress bar for each."""
+    results = []
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    async with sender:
+        await sender.warm_up(_WARM_UP_TOKENS)
+        with Progress(*columns, console=err, refresh_per_second=2) as progress:
+            for concurrency in concurrencies:
+                chosen = choose_prompts(prompts, concurrency, requests)
+                bar = progress.add_task(f"concurrency {concurrency}", total=len(chosen))
+                advance_bar = partial(progress.advance, bar)
+                measurement = await measure(sender, chosen, concurrency, on_reply=advance_bar)
+                results.append(measurement.summary())
+    return results
+
+
+def _table(title: str, results: list[Figures]) -> Table:
+    table = Table(title=title, box=None, title_justify="left")
+    for heading in _HEADINGS:
+        table.add_column(heading, justify="right")
+    for figures in results:
+        table.add_row(
+            str(figures.concurrency),
+            str(figures.requests),
+            f"{figures.output_tokens_per_second:,.2f}",
+            _percentiles(figures.ttft_ms),
+            _percentiles(figures.tpot_ms),
+            "-" if figures.mean_accepted_length is None else f"{figures.mean_accepted_length:.2f}",
+            "-" if figures.acceptance_rate is None else f"{figures.acceptance_rate:.0%}",
         )
-        raise typer.Exit(1)
+    return table
+
+
+def _percentiles(latency: Latency | None) -> str:
+    return "-" if latency is None else f"{latency.p50:,.0f} / {latency.p95:,.0f}"
+
+
+def _exit_if_any_failed(results: list[Figures]) -> None:
+    """If requests failed, say how many and why, and exit with 1."""
+    failed = sum(figures.failed for figures in results)
+    if not failed:
+        return
+    causes = sorted({error for figures in results for error in figures.errors})
+    err.print(f"{failed} requests failed, and are not in the figures:")
+    for cause in causes[:_MOST_CAUSES_SHOWN]:
+        err.print(printable(cause))
+    raise typer.Exit(1)

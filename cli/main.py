@@ -1,4 +1,8 @@
-"""The `foredraft` command."""
+"""The entry point of the `foredraft` command, which lists its sub-commands.
+
+Every sub-command is imported here, even to print `--help`. So each imports Ray, and anything else that is
+slow to load, inside the function that needs it.
+"""
 
 import typer
 

@@ -1,9 +1,14 @@
-"""`foredraft plan`."""
+"""`foredraft plan`: show where a config's replicas would go, without deploying anything.
+
+The plan is the one that the builder makes when it deploys. This module finds the nodes to plan for, which are
+either a live cluster's or described on the command line, and prints the result.
+"""
 
 import re
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.table import Table
@@ -12,111 +17,18 @@ from rich.text import Text
 from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
 from foredraft.cli.output.terminal import JsonFlag, fail, out, print_json, printable
 from foredraft.cluster.errors import DeployError, suggest
-from foredraft.cluster.placement.hardware import CPU, NAMED, Node
+from foredraft.cluster.placement.hardware import CPU, NAMED, Hardware, Node
 
 if TYPE_CHECKING:
+    from foredraft.cluster.placement.pools import DeploymentSpec
     from foredraft.deployments.startup.planning import Plan
 
-_GPUS, _CORES = 8, 128  # of a node named on the command line
+# The size of a node that is described on the command line.
+_GPUS_PER_NODE = 8
+_CORES_PER_NODE = 128
 
-
-def parse_nodes(text: str) -> list[Node]:
-    nodes: list[Node] = []
-    for part in text.lower().replace(" ", "").split(","):
-        if not (match := re.fullmatch(r"(\w+)(?::(\d{1,4}))?", part)):
-            raise DeployError(f"--nodes: expected KIND:COUNT, such as mi300x:2,mi355x:1, not {part!r}")
-        name, count = match.groups("1")
-        if name not in NAMED:
-            raise DeployError(f"--nodes: unknown hardware {name!r}; {suggest(name, NAMED)}")
-        first, kind = sum(node.hardware.name == name for node in nodes), NAMED[name]
-        labels = [f"{name}-{index}" for index in range(first, first + int(count))]
-        nodes += [Node(label, label, kind, _GPUS * (kind != CPU), _CORES) for label in labels]
-    return nodes
-
-
-def _live_nodes(address: str) -> list[Node]:
-    from foredraft.deployments.startup.nodes import running_cluster
-
-    try:
-        if nodes := running_cluster(address):
-            return nodes
-    except ConnectionError:
-        pass
-    raise DeployError(f"no Ray cluster at {address!r}; start one, or describe one with --nodes mi300x:2")
-
-
-def _report(plan: "Plan", nodes: list[Node]) -> dict[str, Any]:
-    return {
-        "fits": not plan.problems,
-        "nodes": [{"id": n.id, "name": n.name, "hardware": n.hardware.name, "gpus": n.gpus} for n in nodes],
-        "deployments": [
-            {
-                "name": spec.name,
-                "hardware": spec.hardware.name,
-                "gpus": spec.gpus,
-                "min_replicas": spec.pool.min_replicas,
-                "max_replicas": spec.pool.max_replicas,
-                "room": plan.placement.room[spec.name],
-                "memory_per_gpu": asdict(memory) if (memory := plan.memory.get(spec.name)) else None,
-            }
-            for spec in plan.specs
-        ],
-        "replicas": [
-            {"deployment": seat.deployment, "replica": seat.replica, "node": seat.node.id, "gpus": seat.gpus}
-            for seat in plan.placement.seats
-        ],
-        "problems": plan.problems,
-        "notes": plan.notes,
-    }
-
-
-def _draw(plan: "Plan", nodes: list[Node]) -> None:
-    cells: dict[tuple[Node, int], list[str]] = {}
-    numbers = {"T": 0, "D": 0}
-    for seat in plan.placement.seats:
-        letter = seat.deployment[0]
-        for gpu in seat.gpus:
-            cells.setdefault((seat.node, gpu), []).append(f"{letter}{numbers[letter]}")
-        numbers[letter] += 1
-
-    def cell(names: list[str]) -> Text:
-        return (
-            Text("\n".join(names), "cyan" if names[0][0] == "T" else "magenta") if names else Text(".", "dim")
-        )
-
-    if widest := max((node.gpus for node in nodes), default=0):
-        grid = Table("node", "kind", *(f"GPU{gpu}" for gpu in range(widest)), box=None, pad_edge=False)
-        for node in nodes:
-            name = node.name if node.id == node.name else f"{node.name} {node.id[:6]}"
-            if node.gpus:
-                grid.add_row(
-                    printable(name),
-                    node.hardware.name,
-                    *(cell(cells.get((node, g), [])) for g in range(node.gpus)),
-                )
-        out.print(grid, "\nT: a target's rank   D: a drafter   .: free\n", sep="")
-
-    pools = Table(
-        "deployment",
-        "kind",
-        "GPUs",
-        "replicas",
-        "weights/GPU",
-        "KV/GPU",
-        "KV tokens",
-        box=None,
-        pad_edge=False,
-    )
-    for spec in plan.specs:
-        sizes = ["-"] * 3
-        if memory := plan.memory.get(spec.name):
-            sizes = [f"{max(size, 0) / 2**30:.1f} GiB" for size in (memory.weight_bytes, memory.kv_bytes)]
-            sizes.append(f"{memory.kv_tokens:,}")
-        replicas = "-".join(map(str, dict.fromkeys((spec.pool.min_replicas, spec.pool.max_replicas))))
-        pools.add_row(spec.name, spec.hardware.name, f"{spec.gpus:g}", replicas, *sizes)
-    out.print(pools)
-    for note in plan.notes:
-        out.print(printable(note))
+_NODE_GROUP = re.compile(r"(?P<kind>\w+)(?::(?P<count>\d{1,4}))?")
+_GIB = 2**30
 
 
 def plan(
@@ -133,14 +45,154 @@ def plan(
     from foredraft.deployments.startup.planning import make_plan
 
     try:
-        parsed = read_config(config, app)
+        parsed_config = read_config(config, app)
         fleet = _live_nodes(address) if nodes is None else parse_nodes(nodes)
-        result = make_plan(parsed, fleet, Path.cwd())
+        result = make_plan(parsed_config, fleet, Path.cwd())
     except DeployError as error:
         fail(error)
+
     if as_json:
-        print_json(_report(result, fleet))
+        print_json(_as_json(result, fleet))
     else:
-        _draw(result, fleet)
+        _print_plan(result, fleet)
     if result.problems:
         fail("it does not fit.\n" + "\n".join(result.problems))
+
+
+def parse_nodes(text: str) -> list[Node]:
+    """Return the nodes that `--nodes` describes. `mi300x:2` gives the nodes `mi300x-0` and `mi300x-1`."""
+    nodes: list[Node] = []
+    nodes_of_kind: Counter[str] = Counter()
+    for group in text.lower().replace(" ", "").split(","):
+        hardware, count = _parse_node_group(group)
+        gpus = 0 if hardware == CPU else _GPUS_PER_NODE
+        for _ in range(count):
+            name = f"{hardware.name}-{nodes_of_kind[hardware.name]}"
+            nodes.append(Node(id=name, name=name, hardware=hardware, gpus=gpus, cpus=_CORES_PER_NODE))
+            nodes_of_kind[hardware.name] += 1
+    return nodes
+
+
+def _parse_node_group(group: str) -> tuple[Hardware, int]:
+    """Return the hardware and the number of nodes in `KIND:COUNT`. A bare `KIND` is one node."""
+    match = _NODE_GROUP.fullmatch(group)
+    if match is None:
+        raise DeployError(f"--nodes: expected KIND:COUNT, such as mi300x:2,mi355x:1, not {group!r}")
+    kind = match["kind"]
+    if kind not in NAMED:
+        raise DeployError(f"--nodes: unknown hardware {kind!r}; {suggest(kind, NAMED)}")
+    return NAMED[kind], int(match["count"] or 1)
+
+
+def _live_nodes(address: str) -> list[Node]:
+    """Return the nodes of the Ray cluster at this address."""
+    from foredraft.deployments.startup.nodes import running_cluster
+
+    try:
+        nodes = running_cluster(address)
+    except ConnectionError:
+        nodes = None
+    if not nodes:
+        raise DeployError(f"no Ray cluster at {address!r}; start one, or describe one with --nodes mi300x:2")
+    return nodes
+
+
+def _as_json(plan: "Plan", nodes: list[Node]) -> dict[str, object]:
+    """Return what `--json` prints."""
+    return {
+        "fits": not plan.problems,
+        "nodes": [
+            {"id": node.id, "name": node.name, "hardware": node.hardware.name, "gpus": node.gpus}
+            for node in nodes
+        ],
+        "deployments": [_deployment_as_json(plan, spec) for spec in plan.specs],
+        "replicas": [
+            {
+                "deployment": placed.deployment,
+                "replica": placed.replica,
+                "node": placed.node.id,
+                "gpus": placed.gpus,
+            }
+            for placed in plan.placement.seats
+        ],
+        "problems": plan.problems,
+        "notes": plan.notes,
+    }
+
+
+def _deployment_as_json(plan: "Plan", spec: "DeploymentSpec") -> dict[str, object]:
+    memory = plan.memory.get(spec.name)
+    return {
+        "name": spec.name,
+        "hardware": spec.hardware.name,
+        "gpus": spec.gpus,
+        "min_replicas": spec.pool.min_replicas,
+        "max_replicas": spec.pool.max_replicas,
+        "room": plan.placement.room[spec.name],
+        "memory_per_gpu": asdict(memory) if memory else None,
+    }
+
+
+def _print_plan(plan: "Plan", nodes: list[Node]) -> None:
+    gpu_nodes = [node for node in nodes if node.gpus]
+    if gpu_nodes:
+        out.print(_gpu_grid(plan, gpu_nodes))
+        out.print("\nT: a target's rank   D: a drafter   .: free\n")
+    out.print(_deployment_table(plan))
+    for note in plan.notes:
+        out.print(printable(note))
+
+
+def _gpu_grid(plan: "Plan", nodes: list[Node]) -> Table:
+    """Return a table with a row for each node and a column for each GPU, which names the replicas on it."""
+    labels = _replica_labels(plan)
+    most_gpus = max(node.gpus for node in nodes)
+    gpu_headings = [f"GPU{gpu}" for gpu in range(most_gpus)]
+    grid = Table("node", "kind", *gpu_headings, box=None, pad_edge=False)
+    for node in nodes:
+        # Live nodes are named by their address, which several may share.
+        name = node.name if node.id == node.name else f"{node.name} {node.id[:6]}"
+        cells = [_gpu_cell(labels.get((node, gpu), [])) for gpu in range(node.gpus)]
+        grid.add_row(printable(name), node.hardware.name, *cells)
+    return grid
+
+
+def _replica_labels(plan: "Plan") -> dict[tuple[Node, int], list[str]]:
+    """Return the replicas on each GPU of each node. Targets are T0, T1 and so on, and drafters D0, D1."""
+    labels: dict[tuple[Node, int], list[str]] = defaultdict(list)
+    labelled: Counter[str] = Counter()
+    for placed in plan.placement.seats:
+        initial = placed.deployment[0]
+        for gpu in placed.gpus:
+            labels[placed.node, gpu].append(f"{initial}{labelled[initial]}")
+        labelled[initial] += 1
+    return labels
+
+
+def _gpu_cell(labels: list[str]) -> Text:
+    if not labels:
+        return Text(".", style="dim")
+    colour = "cyan" if labels[0].startswith("T") else "magenta"
+    return Text("\n".join(labels), style=colour)
+
+
+def _deployment_table(plan: "Plan") -> Table:
+    """Return a table of each deployment's size, and of how it divides the memory of a GPU."""
+    headings = ("deployment", "kind", "GPUs", "replicas", "weights/GPU", "KV/GPU", "KV tokens")
+    table = Table(*headings, box=None, pad_edge=False)
+    for spec in plan.specs:
+        replicas = str(spec.pool.min_replicas)
+        if spec.pool.max_replicas != spec.pool.min_replicas:
+            replicas += f"-{spec.pool.max_replicas}"
+        memory = plan.memory.get(spec.name)
+        if memory:
+            sizes = [_gibibytes(memory.weight_bytes), _gibibytes(memory.kv_bytes), f"{memory.kv_tokens:,}"]
+        else:
+            sizes = ["-", "-", "-"]
+        table.add_row(spec.name, spec.hardware.name, f"{spec.gpus:g}", replicas, *sizes)
+    return table
+
+
+def _gibibytes(size: float) -> str:
+    """Format a number of bytes. A KV cache that has no room is negative, and shows as 0."""
+    return f"{max(size, 0) / _GIB:.1f} GiB"

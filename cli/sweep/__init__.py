@@ -1,18 +1,19 @@
-"""`foredraft sweep`."""
+"""`foredraft sweep`: measure methods and proposal lengths beside plain decoding, and recommend the fastest.
 
-import contextlib
-import logging
-import os
-from collections.abc import Iterator
+`settings` lists what to try. `measuring` has `deploying` start each setting in turn, puts load on it, and has
+`comparing` check its output. `store` keeps each result, so that a sweep can resume. `report` and `page` then
+present them all.
+"""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import yaml
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from typer import Option
 
 from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
-from foredraft.cli.inputs.prompts import built_in_prompts, read_prompts
+from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.output.terminal import (
     JsonFlag,
@@ -24,36 +25,15 @@ from foredraft.cli.output.terminal import (
     print_table,
     printable,
 )
-from foredraft.cli.sweep.measuring import Sweep, deploy_on_ray
+from foredraft.cli.sweep.deploying import ray_deployer
+from foredraft.cli.sweep.measuring import Experiment
+from foredraft.cli.sweep.page import sweep_page
 from foredraft.cli.sweep.report import HEADINGS, Report
-from foredraft.cli.sweep.settings import list_settings, without_secrets
-from foredraft.cli.sweep.store import Store
+from foredraft.cli.sweep.settings import Setting, list_settings, without_secrets
+from foredraft.cli.sweep.store import Result, Store
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.errors import ForedraftError
-
-if TYPE_CHECKING:
-    from foredraft.cli.sweep.measuring import Deploy
-
-
-@contextlib.contextmanager
-def _deployer(address: str | None) -> Iterator["Deploy"]:
-    """Ray starts only if something is left to measure."""
-    with contextlib.ExitStack() as stack:
-
-        def deploy(config: Config) -> contextlib.AbstractContextManager[object]:
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            import ray
-            from ray import serve
-
-            if not ray.is_initialized():
-                stack.enter_context(ray.init(address, logging_level=logging.ERROR, log_to_driver=False))
-                logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-                if ray._private.worker.global_worker.node.head:  # ours alone, and nothing is sent over HTTP
-                    serve.start(proxy_location="Disabled")
-            return deploy_on_ray(config)
-
-        yield deploy
 
 
 def sweep(
@@ -84,64 +64,92 @@ def sweep(
 ) -> None:
     """Measure methods and proposal lengths beside plain decoding, and print the config to use."""
     try:
-        base, levels, paths = read_config(config, app), numbers("--concurrency", [concurrency]), prompts or []
-        unique = len({path.stem.lower() for path in paths}) == len(paths)
-        workloads = {path.stem if unique else str(path): read_prompts(path) for path in paths}
-        plan = Sweep(
-            base,
-            workloads or {"built-in": built_in_prompts()},
-            list(dict.fromkeys(levels)),
-            requests,
-            max_tokens,
-        )
-        settings, notes = list_settings(base, method or [], numbers("--lengths", [lengths]))
+        parsed_config = read_config(config, app)
+        concurrencies = numbers("--concurrency", [concurrency])
+        workloads = _read_workloads(prompts or [])
+        settings, notes = list_settings(parsed_config, method or [], numbers("--lengths", [lengths]))
         for note in notes:
             err.print(printable(note))
-        columns = (
-            BarColumn(20),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}", markup=False),
+        experiment = Experiment(
+            config=parsed_config,
+            settings=settings,
+            workloads=workloads,
+            concurrencies=list(dict.fromkeys(concurrencies)),  # without repeats
+            requests=requests,
+            max_tokens=max_tokens,
         )
-        with _deployer(address) as deploy, Progress(*columns, console=err, refresh_per_second=1) as progress:
-            task = progress.add_task("", total=len(settings) * len(plan.workloads) * len(plan.levels))
-
-            def say(doing: str, done: int) -> None:
-                progress.update(task, description=printable(doing), completed=done)
-                if not err.is_terminal:
-                    err.print(printable(doing), soft_wrap=True)
-
-            report = Report(base.model, plan.run(settings, Store(output), deploy, say))
-            progress.update(task, description="done", completed=len(report.results))
+        results = _run_with_progress(experiment, output, address)
     except (DeployError, FileError, ForedraftError, ConnectionError) as error:
         fail(error)
-    _conclude(base, report, output, as_json)
+
+    _present(Report(parsed_config.model, results), parsed_config, output, as_json=as_json)
+    _fail_if_output_changed(results)
 
 
-def _conclude(base: Config, report: Report, output: Path, as_json: bool) -> None:
-    best, speed_up = report.best()
+def _read_workloads(paths: list[Path]) -> dict[str, list[Conversation]]:
+    """Return the prompts of each file under the file's stem, or under its whole path if stems repeat."""
+    if not paths:
+        return {"built-in": built_in_prompts()}
+    stems = {path.stem.lower() for path in paths}
+    if len(stems) == len(paths):
+        return {path.stem: read_prompts(path) for path in paths}
+    return {str(path): read_prompts(path) for path in paths}
+
+
+def _run_with_progress(experiment: Experiment, output: Path, address: str | None) -> list[Result]:
+    """Run the experiment under a progress bar. Without a terminal, print a line for each step."""
+    progress = Progress(
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=err,
+        refresh_per_second=1,
+    )
+    with ray_deployer(address) as deploy, progress:
+        bar = progress.add_task("", total=experiment.trial_count)
+
+        def show_progress(step: str, completed: int) -> None:
+            progress.update(bar, description=printable(step), completed=completed)
+            if not err.is_terminal:
+                err.print(printable(step), soft_wrap=True)
+
+        results = experiment.run(Store(output), show_progress, deploy)
+        progress.update(bar, description="done", completed=len(results))
+    return results
+
+
+def _present(report: Report, config: Config, output: Path, as_json: bool) -> None:
+    """Write the CSV file and the page, and print the results with the config of the fastest setting."""
+    fastest, speed_up = report.best()
+    verdict = f"The fastest is {fastest}, at {speed_up:.2f}x on average."
+    serve_config = _serve_config(fastest, config)
+    serve_config_text = yaml.safe_dump(serve_config, sort_keys=False)
+
+    csv_path = output / "sweeps.csv"
+    page_path = output / "report.html"
+    report.write_csv(csv_path)
+    sweep_page(report, verdict, serve_config_text).save(page_path)
+
+    if as_json:
+        print_json({"results": report.rows(), "speed_up": speed_up, "config": serve_config})
+    else:
+        print_table(HEADINGS, report.table())
+        conclusion = f"\nWrote {csv_path} and {page_path}.\n{verdict} To use it:\n\n{serve_config_text}"
+        out.print(printable(conclusion), soft_wrap=True)
+
+
+def _serve_config(setting: Setting, config: Config) -> dict[str, object]:
+    """Return a Serve config that deploys the user's config with this setting."""
     application = {
         "name": "llm",
         "import_path": "foredraft:build",
-        "args": without_secrets(best.arguments(base)),
+        "args": without_secrets(setting.arguments(config)),
     }
-    served = {"http_options": {"host": "127.0.0.1"}, "applications": [application]}
-    verdict, text = (
-        f"The fastest is {best}, at {speed_up:.2f}x on average.",
-        yaml.safe_dump(served, sort_keys=False),
-    )
-    report.write_csv(output / "sweeps.csv")
-    report.page(verdict, text).save(output / "report.html")
-    if as_json:
-        print_json({"results": report.rows(), "speed_up": speed_up, "config": served})
-    else:
-        print_table(HEADINGS, report.table())
-        out.print(
-            printable(
-                f"\nWrote {output / 'sweeps.csv'} and {output / 'report.html'}.\n{verdict} To use "
-                f"it:\n\n{text}"
-            ),
-            soft_wrap=True,
-        )
-    if wrong := sorted({str(result.setting) for result in report.results if result.differences}):
-        fail(f"greedy output differs from plain decoding's, beyond a near tie, with {', '.join(wrong)}")
+    return {"http_options": {"host": "127.0.0.1"}, "applications": [application]}
+
+
+def _fail_if_output_changed(results: list[Result]) -> None:
+    culprits = sorted({str(result.setting) for result in results if result.differences})
+    if culprits:
+        fail(f"greedy output differs from plain decoding's, beyond a near tie, with {', '.join(culprits)}")

@@ -1,166 +1,150 @@
-"""Measure each setting that has no stored result, beside plain decoding."""
+"""Measure every setting of a sweep on every workload at every concurrency, unless the result is stored."""
 
-import asyncio
-import secrets
-import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice, zip_longest
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING
 
 from foredraft.cli.inputs.prompts import Conversation
+from foredraft.cli.load import choose_prompts, measure
+from foredraft.cli.load.client_sender import ClientSender
+from foredraft.cli.sweep.comparing import Mismatches, compare_outputs
+from foredraft.cli.sweep.deploying import Deploy, deploy_on_ray
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result, Store, fingerprint
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
+from foredraft.cluster.status import Status
 
-_APP = "foredraft-sweep"
-# A log-probability. A GPU rounds logits to 16 bits, and its sums depend on the shape of the batch.
-_NEAR_TIE = {True: 1e-3, False: 0.26}  # by whether it ran on a CPU
+if TYPE_CHECKING:
+    from foredraft.client import AsyncClient
 
-Deploy = Callable[[Config], AbstractContextManager[Any]]  # gives an AsyncClient, and what runs its coroutines
-
-
-@contextmanager
-def deploy_on_ray(config: Config) -> Iterator[Any]:
-    import ray
-    from ray import serve
-
-    import foredraft
-    from foredraft.cluster.placement.pools import deployment_specs
-    from foredraft.cluster.placement.seating import place
-    from foredraft.deployments.startup.nodes import running_cluster, unused
-
-    nodes = running_cluster() or []
-    wanted, free = deployment_specs(config, nodes), ray.available_resources()
-    if problems := place(wanted, nodes).problems:
-        raise DeployError("\n".join(problems))
-    if problems := place(wanted, unused(nodes)).problems:
-        raise DeployError("\n".join(["other applications hold what the sweep needs:", *problems]))
-    try:
-        serve.run(foredraft.build(config), name=_APP, route_prefix=None)
-        with asyncio.Runner() as runner:
-            yield foredraft.AsyncClient(app=_APP), runner.run
-    except RuntimeError as error:
-        raise DeployError(str(error).rpartition(f"{DeployError.__name__}: ")[2].strip()) from None
-    finally:
-        serve.delete(_APP)
-        for _ in range(60):  # Ray frees them a moment later, and the next setting needs them
-            if all(ray.available_resources().get(kind, 0) >= free.get(kind, 0) for kind in ("GPU", "CPU")):
-                break
-            time.sleep(0.25)
+_WARM_UP_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Sweep:
-    config: Config
-    workloads: Mapping[str, list[Conversation]]
-    levels: list[int]
-    requests: int | None
+class Trial:
+    """One measurement to make: a setting, on a workload, at a concurrency."""
+
+    setting: Setting
+    workload: str
+    concurrency: int
+    prompts: list[Conversation]  # one for each request
+    max_tokens: int
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that a sweep is to measure."""
+
+    config: Config  # the user's, whose speculation each setting replaces
+    settings: list[Setting]  # plain decoding first, since the others are compared with it
+    workloads: Mapping[str, list[Conversation]]  # prompts, by the workload's name
+    concurrencies: list[int]
+    requests: int | None  # in each trial; None for the load generator's default
     max_tokens: int
 
-    def prompts(self, workload: str, level: int) -> list[Conversation]:
-        prompts = self.workloads[workload]
-        return list(islice(cycle(prompts), self.requests or max(len(prompts), 2 * level)))
+    @property
+    def trial_count(self) -> int:
+        """The number of results that the sweep will have."""
+        return len(self.settings) * len(self.workloads) * len(self.concurrencies)
 
     def run(
-        self, settings: list[Setting], store: Store, deploy: Deploy, say: Callable[[str, int], None]
+        self, store: Store, on_progress: Callable[[str, int], None], deploy: Deploy = deploy_on_ray
     ) -> list[Result]:
-        """`say` is told what is being done, and how many measurements are complete."""
-        results: dict[tuple[Setting, str, int], Result] = {}
-        for setting in settings:
-            config, missing = setting.for_one_replica(self.config), []
-            for workload in self.workloads:
-                for level in self.levels:
-                    mark = fingerprint(
-                        config.model_dump(mode="json", exclude_defaults=True),
-                        self.prompts(workload, level),
-                        self.max_tokens,
-                    )
-                    if stored := store.find(setting, workload, level, mark):
-                        results[setting, workload, level] = stored
-                    else:
-                        missing.append((workload, level, mark))
-            say(f"starting {setting}", len(results))
-            if missing:
-                with deploy(config) as (client, run):
-                    for workload, level, mark in missing:
-                        say(f"{setting}, {workload}, concurrency {level}", len(results))
-                        work = self._measure(
-                            client, setting, workload, level, mark, results.get((PLAIN, workload, level))
-                        )
-                        results[setting, workload, level] = result = run(work)
-                        store.add(result)
-        return list(results.values())
+        """Return the result of every trial. A setting is deployed only if `store` lacks one of its results.
 
-    async def _measure(
-        self, client: Any, setting: Setting, workload: str, level: int, mark: str, plain: Result | None
-    ) -> Result:
-        prompts, replies = self.prompts(workload, level), dict[int, Any]()
-        unsent = iter(enumerate(prompts))
+        `on_progress` is told what is being done, and how many trials are complete.
+        """
+        results: list[Result] = []
+        for setting in self.settings:
+            config = setting.for_one_replica(self.config)
+            pending = []
+            for trial in self._trials(setting, config):
+                stored = store.find(setting, trial.workload, trial.concurrency, trial.fingerprint)
+                if stored is None:
+                    pending.append(trial)
+                else:
+                    results.append(stored)
 
-        async def send() -> None:
-            for index, prompt in unsent:
-                replies[index] = await _timed(client, prompt, self.max_tokens)
+            on_progress(f"starting {setting}", len(results))
+            if not pending:
+                continue
+            with deploy(config) as deployed:
+                for trial in pending:
+                    on_progress(f"{setting}, {trial.workload}, concurrency {trial.concurrency}", len(results))
+                    plain = _plain_result(trial, results)
+                    result = deployed.runner.run(_run_trial(deployed.client, trial, plain))
+                    store.add(result)
+                    results.append(result)
+        return results
 
-        await asyncio.gather(
-            *(_timed(client, prompt[-1:], 8) for prompt in islice(cycle(prompts), level))
-        )  # a warm-up
-        started = time.perf_counter()
-        await asyncio.gather(*(send() for _ in range(level)))
-        seconds, status = time.perf_counter() - started, await client.status()
-        outputs, firsts, paces, counts = zip(*(replies[index] for index in range(len(prompts))), strict=True)
-        hardware = "cpu" if status["rehearsal"] else status["targets"][0]["hardware"]
-        if plain and plain.hardware != hardware:
+    def _trials(self, setting: Setting, config: Config) -> Iterator[Trial]:
+        for workload, workload_prompts in self.workloads.items():
+            for concurrency in self.concurrencies:
+                prompts = choose_prompts(workload_prompts, concurrency, self.requests)
+                yield Trial(
+                    setting=setting,
+                    workload=workload,
+                    concurrency=concurrency,
+                    prompts=prompts,
+                    max_tokens=self.max_tokens,
+                    fingerprint=fingerprint(config, prompts, self.max_tokens),
+                )
+
+
+def _plain_result(trial: Trial, results: list[Result]) -> Result | None:
+    """Return plain decoding's result on the same workload and concurrency, or None if this trial is that."""
+    for result in results:
+        if (result.setting, result.workload, result.concurrency) == (
+            PLAIN,
+            trial.workload,
+            trial.concurrency,
+        ):
+            return result
+    return None
+
+
+async def _run_trial(client: "AsyncClient", trial: Trial, plain: Result | None) -> Result:
+    """Measure a deployed setting, and compare its replies with those of `plain`."""
+    await _warm_up(client, trial)
+    measurement = await measure(ClientSender(client, trial.max_tokens), trial.prompts, trial.concurrency)
+    outputs = [sample.token_ids for sample in measurement.samples]
+
+    status = Status.model_validate(await client.status())
+    hardware = "cpu" if status.rehearsal else status.targets[0].hardware
+    mismatches = Mismatches()
+    if plain is not None:
+        if plain.hardware != hardware:
             raise DeployError(
                 f"plain decoding was measured on {plain.hardware}, not {hardware}; choose another --output"
             )
-        histogram = [sum(column) for column in zip_longest(*(each.histogram for each in counts), fillvalue=0)]
-        speeds = (sum(map(len, outputs)) / seconds, 1e3 * median(firsts), 1e3 * median(paces))
-        result = Result(
-            setting,
-            workload,
-            level,
-            mark,
-            hardware,
-            *speeds,
-            histogram,
-            sum(c.proposed for c in counts),
-            list(outputs),
-            broken=bool(status["alarms"]),
+        mismatches = await compare_outputs(
+            client, trial.prompts, outputs=outputs, plain_outputs=plain.outputs, on_cpu=hardware == "cpu"
         )
-        for prompt, ours, theirs in zip(prompts, outputs, plain.outputs, strict=True) if plain else ():
-            if ours != theirs:
-                tied = await _gap(client, prompt, ours, theirs) <= _NEAR_TIE[hardware == "cpu"]
-                result.near_ties, result.differences = (
-                    result.near_ties + tied,
-                    result.differences + (not tied),
-                )
-        return result
 
-
-async def _timed(client: Any, prompt: Conversation, max_tokens: int) -> tuple[list[int], float, float, Any]:
-    """Its tokens, TTFT, TPOT and acceptance. The salt keeps a repeated prompt from skipping its prefill."""
-    sent, tokens, times = time.perf_counter(), list[int](), []
-    async for chunk in client.stream(
-        prompt, max_tokens=max_tokens, temperature=0, cache_salt=secrets.token_hex(8)
-    ):
-        tokens += chunk.token_ids
-        times.append(time.perf_counter() - sent)
-    return tokens, times[0], (times[-1] - times[0]) / max(len(tokens) - 1, 1), chunk.acceptance
-
-
-async def _gap(client: Any, prompt: Conversation, ours: list[int], theirs: list[int]) -> float:
-    """How much likelier the target finds one of the two tokens at which the replies part."""
-    at = next((index for index, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
-    if at is None:
-        return float("inf")
-    opening = (await client.chat(prompt, max_tokens=1)).raw["prompt_token_ids"]
-    reply = await client.generate(
-        opening + ours[:at], max_tokens=1, temperature=0, logprobs=5, return_tokens_as_token_ids=True
+    acceptance = measurement.acceptance
+    return Result(
+        setting=trial.setting,
+        workload=trial.workload,
+        concurrency=trial.concurrency,
+        fingerprint=trial.fingerprint,
+        hardware=hardware,
+        tokens_per_second=measurement.tokens_per_second,
+        ttft_ms=1e3 * median(sample.first_token_seconds for sample in measurement.samples),
+        tpot_ms=1e3 * median(sample.tpot_seconds for sample in measurement.samples),
+        histogram=list(acceptance.histogram),
+        proposed=acceptance.proposed,
+        outputs=outputs,
+        near_ties=mismatches.near_ties,
+        differences=mismatches.differences,
+        broken=bool(status.alarms),
     )
-    (top,) = reply.raw["choices"][0]["logprobs"]["top_logprobs"]
-    first, second = (top.get(f"token_id:{tokens[at]}") for tokens in (ours, theirs))
-    return float("inf") if first is None or second is None else float(max(top.values()) - min(first, second))
+
+
+async def _warm_up(client: "AsyncClient", trial: Trial) -> None:
+    """Send one full batch of short requests, since the first use of a batch size is slow."""
+    batch = choose_prompts(trial.prompts, trial.concurrency, requests=trial.concurrency)
+    last_messages = [prompt[-1:] for prompt in batch]
+    await measure(ClientSender(client, _WARM_UP_TOKENS), last_messages, trial.concurrency)

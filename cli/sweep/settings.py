@@ -1,8 +1,8 @@
-"""The configurations that a sweep tries."""
+"""The settings that a sweep tries, and the config that each of them stands for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from foredraft.cluster.config import Config, parse_config
 from foredraft.cluster.config.secret_names import looks_like_secret
@@ -14,72 +14,126 @@ from foredraft.drafters.methods import METHODS, longest_proposal
 
 @dataclass(frozen=True)
 class Setting:
+    """One way to speculate: a method, its drafter's checkpoint if it needs one, and a proposal length."""
+
     method: str
     model: str | None = None
     length: int = 0
 
     @property
     def drafter(self) -> str:
+        """The method and the checkpoint, which name a setting whatever its length."""
         return f"{self.method} {self.model}" if self.model else self.method
 
     def __str__(self) -> str:
         return f"{self.drafter} at {self.length}" if self.length else "plain decoding"
 
-    def arguments(self, config: Config) -> dict[str, Any]:
-        """The configuration's own, with this speculation."""
-        arguments = config.model_dump(mode="json", exclude_defaults=True, exclude={"preset"})
-        own = config.speculation.options if self.method == config.speculation.method else {}
-        drafting = {"model": self.model, "num_speculative_tokens": self.length, **own} if self.length else {}
-        arguments |= {
-            "model": config.model,
-            "speculation": {"method": self.method} | {k: v for k, v in drafting.items() if v is not None},
-        }
-        if METHODS[self.method].why_colocated:
-            return {key: value for key, value in arguments.items() if key not in ("placement", "drafter")}
+    def arguments(self, config: Config) -> dict[str, object]:
+        """Return the arguments of the user's config, with this setting as their `speculation`."""
+        arguments: dict[str, object] = config.model_dump(
+            mode="json", exclude_defaults=True, exclude={"preset"}
+        )
+        arguments["model"] = config.model
+        arguments["speculation"] = self._speculation(config)
+        if METHODS[self.method].why_colocated:  # it cannot have a pool of drafters
+            arguments.pop("placement", None)
+            arguments.pop("drafter", None)
         return arguments
 
     def for_one_replica(self, config: Config) -> Config:
-        arguments, one = self.arguments(config), {"min_replicas": 1, "max_replicas": 1}
-        pools = ("target", "drafter") if "placement" in arguments else ("target",)
-        arguments |= {pool: arguments.get(pool, {}) | one for pool in pools}
-        return parse_config(arguments | {"hardware": config.hardware[0], "tracing": {"directory": None}})
+        """Return the config to measure: one replica a pool, on the first kind of hardware, without traces."""
+        arguments = self.arguments(config)
+        one_replica = {"min_replicas": 1, "max_replicas": 1}
+        _update_section(arguments, "target", one_replica)
+        if "placement" in arguments:  # the default, which is colocated, is not among the arguments
+            _update_section(arguments, "drafter", one_replica)
+        arguments["hardware"] = config.hardware[0]
+        arguments["tracing"] = {"directory": None}
+        return parse_config(arguments)
+
+    def _speculation(self, config: Config) -> dict[str, object]:
+        """Return the `speculation` section. The config's further options apply to its own method alone."""
+        section: dict[str, object] = {"method": self.method}
+        if self.length:
+            section["model"] = self.model
+            section["num_speculative_tokens"] = self.length
+            if self.method == config.speculation.method:
+                section.update(config.speculation.options)
+        return {key: value for key, value in section.items() if value is not None}
 
 
 PLAIN = Setting("none")
 
 
 def list_settings(config: Config, methods: list[str], lengths: list[int]) -> tuple[list[Setting], list[str]]:
-    """Plain decoding first, and notes on what was left out. Raises before anything is deployed."""
-    settings, notes = [PLAIN], []
-    for given in methods or [config.speculation.method]:
-        name, _, model = given.partition("=")
-        method = parse_config({"model": config.model, "speculation": {"method": name}}).speculation.method
-        drafter = model or (config.speculation.model if method == config.speculation.method else None)
+    """Return the settings to measure, with plain decoding first, and a note on each that was left out.
+
+    Each of `methods` is `NAME` or `NAME=DRAFTER`. A drafter that does not suit the target is refused here,
+    before anything is deployed.
+    """
+    settings = [PLAIN]
+    notes = []
+    for option in methods or [config.speculation.method]:
+        method, drafter = _parse_method(option, config)
         if method == "none":
             continue
-        arguments = Setting(method, drafter, 1).arguments(config)
-        arguments["speculation"]["num_speculative_tokens"] = "auto"
-        review(pair := Pair.open(parse_config(arguments), Path.cwd())).require()
+        pair = _checked_pair(config, method, drafter)
         for length in lengths:
             setting = Setting(method, drafter, length)
-            if (
-                length > longest_proposal(pair)
-                and review(Pair.open(setting.for_one_replica(config), Path.cwd())).problems
-            ):
+            if _is_too_long(setting, pair, config):
                 notes.append(f"Left out {setting}, which is longer than it can draft.")
             elif setting not in settings:
                 settings.append(setting)
-    if len(settings) == 1:
-        raise DeployError(
-            " ".join([*notes, "there is nothing to compare with plain decoding; give --method and --lengths"])
-        )
+    if settings == [PLAIN]:
+        problem = "there is nothing to compare with plain decoding; give --method and --lengths"
+        raise DeployError(" ".join([*notes, problem]))
     return settings, notes
 
 
-def without_secrets(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: "<as in your config>" if looks_like_secret(key) else without_secrets(each)
-        for key, each in value.items()
-    }
+def without_secrets(arguments: Mapping[str, object]) -> dict[str, object]:
+    """Return a copy of the arguments that is fit to print, with a placeholder for whatever seems secret."""
+    shown: dict[str, object] = {}
+    for key, value in arguments.items():
+        if looks_like_secret(key):
+            shown[key] = "<as in your config>"
+        elif isinstance(value, dict):
+            shown[key] = without_secrets(value)
+        else:
+            shown[key] = value
+    return shown
+
+
+def _parse_method(option: str, config: Config) -> tuple[str, str | None]:
+    """Return the method and the drafter that a `--method` names. The config's own method has its drafter."""
+    name, _, drafter = option.partition("=")
+    # A config accepts several spellings of a method, and refuses an unknown one with a suggestion.
+    method = parse_config({"model": config.model, "speculation": {"method": name}}).speculation.method
+    if drafter:
+        return method, drafter
+    if method == config.speculation.method:
+        return method, config.speculation.model
+    return method, None
+
+
+def _checked_pair(config: Config, method: str, drafter: str | None) -> Pair:
+    """Open the target and this drafter, and raise if they cannot work together at any length."""
+    arguments = Setting(method, drafter, length=1).arguments(config)
+    _update_section(arguments, "speculation", {"num_speculative_tokens": "auto"})
+    pair = Pair.open(parse_config(arguments), Path.cwd())
+    review(pair).require()
+    return pair
+
+
+def _is_too_long(setting: Setting, pair: Pair, config: Config) -> bool:
+    """Return whether the drafter cannot propose this many. Some can go past the longest length of `auto`."""
+    if setting.length <= longest_proposal(pair):
+        return False
+    pair_at_length = Pair.open(setting.for_one_replica(config), Path.cwd())
+    return bool(review(pair_at_length).problems)
+
+
+def _update_section(arguments: dict[str, object], name: str, values: Mapping[str, object]) -> None:
+    """Set some keys in one section of the arguments, and keep its others."""
+    section = arguments.setdefault(name, {})
+    assert isinstance(section, dict)
+    section.update(values)

@@ -1,76 +1,105 @@
-"""A sweep's measurements on disk, a line each, so that an interrupted sweep goes on where it stopped."""
+"""A sweep's results on disk, so that an interrupted sweep goes on where it stopped.
+
+Each result is one line of JSON in `measurements.jsonl`. Users keep these files from release to release, so
+the fields of `Result` and the way a fingerprint is calculated must not change.
+"""
 
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
+from foredraft.cli.inputs.prompts import Conversation
 from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.sweep.settings import Setting
+from foredraft.cluster.config import Config
+
+_FINGERPRINT_DIGITS = 16
 
 
 class Result(msgspec.Struct):
+    """What one setting achieved on one workload at one concurrency."""
+
     setting: Setting
     workload: str
     concurrency: int
-    fingerprint: str  # of all else that decides it: the configuration, the prompts and the reply length
+    fingerprint: str  # of all else that decides the result
     hardware: str
     tokens_per_second: float
-    ttft_ms: float  # medians
-    tpot_ms: float
-    histogram: list[int]  # rounds by the number accepted
+    ttft_ms: float  # the median over the replies
+    tpot_ms: float  # the median over the replies
+    histogram: list[int]  # `histogram[n]` rounds accepted exactly n drafts
     proposed: int
-    outputs: list[list[int]]
+    outputs: list[list[int]]  # the token ids of each reply
     near_ties: int = 0  # replies that left plain decoding's where the target all but tied
-    differences: int = 0  # and those that left it elsewhere
+    differences: int = 0  # replies that left it anywhere else
     broken: bool = False  # the target found the drafter broken, and so mostly decoded without it
     version: int = 1
 
     @property
     def accepted(self) -> int:
-        return sum(count * accepted for accepted, count in enumerate(self.histogram))
+        """The number of accepted drafts."""
+        return sum(accepted * rounds for accepted, rounds in enumerate(self.histogram))
+
+    @property
+    def acceptance_rate(self) -> float:
+        """The share of the proposed drafts that were accepted."""
+        return self.accepted / max(self.proposed, 1)
 
     @property
     def mean_accepted_length(self) -> float:
-        return 1 + self.accepted / max(sum(self.histogram), 1)
+        """The tokens that a round committed on average, the target's own included."""
+        rounds = max(sum(self.histogram), 1)
+        return 1 + self.accepted / rounds
 
     @property
     def per_position(self) -> list[float]:
+        """For each position of a proposal, the share of rounds that accepted its draft."""
         rounds = max(sum(self.histogram), 1)
-        return [sum(self.histogram[position:]) / rounds for position in range(1, self.setting.length + 1)]
+        positions = range(1, self.setting.length + 1)
+        return [sum(self.histogram[position:]) / rounds for position in positions]
 
 
-def fingerprint(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+def fingerprint(config: Config, prompts: list[Conversation], max_tokens: int) -> str:
+    """Return a digest of a measurement's inputs. A stored result is used again only if they are the same."""
+    inputs = [config.model_dump(mode="json", exclude_defaults=True), prompts, max_tokens]
+    text = json.dumps(inputs, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:_FINGERPRINT_DIGITS]
 
 
 class Store:
-    """Measurements under other fingerprints stay in the file, unused."""
+    """The results in one output folder. Those with other fingerprints stay in the file, unused."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._results = folder / "measurements.jsonl", list[Result]()
+        self._path = folder / "measurements.jsonl"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with self._path.open("a+b") as file:
-                file.seek(0)
-                *lines, torn = file.read().split(b"\n")
-                self._results = [msgspec.json.decode(line, type=Result) for line in lines if line.strip()]
-                file.truncate(file.tell() - len(torn))
+            self._results = self._load()
         except OSError as error:
             raise FileError(f"{self._path}: {error.strerror}") from None
         except ValueError as error:
             raise FileError(f"{self._path} is not a sweep's ({error}); choose another --output") from None
 
-    def find(self, setting: Setting, workload: str, concurrency: int, mark: str) -> Result | None:
-        wanted = (setting, workload, concurrency, mark)
-        return next(
-            (r for r in self._results if (r.setting, r.workload, r.concurrency, r.fingerprint) == wanted),
-            None,
-        )
+    def find(self, setting: Setting, workload: str, concurrency: int, fingerprint: str) -> Result | None:
+        """Return the stored result of this measurement, if there is one."""
+        wanted = (setting, workload, concurrency, fingerprint)
+        for result in self._results:
+            if (result.setting, result.workload, result.concurrency, result.fingerprint) == wanted:
+                return result
+        return None
 
     def add(self, result: Result) -> None:
+        """Append a result to the file."""
         with self._path.open("ab") as file:
             file.write(msgspec.json.encode(result) + b"\n")
         self._results.append(result)
+
+    def _load(self) -> list[Result]:
+        """Read the file, or create it. A last line that an interrupted sweep left unfinished is cut off."""
+        with self._path.open("a+b") as file:
+            file.seek(0)
+            *lines, unfinished = file.read().split(b"\n")
+            results = [msgspec.json.decode(line, type=Result) for line in lines if line.strip()]
+            file.truncate(file.tell() - len(unfinished))
+        return results

@@ -11,103 +11,120 @@ from typer.testing import CliRunner
 from foredraft.cli import sweep
 from foredraft.cli.inputs.measurements import read_sweeps
 from foredraft.cli.main import app
+from foredraft.cli.sweep.deploying import Deployed
 from foredraft.cluster.config import parse_config
 from tests.support import language
 from tests.support.browser import rendered
 from tests.support.models import TRAINED, Pair
+from tests.support.released import FIRST_RELEASE
 from tests.support.serving import read_trace
 
 pytestmark = pytest.mark.engine
 
+# The proposal length at which the stand-in for Ray stages each fault.
+BROKEN_DRAFTER = 1
+INTERRUPTED_ONCE = 2
+WRONG_TARGET = 3
 
-def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny, tmp_path, monkeypatch):
-    """Each setting gets a real engine. Only Ray is left out, which would take a minute for each."""
-    started, faults = [], {"interrupt": 2, "wrong_target": 3}
+HOSTILE_NAME = "=<b>mine"  # a formula to a spreadsheet, and a tag to a browser
+
+
+class StandInForRay:
+    """Deploys each setting on a real engine. Only Ray is left out, which would take a minute for each."""
+
+    def __init__(self, lab, tiny):
+        self.started = []  # proposal lengths; plain decoding leaves it at `auto`
+        self._lab = lab
+        self._tiny = tiny
+        self._has_interrupted = False
 
     @contextlib.contextmanager
-    def deploy(config):
+    def deploy(self, config):
         length = config.speculation.num_speculative_tokens
-        if faults.get("interrupt") == length:
-            del faults["interrupt"]
+        if length == INTERRUPTED_ONCE and not self._has_interrupted:
+            self._has_interrupted = True
             raise KeyboardInterrupt
-        started.append(length)
-        pair = Pair(tiny.drafter, tiny.target) if length == faults["wrong_target"] else tiny
-        with lab.engine(
-            "plain" if length == "auto" else "colocated",
-            pair=pair,
-            speculation={"num_speculative_tokens": length},
-        ) as engine:
+        self.started.append(length)
 
-            async def status():
-                return {
-                    "rehearsal": False,
-                    "targets": [{"hardware": "cpu"}],
-                    "alarms": ["broken"] * (length == 1),
-                }
+        async def status():
+            alarms = ["broken"] if length == BROKEN_DRAFTER else []
+            return json.loads((FIRST_RELEASE / "status.json").read_text()) | {"alarms": alarms}
 
-            yield (
-                SimpleNamespace(stream=engine.stream, chat=engine.chat, generate=engine.ask, status=status),
-                engine.run,
+        pair = Pair(self._tiny.drafter, self._tiny.target) if length == WRONG_TARGET else self._tiny
+        placement = "plain" if length == "auto" else "colocated"
+        with self._lab.engine(placement, pair=pair, speculation={"num_speculative_tokens": length}) as engine:
+            client = SimpleNamespace(
+                stream=engine.stream, chat=engine.chat, generate=engine.ask, status=status
             )
+            yield Deployed(client, runner=SimpleNamespace(run=engine.run))
 
-    monkeypatch.setattr(sweep, "_deployer", lambda address: contextlib.nullcontext(deploy))
+
+def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny, tmp_path, monkeypatch):
+    """One test, because each run goes on from the results of the last."""
+    stand_in = StandInForRay(lab, tiny)
+    monkeypatch.setattr(sweep, "ray_deployer", lambda address: contextlib.nullcontext(stand_in.deploy))
+    config = tmp_path / "config.yaml"
     args = {
         "model": tiny.target,
         "speculation": {"model": tiny.drafter},
         "target": {"env": {"HF_TOKEN": "hush"}},
     }
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(args))
-    (prompts := tmp_path / "=<b>mine.txt").write_text("One\nTwo\nThree\n")
-    words = [
-        "sweep",
-        tmp_path / "config.yaml",
-        "-p",
-        prompts,
-        "-c",
-        "1,2",
-        "--max-tokens",
-        24,
-        "-o",
-        tmp_path,
-        "--json",
+    config.write_text(yaml.safe_dump(args))
+    prompts = tmp_path / f"{HOSTILE_NAME}.txt"
+    prompts.write_text("One\nTwo\nThree\n")
+
+    def run_sweep(lengths):
+        options = [f"--prompts={prompts}", f"--lengths={lengths}", f"--output={tmp_path}"]
+        return CliRunner().invoke(app, ["sweep", str(config), *options, "-c1,2", "--max-tokens=24", "--json"])
+
+    interrupted = run_sweep("1,2")
+    assert interrupted.exit_code == 130
+
+    resumed = run_sweep("1,2")
+    assert resumed.exit_code == 0
+    assert stand_in.started == ["auto", 1, 2]
+    assert "hush" not in resumed.stdout
+    report = json.loads(resumed.stdout[resumed.stdout.index("{\n") :])  # after what the engines printed
+    rows = report["results"]
+    assert [(row["n"], row["concurrency"]) for row in rows] == [
+        (0, 1),
+        (0, 2),
+        (1, 1),
+        (1, 2),
+        (2, 1),
+        (2, 2),
     ]
+    assert not any(row["differences"] for row in rows)
+    assert [row["n"] for row in rows if row["broken_drafter"]] == [BROKEN_DRAFTER, BROKEN_DRAFTER]
+    recommended = parse_config(report["config"]["applications"][0]["args"])
+    assert recommended.speculation.num_speculative_tokens != BROKEN_DRAFTER
 
-    def run(lengths):
-        return CliRunner().invoke(app, [*map(str, words), "--lengths", lengths])
+    alone, _ = read_sweeps(tmp_path / "sweeps.csv")
+    assert alone.concurrency == 1
+    assert set(alone.points) == {0, 1, 2}
+    assert alone.points[2].tokens == pytest.approx(rows[4]["mean_accepted_length"], abs=0.01)
+    assert f",'{HOSTILE_NAME}," in (tmp_path / "sweeps.csv").read_text()
 
-    assert run("1,2").exit_code == 130
-    result = run("1,2")
-    report = json.loads(result.stdout[result.stdout.index("{\n") :])
-    assert (result.exit_code, started, "hush" in result.stdout) == (0, ["auto", 1, 2], False)
-    assert [(row["n"], row["concurrency"], row["differences"]) for row in report["results"]] == [
-        (n, c, 0) for n in (0, 1, 2) for c in (1, 2)
-    ]
-    assert [row["n"] for row in report["results"] if row["broken_drafter"]] == [1, 1]
-    assert parse_config(report["config"]["applications"][0]["args"]).speculation.num_speculative_tokens != 1
-    first, _ = read_sweeps(tmp_path / "sweeps.csv")
-    assert (set(first.points), first.concurrency) == ({0, 1, 2}, 1)
-    assert first.points[2].tokens == pytest.approx(report["results"][4]["mean_accepted_length"], abs=0.01)
-    assert ",'=<b>mine," in (tmp_path / "sweeps.csv").read_text()
-
-    result = run("1,3")
-    assert result.exit_code == 1
-    assert "greedy output differs from plain decoding's" in result.stderr
-    body = rendered(tmp_path / "report.html")
-    assert (body.count('class="plot-container'), "<b>mine" in body) == (3, False)
+    with_wrong_target = run_sweep(f"1,{WRONG_TARGET}")
+    assert with_wrong_target.exit_code == 1
+    assert "greedy output differs from plain decoding's" in with_wrong_target.stderr
+    page = rendered(tmp_path / "report.html")
+    assert page.count('class="plot-container') == 3
+    assert "<b>mine" not in page
 
 
 def test_captured_tokens_spell_the_reply_and_the_rejected_drafts(lab):
     options = {"pair": TRAINED["eagle3"], "tracing": {"capture_text": True}}
     with lab.engine("colocated", async_scheduling=True, **options) as engine:
         engine.generate(["Cab"], max_tokens=50, temperature=0)
-        steps = [
-            span.attributes
-            for span in read_trace(engine.traces, engine.last_trace)
-            if "committed" in span.attributes
-        ]
-    assert "Cab" + "".join(
-        "".join(s["accepted_tokens"] + s["target_tokens"]) for s in steps
-    ) == language.continued("Cab", 50)
+        spans = read_trace(engine.traces, engine.last_trace)
+    steps = [span.attributes for span in spans if "committed" in span.attributes]
+
+    text = "Cab"
+    for step in steps:
+        text += "".join(step["accepted_tokens"] + step["target_tokens"])
+    assert text == language.continued("Cab", 50)
+
     rejections = [step for step in steps[1:-1] if step["rejected_tokens"]]
     assert len(rejections) > 2
     for step in rejections:

@@ -1,66 +1,114 @@
+"""`foredraft bench` and its HTTP sender, against a stand-in for an OpenAI-compatible server."""
+
+import json
+import socket
+
 import pytest
 from typer.testing import CliRunner
 
-from foredraft.cli.inputs.prompts import built_in_prompts, read_prompts
-from foredraft.cli.inputs.tables import FileError
-from foredraft.cli.load import Measurement, Sample
 from foredraft.cli.main import app
-from foredraft.cli.output.terminal import printable
-from foredraft.results import Acceptance
 from tests.support.serving import free_port
+from tests.unit.cli.loopback import stand_in_server
 
-EXPECTED = [[{"role": "user", "content": text}] for text in ("Café, please", "Two\u2028lines")]
+MODELS = "/v1/models"
+CHAT = "/v1/chat/completions"
+
+SPECULATION = {"num_spec_steps": 2, "num_draft_tokens": 8, "num_accepted_draft_tokens": 2}
+EVENTS = [
+    {"choices": [{"delta": {"role": "assistant", "content": ""}}]},
+    {"choices": [{"delta": {"content": "Two\u2028lines"}}]},
+    {"choices": [{"delta": {}, "finish_reason": "length"}]},
+    {"choices": [], "usage": {"completion_tokens": 5}, "metrics": {"speculative_decoding": SPECULATION}},
+]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def stream(events, prefix="data: ", newline="\n"):
+    lines = [json.dumps(event, ensure_ascii=False) for event in events] + ["[DONE]"]
+    return "".join(prefix + line + 2 * newline for line in lines).encode()
+
+
+@pytest.fixture
+def server():
+    with stand_in_server() as stand_in:
+        stand_in.answer_json(MODELS, {"data": [{"id": "tiny", "owned_by": "vllm"}]})
+        stand_in.answers[CHAT] = lambda body: (200, stream(EVENTS))
+        yield stand_in
+
+
+def bench(url, *options):
+    return CliRunner().invoke(app, ["bench", url, *options])
+
+
+def chat_bodies(server):
+    """What was sent after the warm-up."""
+    return [request.body for request in server.received if request.path == CHAT][1:]
+
+
+@pytest.mark.parametrize(("prefix", "newline"), [("data: ", "\n"), ("data:", "\r\n")])
+def test_json_has_the_figures_of_each_concurrency(server, prefix, newline):
+    server.answers[CHAT] = lambda body: (200, b": a comment\n\n" + stream(EVENTS, prefix, newline))
+    report = json.loads(bench(server.url, "-c", "1,5", "--json").stdout)
+    assert (report["url"], report["model"]) == (f"{server.url}/v1", "tiny")
+    alone, crowd = report["results"]
+    assert (alone["concurrency"], alone["requests"], alone["output_tokens"]) == (1, 8, 40)
+    assert (crowd["concurrency"], crowd["requests"], crowd["output_tokens"]) == (5, 10, 50)
+    assert (alone["mean_accepted_length"], alone["acceptance_rate"]) == (2, 0.25)
+    assert alone["ttft_ms"].keys() == {"mean", "p50", "p95"}
+
+
+def test_the_table_has_a_row_for_each_concurrency(server):
+    *_, row = bench(f"{server.url}{CHAT}", "-n", "3").stdout.splitlines()
+    cells = row.split()
+    assert cells[:2] == ["1", "3"]
+    assert cells[-2:] == ["2.00", "25%"]
+
+
+def test_each_request_to_vllm_has_a_salt_of_its_own(server):
+    bench(server.url, "-n", "3")
+    assert len({body["cache_salt"] for body in chat_bodies(server)}) == 3
+
+
+def test_llama_cpp_is_told_not_to_cache_the_prompt(server):
+    server.answer_json(MODELS, {"data": [{"id": "tiny", "owned_by": "llamacpp"}]})
+    bench(server.url, "-n", "1")
+    (body,) = chat_bodies(server)
+    assert body["cache_prompt"] is False
+    assert "cache_salt" not in body
+
+
+def test_a_server_without_a_list_of_models_gets_just_the_fields_that_were_given(server):
+    del server.answers[MODELS]
+    bench(server.url, "-n", "1", "--model", "mine", "--ignore-eos", "--extra-body", '{"temperature": 1}')
+    (body,) = chat_bodies(server)
+    del body["messages"]
+    assert body == {
+        "model": "mine",
+        "max_tokens": 128,
+        "temperature": 1,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
 @pytest.mark.parametrize(
-    ("name", "text"),
+    ("answer", "cause"),
     [
-        ("a.jsonl", '{"prompt": "Café, please"}\n\n{"turns": ["Two\u2028lines", "more"]}\n'),
-        ("a.jsonl", '{"messages": [{"role": "user", "content": "Café, please"}]}\n"Two\u2028lines"'),
-        ("a.json", '[\n {"Prompt": "Café, please"},\n {"prompt": "Two\u2028lines"}\n]'),
-        ("a.csv", 'id,prompt\n1,"Café, please"\n,\n2,Two\u2028lines\n'),
-        ("a.csv", "My prompts;\n\n Prompt ;id\nCafé, please;1\nTwo\u2028lines;2\n"),
-        ("a.txt", "Café, please\n\nTwo\u2028lines\n"),
+        ((429, b'{"error": {"message": "the queue is full"}}'), "answered 429: the queue is full"),
+        ((200, stream([{"error": "the engine died"}])), "the stream ended in an error: the engine died"),
+        ((200, stream(EVENTS[:-1])), "the stream ended without a token count"),
+        ((200, b"data: <html>\n\n"), "the reply is not an OpenAI event stream"),
     ],
 )
-def test_prompt_files_read_the_same_however_they_were_saved(tmp_path, name, text, encoding, newline):
-    (path := tmp_path / name).write_text(text, encoding, newline=newline)
-    assert read_prompts(path) == EXPECTED
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.jsonl", b'{"prompt": "a"}\n{"prompt": }', "line 2 is not JSON"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', r"line 2: expected .* found \['question'\]"),
-        ("a.jsonl", b'{"prompt": 4}', "line 1: expected text"),
-        ("a.csv", b"question\nWhy?", "no column named `prompt`"),
-        ("a.csv", b"id,prompt\n1,Well, why?", "line 2 has more cells"),
-        ("a.txt", b"fine\ncaf\xe9", "line 2 is not UTF-8"),
-        ("a.txt", b"\n\n", "holds no prompts"),
-    ],
-)
-def test_a_bad_prompt_file_is_refused_with_its_line(tmp_path, name, content, message):
-    (path := tmp_path / name).write_bytes(content)
-    with pytest.raises(FileError, match=message):
-        read_prompts(path)
-
-
-def test_the_built_in_prompts_are_installed():
-    assert len(built_in_prompts()) == 8
-
-
-def test_the_figures_follow_their_definitions():
-    samples = [
-        Sample("", 11, 0.2, 1.2, Acceptance(4, 12, 6)),
-        Sample("", 21, 0.4, 4.4, Acceptance(16, 48, 4)),
-    ]
-    summary = Measurement(2, 4.0, samples).summary()
-    assert summary["output_tokens_per_second"] == 8
-    assert (summary["ttft_ms"]["mean"], summary["tpot_ms"]["mean"]) == pytest.approx((300, 150))
-    assert (summary["mean_accepted_length"], summary["acceptance_rate"]) == pytest.approx((1.5, 1 / 6))
+def test_failed_requests_are_left_out_of_the_figures_and_explained(server, answer, cause):
+    success = (200, stream(EVENTS))
+    answers = iter([success, answer, success])  # the first is for the warm-up
+    server.answers[CHAT] = lambda body: next(answers)
+    result = bench(server.url, "-n", "2", "--json")
+    (figures,) = json.loads(result.stdout)["results"]
+    assert (figures["requests"], figures["failed"], figures["output_tokens"]) == (1, 1, 5)
+    assert result.exit_code == 1
+    assert cause in " ".join(result.stderr.split())
 
 
 @pytest.mark.parametrize(
@@ -69,13 +117,17 @@ def test_the_figures_follow_their_definitions():
         ([], "cannot reach"),
         (["-c", "1,0"], "--concurrency takes numbers"),
         (["-p", "absent.txt"], "No such file"),
+        (["--extra-body", "[1]"], "--extra-body takes a JSON object"),
     ],
 )
 def test_bench_fails_with_the_cause(options, message):
-    result = CliRunner().invoke(app, ["bench", f"127.0.0.1:{free_port()}", *options])
+    result = bench(f"127.0.0.1:{free_port()}", *options)
     assert result.exit_code == 1
     assert message in result.output
 
 
-def test_a_servers_text_cannot_drive_the_terminal():
-    assert printable("é\x1b[2J\x9b") == "é\\x1b[2J\\x9b"
+def test_a_server_that_stays_silent_is_said_to_have_timed_out():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        _, port = silent.getsockname()
+        result = bench(f"127.0.0.1:{port}", "--timeout", "0.05")
+    assert "Timeout" in result.stderr

@@ -8,8 +8,11 @@ import yaml
 from typer.testing import CliRunner
 
 from foredraft.cli.main import app
+from foredraft.cli.plan import parse_nodes
 
 GIB = 1 << 30
+HIDDEN_SIZE = 8192
+VOCABULARY = 131_072
 
 
 def fleet_args(targets, ranks, drafters=1, gpus=0.5, **more):
@@ -23,24 +26,28 @@ def fleet_args(targets, ranks, drafters=1, gpus=0.5, **more):
     } | more
 
 
+def write_checkpoint(folder, gibibytes, layers):
+    """Write a config, and the header of a weights file of this size."""
+    folder.mkdir()
+    shape = {
+        "num_hidden_layers": layers,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "hidden_size": HIDDEN_SIZE,
+        "vocab_size": VOCABULARY,
+    }
+    (folder / "config.json").write_text(json.dumps(shape))
+    tensors = {"__metadata__": {}, "w": {"dtype": "BF16", "shape": [gibibytes, GIB // 2]}}
+    header = json.dumps(tensors).encode()
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+
+
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    """Runs `foredraft plan` on checkpoints of 400 GiB and 2 GiB, of which only the headers exist."""
+    """A function that runs `foredraft plan` in a folder with a target of 400 GiB and a drafter of 2 GiB."""
     monkeypatch.chdir(tmp_path)
-    for name, gibibytes, layers in (("big", 400, 80), ("small", 2, 16)):
-        (folder := tmp_path / name).mkdir()
-        shape = {
-            "num_hidden_layers": layers,
-            "num_attention_heads": 64,
-            "num_key_value_heads": 8,
-            "hidden_size": 8192,
-            "vocab_size": 131_072,
-        }
-        (folder / "config.json").write_text(json.dumps(shape))
-        header = json.dumps(
-            {"__metadata__": {}, "w": {"dtype": "BF16", "shape": [gibibytes, GIB // 2]}}
-        ).encode()
-        (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    write_checkpoint(tmp_path / "big", gibibytes=400, layers=80)
+    write_checkpoint(tmp_path / "small", gibibytes=2, layers=16)
 
     def run(args, *options, encoding="utf-8"):
         config = {"applications": [{"name": "llm", "import_path": "foredraft:build", "args": args}]}
@@ -50,28 +57,45 @@ def plan(tmp_path, monkeypatch):
     return run
 
 
+def test_described_nodes_are_numbered_within_their_kind():
+    nodes = parse_nodes("MI300X:2, cpu, mi300x")
+    assert [(node.name, node.gpus) for node in nodes] == [
+        ("mi300x-0", 8),
+        ("mi300x-1", 8),
+        ("cpu-0", 0),
+        ("mi300x-2", 8),
+    ]
+
+
 def test_plan_divides_each_gpus_memory(plan):
     result = plan(fleet_args(1, 4), "--nodes", "MI300X:1", "--json", encoding="utf-16")
-    target, drafter = (each["memory_per_gpu"] for each in json.loads(result.stdout)["deployments"])
-    assert (result.exit_code, target["weight_bytes"], drafter["weight_bytes"]) == (0, 100 * GIB, 2 * GIB)
-    logits, token_counts = 2 * 1024 * 131_072 * 2, 1024 * 131_072 * 4
-    activations = (16_384 + 1024) * (3 * 4 + 6) * 8192 * 2
-    assert (target["kv_bytes"] / GIB, drafter["kv_bytes"] / GIB) == pytest.approx(
-        (172.8 - 100 - 3, 86.4 - 2 - 3 - (logits + token_counts + activations) / GIB)
-    )
-    assert target["kv_tokens"] == target["kv_bytes"] // (80 * 2 * 128 * 2 * 2)
+    assert result.exit_code == 0
+    target, drafter = [each["memory_per_gpu"] for each in json.loads(result.stdout)["deployments"]]
+    assert target["weight_bytes"] == 100 * GIB
+    assert drafter["weight_bytes"] == 2 * GIB
+
+    usable_gib = 0.9 * 192
+    overhead_gib = 3
+    assert target["kv_bytes"] / GIB == pytest.approx(usable_gib - 100 - overhead_gib)
+    token_bytes = 80 * 2 * 128 * 2 * 2  # layers, KV heads of a rank, head size, key and value, bfloat16
+    assert target["kv_tokens"] == target["kv_bytes"] // token_bytes
+
+    logits = 2 * 1024 * VOCABULARY * 2
+    token_counts = 1024 * VOCABULARY * 4
+    activations = (16_384 + 1024) * (3 * 4 + 6) * HIDDEN_SIZE * 2
+    reserve_gib = (logits + token_counts + activations) / GIB
+    assert drafter["kv_bytes"] / GIB == pytest.approx(usable_gib / 2 - 2 - overhead_gib - reserve_gib)
 
 
 def test_plan_draws_what_goes_where(plan):
-    rows = [
-        line.split() for line in plan(fleet_args(3, 4), "--nodes", "mi300x:2,mi355x:1").stdout.splitlines()
+    result = plan(fleet_args(3, 4), "--nodes", "mi300x:2,mi355x:1")
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert lines[1:4] == [
+        "mi300x-0 mi300x T0 T0 T0 T0 T1 T1 T1 T1",
+        "mi300x-1 mi300x D0 T2 T2 T2 T2 . . .",
+        "mi355x-0 mi355x . . . . . . . .",
     ]
-    assert [row[2:] for row in rows[1:4]] == [
-        ["T0"] * 4 + ["T1"] * 4,
-        ["D0", *["T2"] * 4, *"..."],
-        [*"........"],
-    ]
-    assert ["Target", "mi300x", "4", "3", "100.0", "GiB", "69.8", "GiB"] in [row[:8] for row in rows]
+    assert any(line.startswith("Target mi300x 4 3 100.0 GiB 69.8 GiB") for line in lines)
 
 
 @pytest.mark.parametrize(
