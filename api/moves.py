@@ -10,7 +10,9 @@ Paths are below `foredraft`, and a row has one of three forms:
 MOVES = {
     "cluster.acceptance": "cluster.policies.acceptance",
     "cluster.capacity": "cluster.policies.capacity",
-    "cluster.config.speculation:Speculation.trims": "cluster.config.speculation:Speculation.verifies_adaptively",
+    "cluster.config.speculation:Speculation.trims": (
+        "cluster.config.speculation:Speculation.verifies_adaptively"
+    ),
     "cluster.costs": "cluster.policies.costs",
     "cluster.graphs": "cluster.placement.graphs",
     "cluster.hardware": "cluster.placement.hardware",
@@ -21,7 +23,9 @@ MOVES = {
     "cluster.pairing": "cluster.policies.pairing",
     "cluster.pairing:pair": "cluster.policies.pairing:assign_drafters",
     "cluster.placement": "cluster.placement.seating",
-    "cluster.policies.overlap:GuessCost.observe_rest": "cluster.policies.overlap:GuessCost.observe_unused_idle_time",
+    "cluster.policies.overlap:GuessCost.observe_rest": (
+        "cluster.policies.overlap:GuessCost.observe_unused_idle_time"
+    ),
     "cluster.pools": "cluster.placement.pools",
     "cluster.pools:Demand": "cluster.placement.pools:DeploymentSpec",
     "cluster.pools:demands": "cluster.placement.pools:deployment_specs",
@@ -34,6 +38,15 @@ MOVES = {
     "deployments.planning": "deployments.startup.planning",
     "deployments.vetting": "deployments.startup.vetting",
     "drafters.checkpoints": "drafters.checkpoints.checkpoint",
+    "drafters.checkpoints:Stored": "drafters.checkpoints.headers:StoredTensor",
+    "drafters.methods.checks:listed": "drafters.methods.tensors:short_list",
+    "drafters.methods.checks:missing": "drafters.methods.tensors:missing_at_top_level",
+    "drafters.methods.checks:missing_from_head": "drafters.methods.tensors:missing_from_head",
+    "drafters.methods.checks:missing_layer_parts": "drafters.methods.tensors:missing_layer_parts",
+    "drafters.methods.checks:report_missing": "drafters.methods.tensors:report_missing",
+    "drafters.methods.checks:target_tensors": "drafters.methods.tensors:target_tensors",
+    "drafters.methods.checks:whole_model": "drafters.methods.tensors:missing_from_model",
+    "drafters.methods.mtp:modules": "drafters.methods.mtp:module_count",
     "drafters.pair": "drafters.checkpoints.pair",
     "drafters.pair:outruns_drafter": "drafters.checkpoints.pair:exceeds_drafter_context",
     "drafters.review": "drafters.checkpoints.review",
@@ -53,6 +66,7 @@ MOVES = {
     "telemetry.metrics": "deployments.target.metrics",
     "telemetry.otlp": "telemetry.export.otlp",
     "telemetry.reading": "telemetry.analysis.reading",
+    "telemetry.reading:StoredSpan": "telemetry.analysis.stored:StoredSpan",
     "telemetry.spans": "telemetry.tracing.spans",
     "telemetry.summary": "telemetry.analysis.summary",
     "telemetry.timeline": "telemetry.analysis.timeline",
