@@ -1,58 +1,65 @@
-"""The round record, and the two messages from which it is put together.
+"""The round record, and the two reports from which it is put together.
 
-The scheduler knows a step's token counts and the worker its times. They may be different processes, and
-a GPU's times are known only later, so each reports on its own and `channel.RoundReader` joins them.
+A *step* is one forward pass of the target over a batch, and a *round* is one request's share of a step.
+
+The scheduler knows a step's token counts (`StepCounts`), and the worker knows its times (`StepTimes`). They
+may be different processes, and a GPU's times are known only later. So each reports on its own, and
+`channel.RoundReader` joins the two into a `Step`, which holds one `Round` for each request.
 """
 
 from collections.abc import Sequence
 
 import msgspec
 
-ENGINE_SHIFT = 40  # above this bit, a step's number names its engine: data-parallel ones share a reader
-
-
-class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
-    """Columns by request, which the step loop can fill without a loop in Python."""
-
-    step: int
-    requests: list[str]
-    proposed: list[int]
-    sampled: list[int]  # accepted drafts and the target's own token; 0 in the middle of a prefill
-    had: list[int]  # output tokens before the step
-    has: list[int]
-    length: int = 0  # of the proposals that it drafted
-    prefill_tokens: int = 0
-    waiting: int = 0  # requests
-    unsynced: frozenset[str] = frozenset()  # requests of which the drafter has missed a part
+# Above this bit, a step's number names its engine, because data-parallel engines share one reader.
+ENGINE_SHIFT = 40
 
 
 class Interval(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Nanoseconds since the Unix epoch."""
+    """A stretch of time, in nanoseconds since the Unix epoch."""
 
     start: int
     end: int
 
 
 class RemoteDraft(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """One exchange with a drafter. It holds durations only, since the two hosts' clocks may differ."""
+    """One exchange with a remote drafter. It holds durations only, since the two hosts' clocks may differ."""
 
     outcome: str  # answered, timeout or unavailable
-    drafter: str = ""  # its replica
-    node: str = ""
+    drafter: str = ""  # the Drafter replica's id
+    node: str = ""  # the node that it runs on
     transfer_ns: int = 0  # packing, both directions and unpacking
     queue_ns: int = 0
     compute_ns: int = 0
-    hits: dict[str, bool] = {}  # with overlap: whether a request's drafts were ready
+    hits: dict[str, bool] = {}  # with overlap: whether each request's drafts were ready
+
+
+class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
+    """The scheduler's report of one step.
+
+    The lists are columns with one entry a request, which the step loop can fill without a loop in Python.
+    """
+
+    step: int
+    requests: list[str]
+    proposed: list[int]  # drafts that the target verified
+    sampled: list[int]  # accepted drafts and the target's own token; 0 in the middle of a prefill
+    had: list[int]  # output tokens before the step
+    has: list[int]  # output tokens after it
+    length: int = 0  # the proposal length that the step drafted with
+    prefill_tokens: int = 0
+    waiting: int = 0  # requests in the scheduler's queue
+    unsynced: frozenset[str] = frozenset()  # requests of which the drafter has missed a part
 
 
 class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
-    """A step verifies the last proposals, then drafts the next ones."""
+    """The worker's report of one step, which verifies the last proposals and then drafts the next ones."""
 
     step: int
     verify: Interval
     draft: Interval | None
-    remote: RemoteDraft | None = None
-    proposals: dict[str, list[int]] = {}  # those that it verified, if text is captured
+    remote: RemoteDraft | None = None  # how `draft` went, in disaggregated placement
+    proposals: dict[str, list[int]] = {}  # the token ids that it verified, by request, if text is captured
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
@@ -67,7 +74,7 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     verify: Interval
     next_draft: Interval | None  # drafting the proposal that the request's next round verifies
     remote: RemoteDraft | None = None  # how `next_draft` went, in disaggregated placement
-    proposal: Sequence[int] = ()
+    proposal: Sequence[int] = ()  # the token ids that were verified, if text is captured
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -75,7 +82,7 @@ class Step(msgspec.Struct, frozen=True):
 
     number: int
     rounds: list[Round]
-    decoding: list[Round]  # those that are no prefill
+    decoding: list[Round]  # those of `rounds` that are not a prefill
     verify: Interval
     draft: Interval | None
     remote: RemoteDraft | None
@@ -86,45 +93,82 @@ class Step(msgspec.Struct, frozen=True):
 
 
 def join(counts: StepCounts, times: StepTimes) -> Step:
-    spans = (times.verify, times.draft, times.remote)
-    columns = (counts.requests, counts.proposed, counts.sampled, counts.had, counts.has)
-    rows = [
-        (name, not had, proposed if committed else 0, sampled - 1 if committed else 0, committed)
-        for name, proposed, sampled, had, has in zip(*columns, strict=False)
-        if (committed := (has - had) * bool(sampled)) or not had
-    ]
-    rounds = [Round(*row, len(rows), *spans, times.proposals.get(row[0], ())) for row in rows]
-    decoding = [record for record in rounds if not record.prefill]
+    """Put the two reports of one step together."""
+    rounds = _rounds(counts, times)
     return Step(
-        counts.step,
-        rounds,
-        decoding,
-        *spans,
-        counts.length,
-        counts.prefill_tokens,
-        counts.waiting,
-        counts.unsynced,
+        number=counts.step,
+        rounds=rounds,
+        decoding=[record for record in rounds if not record.prefill],
+        verify=times.verify,
+        draft=times.draft,
+        remote=times.remote,
+        length=counts.length,
+        prefill_tokens=counts.prefill_tokens,
+        waiting=counts.waiting,
+        unsynced=counts.unsynced,
     )
 
 
-class Totals(msgspec.Struct):
-    """Counts over every decoding round, whatever the trace sampling."""
+def _rounds(counts: StepCounts, times: StepTimes) -> list[Round]:
+    """Return a record for each request that committed a token in the step, or that has no output yet."""
+    batch: list[tuple[str, bool, int, int, int]] = []
+    rows = zip(counts.requests, counts.proposed, counts.sampled, counts.had, counts.has, strict=False)
+    for request, proposed, sampled, had, has in rows:
+        prefill = had == 0
+        committed = has - had if sampled else 0
+        if committed:
+            accepted = sampled - 1  # the last token sampled is the target's own
+            batch.append((request, prefill, proposed, accepted, committed))
+        elif prefill:
+            batch.append((request, prefill, 0, 0, 0))
 
-    rounds: int = 0
+    batch_size = len(batch)
+    # This runs for each request of each step, and a Struct takes positional arguments faster than keywords.
+    return [
+        Round(
+            request,
+            prefill,
+            proposed,
+            accepted,
+            committed,
+            batch_size,
+            times.verify,
+            times.draft,
+            times.remote,
+            times.proposals.get(request, ()),
+        )
+        for request, prefill, proposed, accepted, committed in batch
+    ]
+
+
+class Totals(msgspec.Struct):
+    """A replica's running counts over every round, whatever the trace sampling."""
+
+    rounds: int = 0  # decoding rounds only
     proposed: int = 0
     accepted: int = 0
     committed: int = 0
-    rounds_without_drafter: int = 0  # it was late or away
-    drafter_timeouts: int = 0  # steps
+    rounds_without_drafter: int = 0  # the remote drafter was late or away
+    drafter_timeouts: int = 0  # counts steps rather than rounds, so `add` leaves it to the caller
     overlap_hits: int = 0
     overlap_misses: int = 0
 
     def add(self, record: Round) -> None:
-        self.rounds += not record.prefill
+        """Count one round record."""
+        if not record.prefill:
+            self.rounds += 1
         self.proposed += record.proposed
         self.accepted += record.accepted
         self.committed += record.committed
-        if record.remote and record.remote.outcome != "answered":
-            self.rounds_without_drafter += not record.prefill
-        elif record.remote and (hit := record.remote.hits.get(record.request)) is not None:
-            self.overlap_hits, self.overlap_misses = self.overlap_hits + hit, self.overlap_misses + (not hit)
+
+        remote = record.remote
+        if remote is None:
+            return
+        if remote.outcome != "answered":
+            if not record.prefill:
+                self.rounds_without_drafter += 1
+        elif record.request in remote.hits:
+            if remote.hits[record.request]:
+                self.overlap_hits += 1
+            else:
+                self.overlap_misses += 1

@@ -1,131 +1,95 @@
-"""Stream spans from OTLP JSON files: Foredraft's own, or those of a Collector's file exporter."""
+"""Stream spans from OTLP JSON files: Foredraft's own, or those of a Collector's file exporter.
 
-import codecs
+A file holds one export request a line, or a single one that is indented over many lines. It may be gzipped.
+As OTLP requires, it is UTF-8.
+"""
+
 import gzip
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import msgspec
+from foredraft.telemetry.analysis.stored import ExportRequest, StoredSpan, decode_export
 
 _SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")
-_WHOLE_FILE_BYTES = 64 << 20  # of a file that is one indented document
+_MAX_INDENTED_BYTES = 64 << 20  # an indented document must be held in memory whole
+_ENCODING = "utf-8-sig"  # UTF-8, with or without a byte-order mark
 
-
-class _Values(msgspec.Struct, gc=False):
-    values: list["_Value"] = []
-
-
-class _Value(msgspec.Struct, rename="camel", gc=False):
-    int_value: int | None = None
-    string_value: str | None = None
-    double_value: float | None = None
-    bool_value: bool | None = None
-    array_value: _Values | None = None
-
-    def plain(self) -> Any:
-        if self.array_value:
-            return [item.plain() for item in self.array_value.values]
-        return next(
-            (
-                v
-                for v in (self.int_value, self.string_value, self.double_value, self.bool_value)
-                if v is not None
-            ),
-            None,
-        )
-
-
-class _Attribute(msgspec.Struct, gc=False):
-    key: str
-    value: _Value | None = None
-
-
-class StoredSpan(msgspec.Struct, rename="camel", gc=False):
-    name: str = ""
-    trace_id: str = ""
-    span_id: str = ""
-    parent_span_id: str = ""
-    start: int = msgspec.field(default=0, name="startTimeUnixNano")
-    end: int = msgspec.field(default=0, name="endTimeUnixNano")
-    attributes: list[_Attribute] = []
-
-    @property
-    def nanoseconds(self) -> int:
-        return max(self.end - self.start, 0)
-
-    def get(self, key: str) -> Any:
-        return next((each.value.plain() for each in self.attributes if each.key == key and each.value), None)
-
-    def count(self, key: str) -> int:
-        for each in self.attributes:
-            if each.key == key and each.value:
-                return max(each.value.int_value or 0, 0)
-        return 0
-
-
-class _Scope(msgspec.Struct, gc=False):
-    spans: list[StoredSpan] = []
-
-
-class _Resource(msgspec.Struct, rename="camel", gc=False):
-    resource: StoredSpan | None = None  # only its attributes
-    scope_spans: list[_Scope] = []
-
-
-class _Export(msgspec.Struct, rename="camel", gc=False):
-    resource_spans: list[_Resource] = []
-
-
-_decode = msgspec.json.Decoder(_Export, strict=False).decode  # OTLP writes 64-bit integers as strings
+# Why a line was skipped.
+_NOT_UTF8 = "not UTF-8; save the file as UTF-8"
+_NOT_OTLP = "not whole OTLP JSON"
 
 
 class TraceFiles:
-    """What cannot be read is skipped, and told of in `notes`."""
+    """A trace file, or all those in a folder. What cannot be read is skipped, and told of in `notes`."""
 
     def __init__(self, path: Path) -> None:
-        found = (each for each in path.rglob("*") if each.suffix.lower() in _SUFFIXES and each.is_file())
-        self.paths = sorted(found) if path.is_dir() else [path]
-        self.notes: dict[str, None] = {}
+        self.paths = _trace_files_in(path) if path.is_dir() else [path]
+        self.notes: dict[str, None] = {}  # an ordered set, so that a second reading repeats no note
 
     def spans(self, trace_id: str = "") -> Iterator[tuple[str, list[StoredSpan]]]:
-        """Each replica's name with some of its spans: all, or those whose trace id begins so."""
+        """Yield batches of spans, each with its replica's name.
+
+        With `trace_id`, in lower case, only the spans whose trace id begins with it are kept.
+        """
         for path in self.paths:
             try:
-                for export in self._exports(path, trace_id.encode()):
-                    for each in export.resource_spans:
-                        replica = str(
-                            (each.resource and each.resource.get("service.instance.id")) or "unknown"
-                        )
-                        for scope in each.scope_spans:
-                            wanted = (
-                                span for span in scope.spans if span.trace_id.lower().startswith(trace_id)
-                            )
-                            yield replica, list(wanted) if trace_id else scope.spans
-            except (OSError, EOFError, zlib.error) as error:
-                self.notes[f"{path}: {getattr(error, 'strerror', None) or error}"] = None
+                for export in self._read(path, trace_id):
+                    yield from _batches(export, trace_id)
+            except OSError as error:
+                self._note(path, error.strerror or str(error))
+            except (EOFError, zlib.error) as error:  # a damaged gzip file
+                self._note(path, str(error))
 
-    def _exports(self, path: Path, needle: bytes) -> Iterator[_Export]:
-        bad, number = list[int](), 0
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+    def _read(self, path: Path, trace_id: str) -> Iterator[ExportRequest]:
+        """Yield the file's export requests. A line that does not mention `trace_id` is not even parsed."""
+        skipped: dict[int, str] = {}  # the reason, by line number
+        number = 0
+        open_file = gzip.open if path.suffix.lower() == ".gz" else open
+        with open_file(path, "rb") as file:
             for number, line in enumerate(file, 1):
-                if number == 1:
-                    if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                        raise OSError("it is UTF-16; save it as UTF-8")
-                    line = line.removeprefix(codecs.BOM_UTF8)
-                    if line.strip() == b"{":
-                        line += file.read(_WHOLE_FILE_BYTES)
-                if (not needle or needle in line.lower()) and line.strip():
-                    try:
-                        yield _decode(line)
-                    except (ValueError, RecursionError):
-                        bad.append(number)
-        if bad and bad[-1] == number > 1:
-            self.notes[f"{path}: skipped its last line, which is cut short"] = None
-            bad.pop()
-        if bad:
-            self.notes[
-                f"{path}: skipped line {bad[0]}{f' and {len(bad) - 1} more' * (len(bad) > 1)}: not whole "
-                "OTLP JSON"
-            ] = None
+                try:
+                    text = line.decode(_ENCODING)
+                    if number == 1 and text.strip() == "{":
+                        text += file.read(_MAX_INDENTED_BYTES).decode(_ENCODING)
+                    if _is_wanted(text, trace_id):
+                        yield decode_export(text)
+                except UnicodeDecodeError:
+                    skipped[number] = _NOT_UTF8
+                except (ValueError, RecursionError):
+                    skipped[number] = _NOT_OTLP
+        self._note_skipped(path, skipped, last_line=number)
+
+    def _note_skipped(self, path: Path, skipped: dict[int, str], last_line: int) -> None:
+        if last_line > 1 and last_line in skipped:  # its writer was stopped, or is still writing
+            self._note(path, "skipped its last line, which is cut short")
+            del skipped[last_line]
+        for reason in (_NOT_UTF8, _NOT_OTLP):
+            numbers = [number for number in skipped if skipped[number] == reason]
+            if len(numbers) == 1:
+                self._note(path, f"skipped line {numbers[0]}: {reason}")
+            elif numbers:
+                self._note(path, f"skipped line {numbers[0]} and {len(numbers) - 1} more: {reason}")
+
+    def _note(self, path: Path, problem: str) -> None:
+        self.notes[f"{path}: {problem}"] = None
+
+
+def _trace_files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+
+
+def _is_wanted(line: str, trace_id: str) -> bool:
+    if trace_id:
+        return trace_id in line.lower()
+    return bool(line.strip())
+
+
+def _batches(export: ExportRequest, trace_id: str) -> Iterator[tuple[str, list[StoredSpan]]]:
+    for group in export.resource_spans:
+        replica = group.replica
+        for scope in group.scope_spans:
+            spans = scope.spans
+            if trace_id:
+                spans = [span for span in spans if span.trace_id.lower().startswith(trace_id)]
+            yield replica, spans

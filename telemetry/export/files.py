@@ -1,105 +1,81 @@
-"""Trace files: OTLP JSON, one export request a line, in a directory of bounded size.
+"""Write spans to trace files: OTLP JSON, one trace a line, in a directory of bounded size."""
 
-The SDK has no such exporter, and protobuf's JSON printer writes ids in base64 where OTLP wants hex.
-"""
-
-import contextlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import msgspec
+from foredraft.telemetry.export.otlp_json import encode_trace
+from foredraft.telemetry.tracing.spans import Attributes, Span
 
-from foredraft.telemetry.tracing.spans import Attributes, Span, Value, by_resource
-
-_PATTERN = "foredraft-*.jsonl"
-_FILES = 8  # the budget is split over this many files, so that pruning drops a small share
-
-
-def _value(value: Value) -> dict[str, Any]:
-    match value:
-        case bool():
-            return {"boolValue": value}
-        case int():
-            return {"intValue": str(value)}
-        case float():
-            return {"doubleValue": value}
-        case str():
-            return {"stringValue": value}
-        case _:
-            return {"arrayValue": {"values": [_value(item) for item in value]}}
+_FILE_PATTERN = "foredraft-*.jsonl"
+_FILES_IN_BUDGET = 8  # the budget is split over this many files, so that pruning one drops a small share
 
 
-def _attributes(attributes: Attributes) -> list[dict[str, Any]]:
-    return [{"key": key, "value": _value(value)} for key, value in attributes.items()]
+class _TraceFile(NamedTuple):
+    """A trace file on disk. These sort from the oldest to the newest."""
 
-
-def _span(span: Span) -> dict[str, Any]:
-    return {
-        "traceId": span.trace_id,
-        "spanId": span.span_id,
-        **({"parentSpanId": span.parent_id} if span.parent_id else {}),
-        "name": span.name,
-        "kind": 2 if span.is_server else 1,
-        "startTimeUnixNano": str(span.time.start),
-        "endTimeUnixNano": str(span.time.end),
-        "attributes": _attributes(span.attributes),
-        **({"status": {"code": 2, "message": span.error}} if span.error else {}),
-    }
+    modified_ns: int
+    size: int
+    path: Path
 
 
 class FileExporter:
-    """Replicas may share a directory: each appends to its own file, and all prune the oldest."""
+    """An exporter that appends traces to files, and deletes the oldest files past `max_bytes`.
+
+    Replicas may share a directory: each appends to a file of its own, and all of them prune.
+    """
 
     def __init__(self, directory: Path, max_bytes: int, resource: Attributes) -> None:
-        self._directory, self._max_bytes = directory, max_bytes
+        self._directory = directory
+        self._max_bytes = max_bytes
         self._resource = resource
-        self._path, self._size = self._new_path(), 0
+        self._start_file()
 
     def __str__(self) -> str:
         return str(self._directory)
 
-    def export(self, traces: Sequence[list[Span]]) -> None:
+    def export(self, traces: Iterable[list[Span]]) -> None:
+        """Write each trace as one line, or raise `OSError`."""
         for trace in traces:
-            groups = [
-                {
-                    "resource": {"attributes": _attributes(resource)},
-                    "scopeSpans": [
-                        {"scope": {"name": "foredraft"}, "spans": [_span(span) for span in spans]}
-                    ],
-                }
-                for resource, spans in by_resource(trace, self._resource)
-            ]
-            self._append(msgspec.json.encode({"resourceSpans": groups}))
+            self._append(encode_trace(trace, self._resource))
         self._prune()
 
-    def _new_path(self) -> Path:
-        return (
-            self._directory
-            / f"foredraft-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(4)}.jsonl"
-        )
+    def _start_file(self) -> None:
+        """Name the next file. It is created when its first line is written."""
+        timestamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        self._path = self._directory / f"foredraft-{timestamp}-{secrets.token_hex(4)}.jsonl"
+        self._size = 0
 
-    def _append(self, line: bytes) -> None:
-        if self._size + len(line) > self._max_bytes // _FILES:
-            self._path, self._size = self._new_path(), 0
+    def _append(self, document: bytes) -> None:
+        if self._size + len(document) > self._max_bytes // _FILES_IN_BUDGET:
+            self._start_file()
+        line = document + b"\n"
         self._directory.mkdir(parents=True, exist_ok=True)
         with self._path.open("ab", buffering=0) as file:
             start = file.tell()
-            if file.write(line + b"\n") <= len(line):
+            written = file.write(line)
+            if written < len(line):
                 file.truncate(start)  # half a line would spoil the next one too
                 raise OSError("the disk is full")
-        self._size = start + len(line) + 1
+        self._size = start + len(line)
 
     def _prune(self) -> None:
-        files = []
-        for path in self._directory.glob(_PATTERN):
-            with contextlib.suppress(FileNotFoundError):  # another replica pruned it
+        """Delete the oldest files, but never the current one, until the directory is within its budget."""
+        files = self._list_files()
+        excess = sum(file.size for file in files) - self._max_bytes
+        for file in sorted(files):
+            if excess > 0 and file.path != self._path:
+                file.path.unlink(missing_ok=True)
+                excess -= file.size
+
+    def _list_files(self) -> list[_TraceFile]:
+        files: list[_TraceFile] = []
+        for path in self._directory.glob(_FILE_PATTERN):
+            try:
                 stat = path.stat()
-                files.append((path == self._path, stat.st_mtime_ns, stat.st_size, path))
-        excess = sum(size for _, _, size, _ in files) - self._max_bytes
-        for current, _, size, path in sorted(files):
-            if excess > 0 and not current:
-                path.unlink(missing_ok=True)
-                excess -= size
+            except FileNotFoundError:  # another replica has just pruned it
+                continue
+            files.append(_TraceFile(stat.st_mtime_ns, stat.st_size, path))
+        return files

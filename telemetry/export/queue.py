@@ -11,22 +11,34 @@ logger = logging.getLogger(__name__)
 
 
 class Exporter(Protocol):
+    """A destination for spans. Its `str` names it in the log."""
+
     def export(self, traces: Sequence[list[Span]]) -> None:
-        """Raise if the spans did not arrive."""
+        """Deliver the traces, and raise if they did not arrive."""
 
 
 class ExportQueue:
+    """The traces that wait for one exporter, and the thread that hands them over.
+
+    Spans that do not fit, or that the exporter fails to deliver, are dropped and counted in `dropped_spans`.
+    """
+
     def __init__(self, exporter: Exporter, max_spans: int = 200_000) -> None:
-        self.dropped_spans = 0
-        self._exporter, self._max_spans = exporter, max_spans
+        self._exporter = exporter
+        self._max_spans = max_spans
+        self._failing = False  # the last export failed, and the log has been told
+
+        self._changed = threading.Condition()  # guards the four fields below
         self._traces: list[list[Span]] = []
         self._queued_spans = 0
-        self._closing = self._failing = False
-        self._changed = threading.Condition()
+        self._closing = False
+        self.dropped_spans = 0
+
         self._thread = threading.Thread(target=self._drain, name="foredraft-export", daemon=True)
         self._thread.start()
 
     def put(self, spans: list[Span]) -> None:
+        """Queue one trace, or drop it whole if it does not fit. An empty queue takes a trace of any size."""
         with self._changed:
             if self._traces and self._queued_spans + len(spans) > self._max_spans:
                 self.dropped_spans += len(spans)
@@ -44,18 +56,28 @@ class ExportQueue:
 
     def _drain(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._traces or self._closing)
-                traces, count = self._traces, self._queued_spans
-                self._traces, self._queued_spans = [], 0
+            traces = self._take_all()
             if not traces:
                 return
-            try:
-                self._exporter.export(traces)
-                self._failing = False
-            except Exception as error:
-                if not self._failing:
-                    logger.warning("Dropping spans for %s until it recovers: %s", self._exporter, error)
-                with self._changed:
-                    self._failing = True
-                    self.dropped_spans += count
+            self._export(traces)
+
+    def _take_all(self) -> list[list[Span]]:
+        """Wait for traces and empty the queue. The result is empty only once the queue is closing."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._traces or self._closing)
+            traces = self._traces
+            self._traces = []
+            self._queued_spans = 0
+        return traces
+
+    def _export(self, traces: list[list[Span]]) -> None:
+        try:
+            self._exporter.export(traces)
+        except Exception as error:
+            if not self._failing:
+                logger.warning("Dropping spans for %s until it recovers: %s", self._exporter, error)
+            self._failing = True
+            with self._changed:
+                self.dropped_spans += sum(len(spans) for spans in traces)
+        else:
+            self._failing = False
