@@ -1,1 +1,1 @@
-"""The readers of the files that commands take: configs, prompts, sweeps and arrivals."""
+"""The readers of the files that commands take: configs, prompts, sweeps, arrivals and a saved status."""

@@ -1,110 +1,122 @@
-"""Read text and CSV files as people and spreadsheets save them."""
+"""Read CSV files as people and spreadsheets save them.
 
-import codecs
+The header may follow a title, and may be repeated. Cells may be separated by commas, semicolons, tabs or
+bars. Case, spaces and punctuation in a column's name do not matter, and unknown columns are ignored.
+"""
+
 import csv
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
+
+from foredraft.cli.inputs.files import FileError as FileError
+from foredraft.cli.inputs.numbers import NumberError, parse_number
+
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_LINES = 100  # how far down the header is looked for
 
 
-class FileError(ValueError):
-    pass
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One row of a table. Its errors name its line."""
 
+    cells: dict[str, str]  # by column, without the empty ones
+    line: int
+    decimal_comma: bool  # the delimiter is not a comma, so a comma in a number may be its decimal mark
 
-@contextmanager
-def reading(path: Path) -> Iterator[str]:
-    """The file's text. An error in the block gets the file's name."""
-    try:
-        yield _decode(path.read_bytes())
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror}") from None
-    except (FileError, csv.Error) as error:
-        raise FileError(f"{path}: {error}") from None
+    def text(self, column: str) -> str:
+        """Return a cell, which is empty if the file has no such column."""
+        return self.cells.get(column, "")
 
+    def number(self, column: str) -> float:
+        """Return a cell as a number from 0 up."""
+        return self.parse(column, self.text(column))
 
-def _decode(data: bytes) -> str:
-    try:
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise FileError("is not a text file; save it as UTF-8")
-    return text.removesuffix("\x1a")
+    def integer(self, column: str) -> int:
+        """Return a cell as a whole number from 0 up."""
+        return int(self.parse(column, self.text(column), whole=True))
 
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
-class Row(dict[str, str]):
-    line = 0
-    decimal_comma = False  # the delimiter is not a comma, so a comma in a number may be its decimal mark
+    def parse(self, column: str, text: str, whole: bool = False) -> float:
+        """Return the number in `text`, which is all or part of the cell in `column`."""
+        try:
+            return parse_number(text, whole=whole, decimal_comma=self.decimal_comma)
+        except NumberError as error:
+            raise self.error(f"{column} {error}") from None
 
     def error(self, message: str) -> FileError:
+        """Return an error about this row, for the caller to raise."""
         return FileError(f"line {self.line}: {message}")
 
-    def number(self, column: str, text: str | None = None, whole: bool = False) -> float:
-        """Not negative. With `whole`, an integer, in which a mark before three digits can only group them."""
-        given = self.get(column, "") if text is None else text
-        text = re.sub(r"[\s']", "", given)
-        percent, text = text.endswith("%"), text.removesuffix("%").removeprefix("+")
-        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) and (
-            whole or "." in text or not self.decimal_comma
-        ):
-            text = text.replace(",", "")
-        elif re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?", text) and (whole or "," in text):
-            text = text.replace(".", "")
-        elif re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and self.decimal_comma:
-            raise self.error(
-                f"{column} {given!r} may have a decimal or a thousands mark; write it without grouping, in "
-                "a file with commas between cells"
-            )
-        text = text.replace(",", ".")
-        if not re.fullmatch(r"(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text) or (
-            whole and float(text) % 1
-        ):
-            raise self.error(f"{column} is {given!r}, not a {'whole ' * whole}number from 0 up")
-        return float(text) / (100 if percent else 1)
+
+@dataclass(frozen=True)
+class _Header:
+    line: int  # from 1
+    delimiter: str
+    names: list[str]  # of the column in each place, or empty where it is unknown
+
+
+class _ColumnNames:
+    """Tells which column a header's cell stands for."""
+
+    def __init__(self, columns: Mapping[str, Sequence[str]]) -> None:
+        self._by_spelling: dict[str, str] = {}
+        for name, other_spellings in columns.items():
+            for spelling in (name, *other_spellings):
+                self._by_spelling[_normalise(spelling)] = name
+
+    def of(self, cells: list[str]) -> list[str]:
+        return [self._by_spelling.get(_normalise(cell), "") for cell in cells]
 
 
 def read_rows(text: str, columns: Mapping[str, Sequence[str]], needed: Sequence[str]) -> Iterator[Row]:
-    """The rows below the header, which may follow a title. `columns` gives each name's other spellings."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    spellings = {_letters(other): name for name, others in columns.items() for other in (name, *others)}
+    """Yield the rows below the header, without the empty ones.
+
+    `columns` gives the name of each column to read, with its other spellings. The header is the first line
+    that has all those in `needed`.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a prompt may be longer than the default
     lines = io.StringIO(text, newline="").readlines()
-    skipped, mark, header = _find_header(lines, spellings, needed)
-    names = [spellings.get(_letters(cell), "") for cell in header]
-    if twice := [name for name in columns if names.count(name) > 1]:
-        raise FileError(f"has two columns for `{twice[0]}`")
-    reader = csv.reader(lines[skipped + 1 :], delimiter=mark, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.replace("\r\n", "\n").strip() for cell in cells]
-        row = Row({name: cell for name, cell in zip(names, cells, strict=False) if name and cell})
-        row.line, row.decimal_comma = skipped + 1 + reader.line_num, mark != ","
-        if any(cells[len(names) :]):
+    column_names = _ColumnNames(columns)
+    header = _find_header(lines, column_names, needed)
+    for name in columns:
+        if header.names.count(name) > 1:
+            raise FileError(f"has two columns for `{name}`")
+
+    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True)
+    for raw_cells in reader:
+        line = header.line + reader.line_num
+        cells = [cell.replace("\r\n", "\n").strip() for cell in raw_cells]
+        if any(cells[len(header.names) :]):
             raise FileError(
-                f"line {row.line} has more cells than the header; quote any cell that holds {mark!r}"
+                f"line {line} has more cells than the header; quote any cell that holds {header.delimiter!r}"
             )
-        if row and [spellings.get(_letters(cell), "") for cell in cells] != names:
-            yield row
+        by_column = {name: cell for name, cell in zip(header.names, cells, strict=False) if name and cell}
+        repeats_header = column_names.of(cells) == header.names
+        if by_column and not repeats_header:
+            yield Row(by_column, line, decimal_comma=header.delimiter != ",")
 
 
-def _find_header(
-    lines: list[str], spellings: Mapping[str, str], needed: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    absent = list(needed)
-    for number, line in enumerate(lines[:100]):
-        options = [
-            (next(csv.reader([line], delimiter=mark, skipinitialspace=True), []), mark) for mark in ",;\t|"
-        ]
-        for cells, mark in sorted(options, key=lambda option: -len(option[0])):
-            found = {spellings.get(_letters(cell)) for cell in cells}
-            absent = min(absent, [name for name in needed if name not in found], key=len)
-            if not absent:
-                return number, mark, cells
-    raise FileError(f"has no column named {' or '.join(f'`{name}`' for name in absent)}")
+def _find_header(lines: list[str], column_names: _ColumnNames, needed: Sequence[str]) -> _Header:
+    """Return the first line that has every needed column, or raise with what the nearest one lacks."""
+    fewest_missing = list(needed)
+    for number, line in enumerate(lines[:_MAX_TITLE_LINES], 1):
+        splits = {delimiter: _split(line, delimiter) for delimiter in _DELIMITERS}
+        most_cells_first = sorted(splits, key=lambda delimiter: len(splits[delimiter]), reverse=True)
+        for delimiter in most_cells_first:
+            names = column_names.of(splits[delimiter])
+            missing = [name for name in needed if name not in names]
+            if not missing:
+                return _Header(number, delimiter, names)
+            fewest_missing = min(fewest_missing, missing, key=len)
+    quoted = " or ".join(f"`{name}`" for name in fewest_missing)
+    raise FileError(f"has no column named {quoted}")
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _normalise(name: str) -> str:
+    """Return only the letters and digits of a column's name, in lower case."""
+    return re.sub(r"[\W_]", "", name.lower())

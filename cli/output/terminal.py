@@ -1,8 +1,11 @@
-"""Printing text that came from a user, a model or a server."""
+"""What every command does at the terminal: print results, show progress, and fail with a message.
+
+Text may come from a user, a model or a server, so it goes through `printable` before it is shown.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, NoReturn, TypeVar
 
 import typer
 from rich.console import Console
@@ -11,45 +14,55 @@ from rich.table import Table
 Item = TypeVar("Item")
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
+# Neither console reads markup or emoji codes in the text that it is given.
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def printable(text: object) -> str:
-    """The text with its control characters spelt out, so that a terminal obeys none of them."""
-    return "".join(
-        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text)
-    )
+    """Return the text with its control characters spelt out, so that a terminal obeys none of them."""
+    return "".join(map(_printable_character, str(text)))
 
 
-def print_json(value: Any) -> None:
+def _printable_character(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return character.encode("unicode_escape").decode()
+
+
+def print_json(value: object) -> None:
+    """Print a value as indented JSON."""
     print(json.dumps(value, indent=2))
 
 
 def print_table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    """The first column is text, and the rest are figures."""
+    """Print a table whose first column is text, aligned left, and whose others are figures, aligned right."""
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
-        table.add_column(printable(heading), justify="right" if index else "left", overflow="fold")
+        table.add_column(printable(heading), justify="left" if index == 0 else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(printable, row))
+        cells = [printable(cell) for cell in row]
+        table.add_row(*cells)
     out.print(table)
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
-    """With a progress bar, if there is a terminal to show it."""
+    """Iterate over the items with a progress bar, if there is a terminal to show it."""
     from rich import progress
 
     return progress.track(items, description, console=err, transient=True, disable=not err.is_terminal)
 
 
 def fail(message: object) -> NoReturn:
+    """Print an error, and end the command with exit code 1."""
     err.print(f"Error: {printable(message)}", soft_wrap=True)
     raise typer.Exit(1)
 
 
 def numbers(option: str, values: list[str]) -> list[int]:
-    words = [word for value in values for word in value.replace(",", " ").split()]
+    """Return the positive integers of an option that may be repeated, or hold a list such as `1,8`."""
+    given = " ".join(values)
+    words = given.replace(",", " ").split()
     if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
-        fail(f"{option} takes numbers from 1 up, such as 1,8, not {' '.join(values)!r}")
+        fail(f"{option} takes numbers from 1 up, such as 1,8, not {given!r}")
     return [int(word) for word in words]

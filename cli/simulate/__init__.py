@@ -1,4 +1,7 @@
-"""`foredraft simulate`."""
+"""`foredraft simulate`: three commands that read files, run `foredraft.cluster.simulation` and report.
+
+Each imports the simulator only when it runs, so that NumPy and SimPy slow no other command's start.
+"""
 
 import typer
 

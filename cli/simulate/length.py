@@ -1,22 +1,25 @@
-"""`foredraft simulate length`."""
+"""`foredraft simulate length`: how near the length controller comes to the best fixed proposal length."""
 
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
-from foredraft.cli.inputs.tables import FileError
-from foredraft.cli.output.pages import label
+from foredraft.cli.inputs.files import FileError
+from foredraft.cli.output.pages import Page, label
 from foredraft.cli.output.terminal import JsonFlag, fail, track
-from foredraft.cli.simulate.report import HtmlOption, NoiseOption, SeedOption, show, start_page
+from foredraft.cli.simulate.report import HtmlOption, NoiseOption, Report, SeedOption
+
+if TYPE_CHECKING:
+    from foredraft.cluster.simulation.lengths import LengthRun
 
 
 def length(
-    sweeps: Annotated[Path, typer.Argument(help="A CSV of sweeps, such as `foredraft sweep` writes.")],
-    rounds: Annotated[int, typer.Option(min=1, max=1_000_000)] = 5000,
+    sweeps: Annotated[Path, Argument(help="A CSV of sweeps, such as `foredraft sweep` writes.")],
+    rounds: Annotated[int, Option(min=1, max=1_000_000)] = 5000,
     batch: Annotated[
-        int, typer.Option(min=1, max=1024, help="Requests a round, where the file does not say.")
+        int, Option(min=1, max=1024, help="Requests a round, where the file does not say.")
     ] = 16,
     noise: NoiseOption = 0.05,
     seed: SeedOption = 0,
@@ -28,15 +31,22 @@ def length(
     from foredraft.cluster.simulation.lengths import simulate_length
 
     try:
-        found = read_sweeps(sweeps)
+        all_sweeps = read_sweeps(sweeps)
     except FileError as error:
         fail(error)
     runs = [
-        simulate_length(sweep, rounds, sweep.concurrency or batch, noise, seed)
-        for sweep in track(found, "sweeps")
+        simulate_length(sweep, rounds=rounds, batch=sweep.concurrency or batch, noise=noise, seed=seed)
+        for sweep in track(all_sweeps, "sweeps")
     ]
-    shares = [run.share_of_best for run in runs]
-    assumptions = [
+
+    report = _report(runs, _assumptions(rounds, batch, noise))
+    report.show(as_json)
+    if html:
+        _page(report, runs).save(html)
+
+
+def _assumptions(rounds: int, batch: int, noise: float) -> list[str]:
+    return [
         f"Each sweep runs {rounds:,} rounds from a cold start, probing included, at its concurrency or "
         f"else {batch}.",
         "The controller sees each request's accepted drafts, drawn from the sweep's per-position shares.",
@@ -45,7 +55,12 @@ def length(
         "It chooses among the sweep's lengths and plain decoding. A round is scored at its length's true "
         "rate.",
     ]
-    rows = [
+
+
+def _report(runs: list["LengthRun"], assumptions: list[str]) -> Report:
+    mean_share = fmean(run.share_of_best for run in runs)
+    worst_share = min(run.share_of_best for run in runs)
+    sweeps = [
         {
             "sweep": run.sweep.name,
             "best_length": run.sweep.best,
@@ -55,28 +70,41 @@ def length(
         }
         for run in runs
     ]
-    headings = ("sweep", "best length", "most used", "changes", "share of best")
-    table = [(*list(row.values())[:-1], f"{row['share_of_best']:.3f}") for row in rows]
-    verdict = f"Share of the best fixed length: mean {fmean(shares):.4f}, worst {min(shares):.4f}"
-    result = {"mean_share_of_best": fmean(shares), "worst_share_of_best": min(shares), "sweeps": rows}
-    show(result, assumptions, [headings, *table], verdict, as_json)
-    if html:
-        page, worst = (
-            start_page("Proposal length, simulated", assumptions, verdict),
-            runs[shares.index(min(shares))],
-        )
-        page.add("h2", "Share of the best fixed length")
-        dots = {
-            "type": "scatter",
-            "mode": "markers",
-            "x": shares,
-            "y": [label(run.sweep.name) for run in runs],
-        }
-        page.figure(
-            [dots], 120 + 18 * len(runs), yaxis={"autorange": "reversed", "dtick": 1, "type": "category"}
-        )
-        page.add("h2", f"Lengths in the worst run: {worst.sweep.name}, whose best is {worst.sweep.best}")
-        line = {"y": worst.lengths, "line": {"shape": "hv", "width": 1}}
-        page.figure([line], xaxis={"title": {"text": "round"}}, yaxis={"title": {"text": "proposal length"}})
-        page.table(headings, table)
-        page.save(html)
+    return Report(
+        verdict=f"Share of the best fixed length: mean {mean_share:.4f}, worst {worst_share:.4f}",
+        assumptions=assumptions,
+        figures={"mean_share_of_best": mean_share, "worst_share_of_best": worst_share, "sweeps": sweeps},
+        headings=("sweep", "best length", "most used", "changes", "share of best"),
+        rows=[
+            (run.sweep.name, run.sweep.best, run.most_used, run.changes, f"{run.share_of_best:.3f}")
+            for run in runs
+        ],
+    )
+
+
+def _page(report: Report, runs: list["LengthRun"]) -> Page:
+    page = report.start_page("Proposal length, simulated")
+
+    dots = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [run.share_of_best for run in runs],
+        "y": [label(run.sweep.name) for run in runs],
+    }
+    page.add("h2", "Share of the best fixed length")
+    page.figure(
+        [dots],
+        height=120 + 18 * len(runs),
+        yaxis={"autorange": "reversed", "dtick": 1, "type": "category"},
+    )
+
+    worst = min(runs, key=lambda run: run.share_of_best)
+    page.add("h2", f"Lengths in the worst run: {worst.sweep.name}, whose best is {worst.sweep.best}")
+    page.figure(
+        [{"y": worst.lengths, "line": {"shape": "hv", "width": 1}}],
+        xaxis={"title": {"text": "round"}},
+        yaxis={"title": {"text": "proposal length"}},
+    )
+
+    page.table(report.headings, report.rows)
+    return page

@@ -1,39 +1,19 @@
-"""`foredraft simulate replica`."""
+"""`foredraft simulate replica`: the throughput that one target's measured costs predict."""
 
-import json
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-from foredraft.cli.inputs.tables import FileError, reading
+from foredraft.cli.inputs.files import FileError
+from foredraft.cli.inputs.status import read_costs
+from foredraft.cli.output.pages import Page
 from foredraft.cli.output.terminal import JsonFlag, fail
-from foredraft.cli.simulate.report import HtmlOption, SeedOption, show, start_page
-
-
-def predict(
-    costs: dict[str, Any], concurrency: int, requests: int, prompt: int, output: int, seed: int = 0
-) -> float:
-    """Output tokens a second, from the `costs` in a target's status."""
-    import numpy as np
-
-    from foredraft.cluster.simulation.replica import Costs, Request, closed_loop_throughput
-    from foredraft.cluster.simulation.sweeps import Point
-    from foredraft.cluster.simulation.traffic import rounds_needed
-
-    batches = costs["batches"]
-    column = costs["lengths"].index(
-        length := costs["chosen"][np.searchsorted(batches, min(concurrency, batches[-1]))]
-    )
-    seconds = [row[column] for row in costs["round_seconds"]]
-    model = Costs(
-        lambda batch: float(np.interp(batch, batches, seconds)), costs["prefill_token_seconds"], batches[-1]
-    )
-    point = Point(0, tuple(costs["survival"][:length]))
-    rounds = rounds_needed(np.full(requests, output - 1.0), point, np.random.default_rng(seed))
-    return closed_loop_throughput(
-        model, concurrency, [Request(0, prompt, output, int(count)) for count in rounds]
-    )
+from foredraft.cli.simulate.report import HtmlOption, Report, SeedOption
+from foredraft.cluster.status import MeasuredCosts
 
 
 def replica(
@@ -48,33 +28,82 @@ def replica(
 ) -> None:
     """Predict one target's throughput from the costs that it has measured."""
     try:
-        with reading(status) as text:
-            costs = next(
-                (target["costs"] for target in json.loads(text)["targets"] if target.get("costs")), None
-            )
-        if costs is None:
-            fail(f"{status}: no target in it has timed a round; send some requests first")
-        levels = sorted({concurrency, *(2**power for power in range(concurrency.bit_length() + 2) if html)})
-        rates = {
-            level: predict(costs, level, requests, prompt_tokens, output_tokens, seed) for level in levels
-        }
+        costs = read_costs(status)
     except FileError as error:
         fail(error)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        fail(f"{status}: expected the output of `foredraft status --json`")
-    assumptions = [
-        f"{requests} requests of {prompt_tokens} + {output_tokens} tokens, {concurrency} at a time, with "
-        "no prefix cached.",
-        "Round times, prefill speed and per-position acceptance are those that the first target measured.",
-        "Batch sizes that it has not run are extrapolated.",
-    ]
-    verdict = f"{rates[concurrency]:,.2f} output tokens a second"
-    show({"output_tokens_per_second": rates[concurrency]}, assumptions, [], verdict, as_json)
+    predict_at = partial(
+        predict, costs, requests=requests, prompt=prompt_tokens, output=output_tokens, seed=seed
+    )
+    levels = _plotted_levels(concurrency) if html else [concurrency]
+    throughputs = {level: predict_at(level) for level in levels}
+
+    report = Report(
+        verdict=f"{throughputs[concurrency]:,.2f} output tokens a second",
+        assumptions=[
+            f"{requests} requests of {prompt_tokens} + {output_tokens} tokens, {concurrency} at a time, with "
+            "no prefix cached.",
+            "Round times, prefill speed and per-position acceptance are those that the first target "
+            "measured.",
+            "Batch sizes that it has not run are extrapolated.",
+        ],
+        figures={"output_tokens_per_second": throughputs[concurrency]},
+    )
+    report.show(as_json)
     if html:
-        page = start_page("One target's throughput, simulated", assumptions, verdict)
-        axes = {
-            "xaxis": {"title": {"text": "concurrency"}, "type": "log"},
-            "yaxis": {"title": {"text": "tokens a second"}},
-        }
-        page.figure([{"x": levels, "y": list(rates.values())}], 360, **axes)
-        page.save(html)
+        _page(report, throughputs).save(html)
+
+
+def predict(
+    costs: MeasuredCosts | Mapping[str, object],
+    concurrency: int,
+    requests: int,
+    prompt: int,
+    output: int,
+    seed: int = 0,
+) -> float:
+    """Return a target's output tokens a second, from the `costs` in its status, parsed or as JSON has them.
+
+    Each request has `prompt` and `output` tokens. Every round uses the proposal length that the target has
+    chosen for a batch of `concurrency`.
+    """
+    import numpy as np
+
+    from foredraft.cluster.simulation.replica import Costs, Request, closed_loop_throughput
+    from foredraft.cluster.simulation.sweeps import Point
+    from foredraft.cluster.simulation.traffic import rounds_needed
+
+    measured = MeasuredCosts.model_validate(costs)
+    max_batch = measured.batches[-1]
+    tier = bisect_left(measured.batches, min(concurrency, max_batch))
+    length = measured.chosen[tier]
+    column = measured.lengths.index(length)
+    seconds_by_tier = [row[column] for row in measured.round_seconds]
+
+    def round_seconds(batch: int) -> float:
+        return float(np.interp(batch, measured.batches, seconds_by_tier))
+
+    acceptance = Point(tokens_per_second=0, survival=tuple(measured.survival[:length]))
+    tokens_after_first = np.full(requests, output - 1.0)  # [requests]; the prefill gives the first
+    rounds = rounds_needed(tokens_after_first, acceptance, np.random.default_rng(seed))  # [requests]
+    traffic = [
+        Request(arrived=0, prompt_tokens=prompt, output_tokens=output, rounds=int(count)) for count in rounds
+    ]
+    replica_costs = Costs(round_seconds, measured.prefill_token_seconds, max_batch)
+    return closed_loop_throughput(replica_costs, concurrency, traffic)
+
+
+def _plotted_levels(concurrency: int) -> list[int]:
+    """Return the concurrency itself, and the powers of two up to the second one above it."""
+    powers_of_two = {2**power for power in range(concurrency.bit_length() + 2)}
+    return sorted(powers_of_two | {concurrency})
+
+
+def _page(report: Report, throughputs: dict[int, float]) -> Page:
+    page = report.start_page("One target's throughput, simulated")
+    page.figure(
+        [{"x": list(throughputs), "y": list(throughputs.values())}],
+        height=360,
+        xaxis={"title": {"text": "concurrency"}, "type": "log"},
+        yaxis={"title": {"text": "tokens a second"}},
+    )
+    return page

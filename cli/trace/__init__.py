@@ -1,4 +1,4 @@
-"""`foredraft trace`."""
+"""`foredraft trace`: a summary of all the requests in some trace files, or one trace round by round."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,8 @@ from typer import Argument, Option
 from foredraft.cli.output.terminal import JsonFlag, err, fail, print_json, printable
 from foredraft.cli.trace import page, text
 from foredraft.telemetry.analysis.reading import TraceFiles
-from foredraft.telemetry.analysis.summary import summarise
-from foredraft.telemetry.analysis.timeline import timelines
+from foredraft.telemetry.analysis.summary import Summary, summarise
+from foredraft.telemetry.analysis.timeline import Timeline, timelines
 
 
 def trace(
@@ -23,25 +23,63 @@ def trace(
     as_json: JsonFlag = False,
 ) -> None:
     """Show where requests spent their time and what was accepted, or one request round by round."""
-    if trace_id is not None and not re.fullmatch("[0-9a-f]{4,32}", trace_id := trace_id.strip().lower()):
-        fail(f"--id takes 4 to 32 hexadecimal digits, not {trace_id!r}")
-    files, summary = TraceFiles(path), None
     if trace_id is None:
-        summary = summarise(files.spans(), slowest)
-        trace_id = summary["slowest"][0]["trace_id"].lower() if html and summary["slowest"] else None
-    requests = timelines(files.spans(trace_id)) if trace_id else []
-    for note in files.notes:
-        err.print(printable(note), soft_wrap=True)
-    if not (summary["replicas"] if summary else requests):
-        fail(f"{path} holds no {'Foredraft spans' if summary else f'request of trace {trace_id}'}")
-    if len(ids := sorted({request["trace_id"] for request in requests})) > 1:
-        fail(f"--id {trace_id} begins {len(ids)} traces, such as {ids[0]} and {ids[1]}; give more digits")
+        _show_summary(path, slowest, html=html, as_json=as_json)
+    else:
+        _show_one_trace(path, _parse_trace_id(trace_id), html=html, as_json=as_json)
+
+
+def _show_summary(path: Path, slowest: int, *, html: Path | None, as_json: bool) -> None:
+    files = TraceFiles(path)
+    summary = summarise(files.spans(), slowest)
+    _print_notes(files)
+    if not summary["replicas"]:
+        fail(f"{path} holds no Foredraft spans")
+
     if as_json:
-        print_json((summary or {"requests": requests}) | {"notes": list(files.notes)})
-    elif summary:
+        print_json({**summary, "notes": list(files.notes)})
+    else:
         text.print_summary(summary)
+    if html:
+        page.summary_page(summary, _slowest_trace(files, summary)).save(html)
+
+
+def _slowest_trace(files: TraceFiles, summary: Summary) -> list[Timeline]:
+    """Read the files again for the trace of the slowest request, because a summary keeps no rounds."""
+    if not summary["slowest"]:
+        return []
+    trace_id = summary["slowest"][0]["trace_id"].lower()
+    return timelines(files.spans(trace_id))
+
+
+def _show_one_trace(path: Path, trace_id: str, *, html: Path | None, as_json: bool) -> None:
+    files = TraceFiles(path)
+    requests = timelines(files.spans(trace_id))
+    _print_notes(files)
+    if not requests:
+        fail(f"{path} holds no request of trace {trace_id}")
+    found = sorted({request["trace_id"] for request in requests})
+    if len(found) > 1:
+        fail(
+            f"--id {trace_id} begins {len(found)} traces, such as {found[0]} and {found[1]}; give more digits"
+        )
+
+    if as_json:
+        print_json({"requests": requests, "notes": list(files.notes)})
     else:
         for request in requests:
             text.print_request(request)
     if html:
-        page.build(summary, requests).save(html)
+        page.trace_page(requests).save(html)
+
+
+def _parse_trace_id(given: str) -> str:
+    trace_id = given.strip().lower()
+    if not re.fullmatch("[0-9a-f]{4,32}", trace_id):
+        fail(f"--id takes 4 to 32 hexadecimal digits, not {trace_id!r}")
+    return trace_id
+
+
+def _print_notes(files: TraceFiles) -> None:
+    for note in files.notes:
+        err.print(printable(note), soft_wrap=True)

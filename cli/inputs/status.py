@@ -1,0 +1,48 @@
+"""Read a target's measured costs from a file that holds the output of `foredraft status --json`."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from foredraft.cli.inputs.files import FileError, reading
+from foredraft.cluster.status import MeasuredCosts
+
+_NOT_A_STATUS = "expected the output of `foredraft status --json`"
+
+
+class _Target(BaseModel):
+    costs: MeasuredCosts | None = None
+
+
+class _Status(BaseModel):
+    """The one part of a status that is needed, so that a file may leave out all the rest."""
+
+    targets: list[_Target]
+
+
+def read_costs(path: Path) -> MeasuredCosts:
+    """Return the costs of the first target that has measured any."""
+    with reading(path) as text:
+        try:
+            status = _Status.model_validate_json(text)
+        except ValidationError:
+            raise FileError(_NOT_A_STATUS) from None
+        measured = [target.costs for target in status.targets if target.costs is not None]
+        if not measured:
+            raise FileError("no target in it has timed a round; send some requests first")
+        if not _is_usable(measured[0]):
+            raise FileError(_NOT_A_STATUS)
+    return measured[0]
+
+
+def _is_usable(costs: MeasuredCosts) -> bool:
+    """Whether each batch size has a proposal length and a time for every length, and no time is negative."""
+    tiers = len(costs.batches)
+    if tiers == 0 or len(costs.chosen) != tiers or len(costs.round_seconds) != tiers:
+        return False
+    if not set(costs.chosen) <= set(costs.lengths):
+        return False
+    for seconds in costs.round_seconds:
+        if len(seconds) != len(costs.lengths) or min(seconds) < 0:
+            return False
+    return costs.prefill_token_seconds >= 0
