@@ -8,65 +8,71 @@ replica, whose thread is timed too.
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 from foredraft.cli.output.terminal import print_json
-from tests.engines.lab import open_lab
+from foredraft.deployments.target.hosted_target import HostedTarget
+from foredraft.telemetry.records import Step
+from tests.engines.lab import Engine, open_lab
 from tests.support.models import make_tiny_pair
 
 RUNS = ((6, 90), (64, 90), (64, 900))  # batch, and context
 TOKENS = 100
+REPEATS = 3
+ENGINE = {
+    "max_num_seqs": 64,
+    "max_num_batched_tokens": 4096,
+    "kv_cache_memory_bytes": "512M",
+    "worker_cls": "benchmarks.timed_engine.TimedWorker",
+}
+SCHEDULER = "benchmarks.timed_engine.TimedScheduler"
+
+OnStep = Callable[[HostedTarget, Step], None]
 
 
-def watched(on_step: Callable[[Any, Any], None], costs: list[tuple[int, int]]) -> Callable[[Any, Any], None]:
-    def call(hosted: Any, step: Any) -> None:
+def timed(on_step: OnStep, replica_us: dict[int, list[float]]) -> OnStep:
+    """Wrap `on_step`, so that it adds its thread's microseconds to `replica_us`, by batch size."""
+
+    def call(hosted: HostedTarget, step: Step) -> None:
         began = time.thread_time_ns()
         on_step(hosted, step)
-        costs.append((len(step.decoding), time.thread_time_ns() - began))
+        elapsed = time.thread_time_ns() - began
+        replica_us[len(step.decoding)].append(elapsed / 1e3)
 
     return call
 
 
-def main() -> None:
-    from foredraft.deployments.target.hosted_target import HostedTarget
+def measure(engine: Engine, batch: int, context: int, replica_us: dict[int, list[float]]) -> dict[str, float]:
+    """The median costs of a step, for `batch` requests with prompts of `context` tokens."""
+    replica_us.clear()
+    prompts = [[1] * (context - 1) + [index] for index in range(batch)]
+    for _ in range(REPEATS):
+        engine.generate(prompts, max_tokens=TOKENS, temperature=0)
+    live_us = engine.call("take_times", batch)
+    replica_thread_us = statistics.median(replica_us[batch])  # before the replay reports its steps too
+    return {
+        "batch": batch,
+        "context": context,
+        "steps": len(live_us),
+        "live_us": statistics.median(live_us),
+        "isolated_us": statistics.median(engine.call("replay", batch)),
+        "replica_thread_us": replica_thread_us,
+    }
 
-    results, costs = [], list[tuple[int, int]]()
-    options = {"max_num_seqs": 64, "max_num_batched_tokens": 4096, "kv_cache_memory_bytes": "512M"}
+
+def main() -> None:
+    replica_us: dict[int, list[float]] = defaultdict(list)
     with (
-        tempfile.TemporaryDirectory() as name,
-        open_lab(make_tiny_pair(Path(name)), Path(name) / "traces") as lab,
-        patch(
-            "foredraft.engine.launch.frontend.scheduler_class",
-            lambda _: "benchmarks.timed_engine.TimedScheduler",
-        ),
-        patch.object(HostedTarget, "_on_step", watched(HostedTarget._on_step, costs)),
-        lab.engine(
-            "colocated",
-            speculation={"num_speculative_tokens": "auto"},
-            worker_cls="benchmarks.timed_engine.TimedWorker",
-            **options,
-        ) as engine,
+        tempfile.TemporaryDirectory() as directory,
+        open_lab(make_tiny_pair(Path(directory)), Path(directory) / "traces") as lab,
+        patch("foredraft.engine.launch.frontend.scheduler_class", return_value=SCHEDULER),
+        patch.object(HostedTarget, "_on_step", timed(HostedTarget._on_step, replica_us)),
+        lab.engine("colocated", speculation={"num_speculative_tokens": "auto"}, **ENGINE) as engine,
     ):
-        for batch, context in RUNS:
-            costs.clear()
-            for _ in range(3):
-                prompts = [[1] * (context - 1) + [index] for index in range(batch)]
-                engine.generate(prompts, max_tokens=TOKENS, temperature=0)
-            steps = engine.call("take_times", batch)
-            replica = [spent / 1e3 for size, spent in costs if size == batch]
-            results.append(
-                {
-                    "batch": batch,
-                    "context": context,
-                    "steps": len(steps),
-                    "live_us": statistics.median(steps),
-                    "isolated_us": statistics.median(engine.call("replay", batch)),
-                    "replica_thread_us": statistics.median(replica),
-                }
-            )
+        results = [measure(engine, batch, context, replica_us) for batch, context in RUNS]
     print_json(results)
 
 

@@ -1,23 +1,28 @@
-"""The proposal length for each batch size, which the replica writes and the scheduler reads.
+"""The length table: the proposal length for each batch size. The replica writes it, the scheduler reads it.
 
-It is a mapped file of one byte a batch size, so the step loop pays for no message and no lock.
+It is a mapped file in which byte `n` is the length for a batch of `n` requests, so the step loop pays for no
+message and no lock.
 """
 
 import mmap
 import os
 from pathlib import Path
 
-PLAN_VARIABLE = "FOREDRAFT_PLAN_FILE"
-UNSET = 255
-_BYTES = 1 << 16
+TABLE_VARIABLE = "FOREDRAFT_LENGTH_TABLE_FILE"
+UNSET = 255  # leaves the length to vLLM
+
+_TABLE_BYTES = 1 << 16
 
 
 def create_plan(path: Path) -> mmap.mmap:
-    path.write_bytes(bytes([UNSET]) * _BYTES)
-    os.environ[PLAN_VARIABLE] = str(path)
+    """Create a table at `path` with no length set, for the engine that this process starts next."""
+    path.write_bytes(bytes([UNSET]) * _TABLE_BYTES)
+    os.environ[TABLE_VARIABLE] = str(path)
     return open_plan()
 
 
 def open_plan() -> mmap.mmap:
-    with Path(os.environ[PLAN_VARIABLE]).open("r+b") as file:
-        return mmap.mmap(file.fileno(), _BYTES)
+    """Map the table that the replica has created."""
+    path = Path(os.environ[TABLE_VARIABLE])
+    with path.open("r+b") as file:
+        return mmap.mmap(file.fileno(), _TABLE_BYTES)

@@ -1,4 +1,8 @@
-"""vLLM's entry points into Foredraft. They change nothing in a vLLM that Foredraft did not start."""
+"""vLLM's entry points into Foredraft. They change nothing in a vLLM that Foredraft did not start.
+
+vLLM calls `cpu_platform` and `register` in every one of its processes, wherever Foredraft is installed. So
+each acts only on environment variables that Foredraft sets, and imports vLLM only then.
+"""
 
 import os
 
@@ -14,6 +18,7 @@ _PLATFORMS = {
     "mi355x": "foredraft.engine.preview.rocm.DescribedInstinct",
     "cuda": "foredraft.engine.preview.cuda.DescribedCuda",
 }
+_CONFIGS_MODULE = "foredraft.engine.speculator_configs"
 
 
 def cpu_platform() -> str | None:
@@ -22,7 +27,9 @@ def cpu_platform() -> str | None:
 
 
 def register() -> None:
-    if FILE_VARIABLE in os.environ:  # a replica started this engine
+    """Register Foredraft's speculative methods, and on the CPU platform its choice of models."""
+    started_by_a_replica = FILE_VARIABLE in os.environ
+    if started_by_a_replica:
         record_first_cause()
         register_methods()
     if os.environ.get(PLATFORM_VARIABLE) == "cpu":
@@ -39,14 +46,11 @@ def register_methods() -> None:
     from foredraft.engine.names import LONG_CONTEXT_METHOD, remote_method
 
     hide_warnings(EXPECTED)
-    register_speculative_method(
-        LONG_CONTEXT_METHOD, "foredraft.engine.speculator_configs.LongContextDraftModel"
-    )
+    register_speculative_method(LONG_CONTEXT_METHOD, f"{_CONFIGS_MODULE}.LongContextDraftModel")
     for method in METHODS.values():
-        if not method.why_colocated:
-            register_speculative_method(
-                remote_method(method), f"foredraft.engine.speculator_configs.{method.name}"
-            )
+        can_be_remote = not method.why_colocated
+        if can_be_remote:
+            register_speculative_method(remote_method(method), f"{_CONFIGS_MODULE}.{method.name}")
 
 
 def cpu_environment(threads: int) -> dict[str, str]:

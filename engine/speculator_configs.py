@@ -1,25 +1,34 @@
-"""The speculative methods that Foredraft registers, as vLLM's configuration sees them."""
+"""The speculative methods that Foredraft registers, as vLLM's configuration sees them.
 
-from typing import Any
+vLLM finds each class by its name in this module. The remote form of a method has the method's name, such as
+`eagle3`, and is made when it is first asked for, so that vLLM imports only the method in use.
+"""
 
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.worker.gpu.spec_decode.speculator_config import _CONFIG_BY_METHOD
+from vllm.v1.worker.gpu.spec_decode.speculator_config import _CONFIG_BY_METHOD, SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
 from foredraft.drafters.methods import METHODS
+from foredraft.drafters.methods.method import Method
 
 
 class LongContextDraftModel(StandaloneARSpeculatorConfig):
-    """Drafts on past the drafter's own context, where vLLM would shorten the target's to match."""
+    """A draft model that drafts on past its own context, where vLLM would shorten the target's to match."""
 
     shares_target_positions = True
 
 
-class _Remote:
-    """No draft weights, no draft KV cache, and no limit on the target's context or its prefix cache."""
+class _RemoteDrafter:
+    """What differs when the drafter is remote.
+
+    The target holds no draft weights and no draft KV cache, and nothing limits its context or its prefix
+    cache.
+    """
 
     speculator_class = "foredraft.engine.worker.remote.RemoteSpeculator"
-    draft_kv_depends_on_lookahead = uses_separate_workspace_lane = one_token_draft_decodes = False
+    draft_kv_depends_on_lookahead = False
+    uses_separate_workspace_lane = False
+    one_token_draft_decodes = False
     num_lookahead_tokens = 0
     max_model_len = None
 
@@ -27,15 +36,19 @@ class _Remote:
         return None
 
 
-def __getattr__(name: str) -> Any:
-    """Each method's remote form. It keeps the method's own configuration, which picks the hidden states."""
+def _remote_config(method: Method) -> type:
+    """Make the configuration class of `method` with a remote drafter."""
+    if method.takes == "tokens":
+        # Such a drafter needs nothing of the engine, as ngram needs nothing.
+        return type(method.name, (_RemoteDrafter, SpeculatorConfig), {"base_method": "ngram"})
+    # The method's own configuration stays, since it picks the hidden states that the drafter takes.
+    colocated_config = resolve_obj_by_qualname(_CONFIG_BY_METHOD[method.vllm_name])
+    return type(method.name, (_RemoteDrafter, colocated_config), {})
+
+
+def __getattr__(name: str) -> type:
+    """Make the remote form of the method `name`, and keep it as an attribute of this module."""
     if name not in METHODS:
         raise AttributeError(name)
-    method = METHODS[name]
-    if method.takes == "tokens":  # then it needs nothing of the engine, as ngram does
-        from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
-
-        remote = type(name, (_Remote, SpeculatorConfig), {"base_method": "ngram"})
-    else:
-        remote = type(name, (_Remote, resolve_obj_by_qualname(_CONFIG_BY_METHOD[method.vllm_name])), {})
-    return globals().setdefault(name, remote)
+    config: type = globals().setdefault(name, _remote_config(METHODS[name]))
+    return config

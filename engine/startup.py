@@ -1,16 +1,17 @@
-"""Keeping vLLM's start-up short and its log readable."""
+"""Keep vLLM's start-up short and its log readable."""
 
 import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# By logger: warnings about choices that Foredraft makes on purpose, on which an operator cannot act.
+# Warnings about choices that Foredraft makes on purpose, on which an operator cannot act. Each logger's
+# name maps to how those warnings begin.
 EXPECTED: dict[str, tuple[str, ...]] = {
     "vllm.config.scheduler": ("Using custom scheduler class",),
     "vllm.config.speculative": ("Using custom speculative method",),
 }
-EXPECTED_ON_CPU = {
+EXPECTED_ON_CPU: dict[str, tuple[str, ...]] = {
     "vllm.config.model": ("Your device",),
     "vllm.config.vllm": (
         "Enforce eager set",
@@ -29,7 +30,9 @@ EXPECTED_ON_CPU = {
 }
 
 
-class _Except(logging.Filter):
+class _HideMessages(logging.Filter):
+    """Drops the messages that begin in one of the given ways."""
+
     def __init__(self, beginnings: tuple[str, ...]) -> None:
         super().__init__()
         self._beginnings = beginnings
@@ -39,13 +42,17 @@ class _Except(logging.Filter):
 
 
 def hide_warnings(expected: dict[str, tuple[str, ...]]) -> None:
+    """Keep the `expected` warnings out of this process's log."""
     for name, beginnings in expected.items():
-        logging.getLogger(name).addFilter(_Except(beginnings))
+        logging.getLogger(name).addFilter(_HideMessages(beginnings))
 
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Start-up makes millions of lasting objects, which the collector would scan again and again."""
+    """Pause garbage collection, and exempt all that exists afterwards from later collections.
+
+    Start-up makes millions of lasting objects, which the collector would scan again and again.
+    """
     gc.disable()
     try:
         yield

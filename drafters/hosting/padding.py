@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 
 
 class SafelyPaddedSpeculator(StandaloneARSpeculator):
-    """On a GPU, an embedding of token -1 would end the process."""
+    """A draft model's speculator that never embeds token -1, which on a GPU would end the process."""
 
     def _prepare_decode_inputs(self, *args: Any, **kwargs: Any) -> None:
         self.draft_tokens[:, 0].clamp_(min=0)

@@ -4,25 +4,32 @@ vLLM picks its model runner by platform and worker, and its speculator by what t
 our subclasses name only the common base, and are joined with the chosen class once that is known.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu_worker import Worker
 
 
-def extended(chosen: type, *subclasses: type) -> type:
+def extended(chosen: type, subclasses: Sequence[type]) -> type:
     """A class with the methods of `subclasses`, whose `super()` calls reach `chosen`."""
     return type(chosen.__name__, (*subclasses, chosen), {})
 
 
-def rebuild_runner(worker: Any, subclass: type) -> None:
+def rebuild_runner(worker: "Worker", subclass: type["GPUModelRunner"]) -> None:
     """Give a vLLM worker a model runner of `subclass`. Call it before the worker loads a model."""
-    runner_class = extended(type(worker.model_runner), subclass)
+    runner_class = extended(type(worker.model_runner), [subclass])
     del worker.model_runner  # frees its buffers first
-    with worker._maybe_get_memory_pool_context(tag="runtime"):  # as for the first, so that sleep finds them
+    # The first runner's buffers came from this pool too, which is where vLLM's sleep mode finds them.
+    with worker._maybe_get_memory_pool_context(tag="runtime"):
         worker.model_runner = runner_class(worker.vllm_config, worker.device)
 
 
-def rebuild_speculator(runner: Any, subclasses: list[type]) -> None:
+def rebuild_speculator(runner: "GPUModelRunner", subclasses: Sequence[type]) -> None:
     """Give a model runner a speculator of all these `subclasses`. Call it before the drafter loads."""
-    if subclasses:
-        speculator_class = extended(type(runner.speculator), *subclasses)
-        del runner.speculator
-        runner.speculator = speculator_class(runner.vllm_config, runner.device)
+    if not subclasses:
+        return
+    speculator_class = extended(type(runner.speculator), subclasses)
+    del runner.speculator  # frees its buffers first
+    runner.speculator = speculator_class(runner.vllm_config, runner.device)

@@ -4,24 +4,42 @@ Relies on the scheduler prefilling whatever output a waiting request already has
 believing the tokens that the engine reports.
 """
 
-from typing import Any
+from collections.abc import Container, Iterable
+from typing import TYPE_CHECKING
 
-RESUME_KEY = "foredraft_resume"  # in the sampling parameters' `extra_args`
+if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.request import Request
+
+RESUME_KEY = "foredraft_resume"  # in the sampling parameters' `extra_args`: the tokens of the reply so far
 
 
 class Resumptions:
+    """The resumed requests whose earlier tokens the front end has not been told of yet."""
+
     def __init__(self) -> None:
-        self.unreported: dict[str, list[int]] = {}  # by request
+        self.unreported: dict[str, list[int]] = {}  # the earlier tokens of each request
 
-    def admit(self, request: Any) -> None:
-        if tokens := ((request.sampling_params and request.sampling_params.extra_args) or {}).get(RESUME_KEY):
-            request.append_output_token_ids(tokens)
-            request.prefill_stats = None  # vLLM asserts there that a cache hit ends within the prompt
-            self.unreported[request.request_id] = tokens
+    def admit(self, request: "Request") -> None:
+        """If `request` resumes a reply, give it that reply's tokens as its output so far."""
+        if request.sampling_params is None or not request.sampling_params.extra_args:
+            return
+        earlier_tokens = request.sampling_params.extra_args.get(RESUME_KEY)
+        if not earlier_tokens:
+            return
+        request.append_output_token_ids(earlier_tokens)
+        request.prefill_stats = None  # vLLM asserts there that a cache hit ends within the prompt
+        self.unreported[request.request_id] = earlier_tokens
 
-    def report(self, outputs: dict[int, Any], live: Any) -> None:
-        """Put the earlier tokens before a request's first new ones."""
-        for output in (output for batch in outputs.values() for output in batch.outputs):
-            if output.new_token_ids:
-                output.new_token_ids = self.unreported.pop(output.request_id, []) + output.new_token_ids
-        self.unreported = {name: tokens for name, tokens in self.unreported.items() if name in live}
+    def report(self, batches: Iterable["EngineCoreOutputs"], live_requests: Container[str]) -> None:
+        """Put each request's earlier tokens before its first new ones, and forget requests that ended."""
+        for batch in batches:
+            for output in batch.outputs:
+                if output.new_token_ids:
+                    earlier_tokens = self.unreported.pop(output.request_id, [])
+                    output.new_token_ids = earlier_tokens + output.new_token_ids
+        self.unreported = {
+            request_id: tokens
+            for request_id, tokens in self.unreported.items()
+            if request_id in live_requests
+        }

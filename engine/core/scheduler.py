@@ -1,7 +1,10 @@
-"""vLLM's schedulers, following the planned proposal length and reporting each step's token counts.
+"""vLLM's schedulers, with the proposal length taken from the length table and each step's counts reported.
 
-Relies on `update_from_output` seeing every step once, on a request having no output tokens until its
-prefill ends and one list of them, and on attributes of a SchedulerOutput travelling with it to the workers.
+Before a step, `_update_after_schedule` chooses the proposal length and marks the step for the workers. After
+it, `update_from_output` reports how many tokens each request was proposed and committed.
+
+Relies on `update_from_output` seeing every step once, and on a request having one list of output tokens,
+which is empty until its prefill ends.
 """
 
 import hashlib
@@ -12,112 +15,150 @@ from types import SimpleNamespace
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
+from foredraft.cluster.engine_settings import EngineSettings
 from foredraft.engine.core.resuming import Resumptions
+from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
 from foredraft.engine.length_table import UNSET, open_plan
+from foredraft.engine.marks import StepMarks, attach_marks, marks_of
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import ENGINE_SHIFT, StepCounts
 
-# At length 0 a drafter still reads every token, to be ready. Once that is no mere probe, it reads only
-# prompts.
-_STEPS_UNTIL_REST = 6
-_output = attrgetter("_output_token_ids")
-_GONE = SimpleNamespace(_output_token_ids=[0])  # a request that has ended: past its prefill, and not growing
-
-
-def _scope(request: Any) -> int:
-    """What, beside its tokens, decides whether a request may use another's cached blocks on a drafter."""
-    media = [item.identifier for item in request.mm_features]
-    parts = (request.cache_salt, request.lora_request and request.lora_request.lora_name, media)
-    if request.prompt_embeds is not None:
-        parts = (request.request_id, None, [])
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest()) if any(parts) else 0
+_SCOPE_BYTES = 7
+_output_tokens_of = attrgetter("_output_token_ids")
+# Stands in for a request that has ended: it is past its prefill, and its output does not grow.
+_ENDED_REQUEST = SimpleNamespace(_output_token_ids=[0])
 
 
 class RecordingScheduler(Scheduler):
+    """The scheduler of every target. It follows the length table, and reports each step to the replica."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._writer = StepWriter()
-        self._steps = count(os.getpid() << ENGINE_SHIFT)
+        self._step_numbers = count(os.getpid() << ENGINE_SHIFT)
         self._resumptions = Resumptions()
-        self._plan, self._steps_at_zero = open_plan(), 0
-        self._rests: str = self.vllm_config.additional_config["foredraft"]["rests"]
-        self._synced: set[str] = set()  # requests of which the drafter has seen every token
+        self._length_table = open_plan()
+        self._skip_tracker = SkipTracker(EngineSettings.of(self.vllm_config).drafter_skips)
 
-    def add_request(self, request: Any) -> None:
+    def add_request(self, request: Request) -> None:
         self._resumptions.admit(request)
         super().add_request(request)
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        scheduled = super().schedule(*args, **kwargs)
-        if scheduled.total_num_scheduled_tokens:
-            scheduled.foredraft_step = next(self._steps)
-        for new in scheduled.scheduled_new_reqs:
-            new.foredraft_scope = _scope(self.requests[new.req_id])
-        return scheduled
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        """Set the step's proposal length, before the asynchronous scheduler reserves slots for it."""
+        if scheduler_output.total_num_scheduled_tokens:
+            marks = self._decide_step(scheduler_output)
+            scheduler_output.num_spec_tokens_to_schedule = marks.proposal_length
+            attach_marks(scheduler_output, marks)
+        super()._update_after_schedule(scheduler_output)
 
-    def _update_after_schedule(self, scheduled: Any) -> None:
-        if requests := scheduled.num_scheduled_tokens:
-            drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
-            # Every row beyond a request's first and its drafts belongs to a prefill.
-            prefill = (
-                scheduled.total_num_scheduled_tokens
-                - drafts
-                - len(requests)
-                + len(scheduled.scheduled_new_reqs)
-            )
-            planned, unsynced = self._plan[len(requests)], frozenset[str]()
-            length = scheduled.num_spec_tokens_to_schedule if planned == UNSET else planned
-            if self._rests == "with gaps":
-                if scheduled.finished_req_ids or scheduled.scheduled_new_reqs:
-                    self._synced -= scheduled.finished_req_ids
-                    self._synced.update(new.req_id for new in scheduled.scheduled_new_reqs)
-                if not self._synced.issuperset(requests):
-                    unsynced = frozenset(requests.keys() - self._synced)
-                    length *= len(unsynced) < len(requests)
-            self._steps_at_zero = 0 if length else self._steps_at_zero + 1
-            scheduled.foredraft_rest = (
-                self._rests != "never" and self._steps_at_zero > _STEPS_UNTIL_REST and not prefill
-            )
-            if scheduled.foredraft_rest:
-                self._synced.clear()
-            scheduled.num_spec_tokens_to_schedule = length
-            scheduled.foredraft_counts = (
-                length,
-                prefill,
-                len(self.waiting),
-                unsynced if drafts else frozenset(),
-            )
-        super()._update_after_schedule(scheduled)
+    def _decide_step(self, step: SchedulerOutput) -> StepMarks:
+        """Choose the proposal length of `step`, and whether the drafter takes part in it."""
+        batch_size = len(step.num_scheduled_tokens)
+        draft_rows = sum(map(len, step.scheduled_spec_decode_tokens.values()))
+        # A running request decodes in one row and those of its drafts. Every other row belongs to a prefill.
+        running_requests = batch_size - len(step.scheduled_new_reqs)
+        prefill_tokens = step.total_num_scheduled_tokens - draft_rows - running_requests
 
-    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        if not scheduler_output.total_num_scheduled_tokens:
-            return super().update_from_output(scheduler_output, model_runner_output)
-        result, drafts = model_runner_output, scheduler_output.scheduled_spec_decode_tokens
-        names, resumed = result.req_ids if result.sampled_token_ids else [], self._resumptions.unreported
-        proposed = result.num_verified_tokens_per_req or [*map(len, map(drafts.get, names, repeat(())))]
-        # Read before the update, which frees finished requests and cuts their tokens at a stop.
-        sampled = [*map(len, result.sampled_token_ids or ())]
-        tokens = [*map(_output, map(self.requests.get, names, repeat(_GONE)))]
-        had = [*map(len, tokens)]
-        if resumed:
-            had = [0 if name in resumed else size for name, size in zip(names, had, strict=True)]
-        outputs = super().update_from_output(scheduler_output, model_runner_output)
-        if resumed:
-            self._resumptions.report(outputs, self.requests)
-        columns = (names, proposed, sampled, had, [*map(len, tokens)])
-        self._writer.send(
-            StepCounts(scheduler_output.foredraft_step, *columns, *scheduler_output.foredraft_counts)
+        length = self._length_table[batch_size]
+        if length == UNSET:
+            length = step.num_spec_tokens_to_schedule
+        unsynced = self._skip_tracker.unsynced_requests(step)
+        if len(unsynced) == batch_size:  # the drafter could draft well for none of them
+            length = 0
+
+        cache_scopes = {}
+        for new in step.scheduled_new_reqs:
+            cache_scopes[new.req_id] = _cache_scope(self.requests[new.req_id])
+
+        return StepMarks(
+            number=next(self._step_numbers),
+            proposal_length=length,
+            skips_drafter=self._skip_tracker.skips_step(length, prefill_tokens),
+            prefill_tokens=prefill_tokens,
+            waiting_requests=len(self.waiting),
+            unsynced=unsynced if draft_rows else NO_REQUESTS,
+            cache_scopes=cache_scopes,
         )
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        """Let vLLM commit the step's tokens, and report the counts.
+
+        This runs in every step, so each column is built by `map`, whose loop over the batch runs in C.
+        """
+        marks = marks_of(scheduler_output)
+        if marks is None:
+            return super().update_from_output(scheduler_output, model_runner_output)
+
+        # Read these before the update, which frees finished requests and cuts their tokens at a stop.
+        sampled_tokens = model_runner_output.sampled_token_ids or ()
+        request_ids = model_runner_output.req_ids if sampled_tokens else []
+        proposed = model_runner_output.num_verified_tokens_per_req
+        if not proposed:
+            proposals = map(scheduler_output.scheduled_spec_decode_tokens.get, request_ids, repeat(()))
+            proposed = list(map(len, proposals))
+        sampled = list(map(len, sampled_tokens))
+        requests = map(self.requests.get, request_ids, repeat(_ENDED_REQUEST))
+        output_tokens = list(map(_output_tokens_of, requests))  # the lists that the update extends
+        sizes_before = list(map(len, output_tokens))
+        resumed = self._resumptions.unreported
+        if resumed:  # to the front end, a resumed request's earlier tokens come with this prefill
+            for index, request_id in enumerate(request_ids):
+                if request_id in resumed:
+                    sizes_before[index] = 0
+
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+
+        if resumed:
+            self._resumptions.report(outputs.values(), self.requests)
+        counts = StepCounts(
+            step=marks.number,
+            requests=request_ids,
+            proposed=proposed,
+            sampled=sampled,
+            had=sizes_before,
+            has=list(map(len, output_tokens)),
+            length=marks.proposal_length,
+            prefill_tokens=marks.prefill_tokens,
+            waiting=marks.waiting_requests,
+            unsynced=marks.unsynced,
+        )
+        self._writer.send(counts)
         return outputs
 
 
 class AsyncRecordingScheduler(RecordingScheduler, AsyncScheduler):
-    pass
+    """The same scheduler for asynchronous scheduling, where a step is scheduled while the last one runs."""
 
 
 def scheduler_class(async_scheduling: bool) -> str:
-    """Naming a scheduler bypasses vLLM's own choice between its two, so make that choice here."""
+    """The name by which vLLM loads the right one of the two schedulers.
+
+    Naming a scheduler bypasses vLLM's choice between its own two, so that choice is made here.
+    """
     chosen = AsyncRecordingScheduler if async_scheduling else RecordingScheduler
     return f"{chosen.__module__}.{chosen.__name__}"
+
+
+def _cache_scope(request: Request) -> int:
+    """A hash of what, beside its tokens, decides whose cached blocks a request may use on a drafter.
+
+    It is 0 for a request that has nothing but tokens.
+    """
+    adapter = request.lora_request.lora_name if request.lora_request else None
+    media = [item.identifier for item in request.mm_features]
+    parts = (request.cache_salt, adapter, media)
+    if request.prompt_embeds is not None:  # its tokens do not tell its prompt, so it shares with none
+        parts = (request.request_id, None, [])
+    if not any(parts):
+        return 0
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=_SCOPE_BYTES).digest()
+    return int.from_bytes(digest)

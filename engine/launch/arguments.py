@@ -1,11 +1,15 @@
-"""Parse options with `vllm serve`'s own parser, so that each means what it means there."""
+"""Parse options with `vllm serve`'s own parser, so that each means what it means there.
+
+The options are written out as a command line for it. The checks around that give an earlier or a clearer
+error than vLLM would.
+"""
 
 import dataclasses
 import json
 from argparse import Action, Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import NoReturn, get_args
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import init_parser_plugin, make_arg_parser, validate_parsed_serve_args
@@ -18,69 +22,97 @@ from foredraft.cluster.errors import DeployError, suggest
 
 
 class _Parser(FlexibleArgumentParser):
+    """vLLM's parser, raising its errors where it would end the process."""
+
     def error(self, message: str) -> NoReturn:
         raise DeployError(f"engine_args: {message}")
 
 
-def parse_arguments(options: Mapping[str, Any]) -> Namespace:
-    parser = make_arg_parser(_Parser())
-    actions = {flag[2:].replace("-", "_"): action for flag, action in parser._option_string_actions.items()}
-    words: list[str] = []
-    for key, value in options.items():
-        name = key.partition(".")[0]
-        if name not in actions:
-            raise DeployError(f"engine_args: unknown option {name!r}; {suggest(name, actions)}")
-        if value is None:
-            continue
-        _check_spelling(key, value, actions[name])
-        if actions[name].nargs == 0:
-            if value not in (True, False):
-                raise DeployError(f"engine_args: {name} is true or false, not {value!r}")
-            if value or f"no_{name}" in actions:
-                words.append(f"--{name}" if value else f"--no-{name}")
-        else:
-            values = value if isinstance(value, list) and actions[name].nargs in ("+", "*") else [value]
-            words += [f"--{key}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
-    arguments: Namespace = parser.parse_args(words)
+def parse_arguments(options: Mapping[str, object]) -> Namespace:
+    """Parse `options` as `vllm serve` would, or raise a `DeployError` that names the one at fault.
+
+    A key may be dotted, as in `compilation_config.cudagraph_mode`. A value of None leaves vLLM's default.
+    """
+    parser = make_arg_parser(_Parser())  # type: ignore[no-untyped-call]
+    arguments: Namespace = parser.parse_args(_command_line(options, parser))
     validate_parsed_serve_args(arguments)
-    _check_plugins(arguments)
+    _check_plugin_files(arguments)
     init_parser_plugin(arguments)
     _check_registered_names(arguments)
     return arguments
 
 
-def _check_spelling(key: str, value: Any, action: Action) -> None:
-    """vLLM would refuse these too, but without the nearest name."""
-    if (
-        action.choices
-        and action.type in (None, str)
-        and isinstance(value, str)
-        and value not in action.choices
-    ):
+def _command_line(options: Mapping[str, object], parser: FlexibleArgumentParser) -> list[str]:
+    """The words that would give `parser` these options."""
+    actions = {flag[2:].replace("-", "_"): action for flag, action in parser._option_string_actions.items()}
+    words: list[str] = []
+    for key, value in options.items():
+        name, _, _ = key.partition(".")
+        if name not in actions:
+            raise DeployError(f"engine_args: unknown option {name!r}; {suggest(name, actions)}")
+        if value is None:
+            continue
+        action = actions[name]
+        _check_choice(key, value, action)
+        _check_inner_keys(key, value)
+        if action.nargs == 0:
+            words += _switch_words(name, value, has_negative=f"no_{name}" in actions)
+        else:
+            words += _value_words(key, value, takes_several=action.nargs in ("+", "*"))
+    return words
+
+
+def _switch_words(name: str, value: object, has_negative: bool) -> list[str]:
+    """The words for an option that is on or off. One that has no `--no-` form is off unless it is given."""
+    if value not in (True, False):
+        raise DeployError(f"engine_args: {name} is true or false, not {value!r}")
+    if value:
+        return [f"--{name}"]
+    return [f"--no-{name}"] if has_negative else []
+
+
+def _value_words(key: str, value: object, takes_several: bool) -> list[str]:
+    """The words for an option that takes values. Each is written as JSON, unless it is a string."""
+    values = value if takes_several and isinstance(value, list) else [value]
+    words = [f"--{key}"]
+    for item in values:
+        words.append(item if isinstance(item, str) else json.dumps(item))
+    return words
+
+
+def _check_choice(key: str, value: object, action: Action) -> None:
+    """Refuse a word that is not among the option's choices. vLLM would too, but without the nearest one."""
+    if not action.choices or action.type not in (None, str):
+        return
+    if isinstance(value, str) and value not in action.choices:
         _refuse(key, value, [str(choice) for choice in action.choices])
-    name, *inner = key.split(".")
-    for part in reversed(inner):
-        value = {part: value}
+
+
+def _check_inner_keys(key: str, value: object) -> None:
+    """Refuse an unknown key inside a section. vLLM would too, but without the nearest one."""
+    name, *inner_keys = key.split(".")
+    for inner_key in reversed(inner_keys):
+        value = {inner_key: value}
     annotations = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
-    for path, unknown, valid in _unknown_keys(name, value, annotations.get(name)):
-        raise DeployError(f"engine_args: unknown option '{path}.{unknown}'; {suggest(unknown, valid)}")
+    _check_section(name, value, annotations.get(name))
 
 
-def _unknown_keys(path: str, value: Any, annotation: Any) -> Iterator[tuple[str, str, list[str]]]:
-    """The keys of a section, such as `compilation_config`, that its dataclass lacks."""
+def _check_section(path: str, value: object, annotation: object) -> None:
+    """If `annotation` names a dataclass, as that of `compilation_config` does, refuse keys that it lacks."""
     sections = [kind for kind in (annotation, *get_args(annotation)) if dataclasses.is_dataclass(kind)]
     if not sections or not isinstance(value, Mapping):
         return
     annotations = {field.name: field.type for field in dataclasses.fields(sections[0])}
-    for key, inner in value.items():
-        if key in annotations:
-            yield from _unknown_keys(f"{path}.{key}", inner, annotations[key])
-        else:
-            yield path, key, list(annotations)
+    for key, inner_value in value.items():
+        if key not in annotations:
+            raise DeployError(
+                f"engine_args: unknown option '{path}.{key}'; {suggest(key, list(annotations))}"
+            )
+        _check_section(f"{path}.{key}", inner_value, annotations[key])
 
 
-def _check_plugins(arguments: Namespace) -> None:
-    """vLLM only logs a plugin file that is missing, and then refuses the name of its parser."""
+def _check_plugin_files(arguments: Namespace) -> None:
+    """Refuse a plugin file that is missing. vLLM only logs that, and then refuses the name of its parser."""
     for option in ("tool_parser_plugin", "reasoning_parser_plugin"):
         plugin = getattr(arguments, option) or ""
         if plugin.endswith(".py") and not Path(plugin).is_file():
@@ -88,13 +120,16 @@ def _check_plugins(arguments: Namespace) -> None:
 
 
 def _check_registered_names(arguments: Namespace) -> None:
-    """vLLM looks some of these up only after it has loaded the model."""
+    """Refuse an unknown backend or parser. vLLM looks some of these up only after it has loaded the model."""
     backend = arguments.attention_backend
-    if isinstance(backend, str) and backend.upper() not in ("AUTO", *AttentionBackendEnum.__members__):
-        _refuse("attention_backend", backend.upper(), list(AttentionBackendEnum.__members__))
+    backends = list(AttentionBackendEnum.__members__)
+    if isinstance(backend, str) and backend.upper() not in ("AUTO", *backends):
+        _refuse("attention_backend", backend.upper(), backends)
+
     reasoning_parsers = ReasoningParserManager.list_registered()
     if arguments.reasoning_parser and arguments.reasoning_parser not in reasoning_parsers:
         _refuse("reasoning_parser", arguments.reasoning_parser, reasoning_parsers)
+
     tool_parsers = ToolParserManager.list_registered()
     if arguments.enable_auto_tool_choice and arguments.tool_call_parser not in tool_parsers:
         _refuse("tool_call_parser", arguments.tool_call_parser, tool_parsers)

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 
 def load_drafter(pair: Pair, on_cpu: bool) -> "HostedSpeculator":
-    """The imports are late and in this order, so that nothing precedes vLLM's changes to the environment."""
+    """Load the drafter of `pair`, and warm it up.
+
+    The imports are late and in this order, so that nothing precedes vLLM's changes to the environment.
+    """
     from foredraft.engine.launch.configuration import configure_drafter
 
     vllm_config = configure_drafter(pair, on_cpu)

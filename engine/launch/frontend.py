@@ -1,22 +1,27 @@
 """vLLM's engine client and OpenAI app, started in this process and tied to the tracer.
 
+The replica sets `current_request` and calls the OpenAI app. The app calls `TracedEngine.generate`, which
+finds the request there, and records its sequences and tokens as they pass.
+
 Relies on the output processor seeing each sequence, under the id that the scheduler will report, before
 the engine does, on its first use following `_run_output_handler`, and on `generate` yielding exactly the
 tokens that the reply counts.
 """
 
 from argparse import Namespace
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -28,16 +33,21 @@ from foredraft.engine.core.scheduler import scheduler_class
 from foredraft.telemetry.tracing.spans import Choice, RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
 
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from vllm.engine.protocol import StreamingInput
+    from vllm.inputs import EngineInput, PromptType
+
 
 @dataclass
 class Serving:
-    """The request that is being served."""
+    """A request that is being served: what the replica tells the engine of it, and what it gets back."""
 
     trace: RequestTrace
-    on_sequence: Callable[[str], None]  # called before the engine has it
-    resume: Sequence[int] = ()  # what another target had generated
-    fresh: list[int] = field(default_factory=list)  # generated here, for the caller to take
-    ending: list[int] = field(default_factory=list)  # those that came with the finish reason
+    on_sequence: Callable[[str], None]  # called with each sequence's id, before the engine has the sequence
+    resume: Sequence[int] = ()  # the tokens that another target had generated
+    fresh: list[int] = field(default_factory=list)  # tokens generated here, for the replica to take
+    ending: list[int] = field(default_factory=list)  # the same, for those that came with the finish reason
 
 
 current_request: ContextVar[Serving] = ContextVar("current_request")
@@ -71,72 +81,99 @@ class AnnouncingProcessor(OutputProcessor):
 
 
 class TracedEngine(AsyncLLM):
-    output_processor: OutputProcessor
+    """vLLM's engine client, recording each request in its trace. Call `attach` before the first request."""
 
     def attach(self, tracer: Tracer) -> None:
+        """Record requests with `tracer`, and give it the text of each token."""
         self._tracer = tracer
-        if self.renderer.tokenizer is not None:
-            tracer.token_text = cache(lambda token: self.renderer.tokenizer.decode([token]))
-        self._choices: dict[tuple[int, str], dict[int, Choice]] = {}
+        # The choices of each running `generate`, by their index. Its key is the id of its trace, and its own.
+        self._choices: dict[tuple[int, str | None], dict[int, Choice]] = {}
+        tokenizer = self.renderer.tokenizer
+        if tokenizer is not None:
+            tracer.token_text = cache(lambda token: tokenizer.decode([token]))
 
     def _run_output_handler(self) -> None:
         if not isinstance(self.output_processor, AnnouncingProcessor):
-            self.output_processor = AnnouncingProcessor(self.output_processor, self._follow)
-        super()._run_output_handler()
+            self.output_processor = AnnouncingProcessor(self.output_processor, self._follow_sequence)
+        super()._run_output_handler()  # type: ignore[no-untyped-call]
 
-    def _follow(self, request: EngineCoreRequest, prompt: str | None, index: int) -> None:
+    def _follow_sequence(self, request: EngineCoreRequest, prompt: str | None, choice_index: int) -> None:
+        """Tie a sequence, by the id that the engine's reports will have, to the request being served."""
         serving = current_request.get()
         trace = serving.trace
         serving.on_sequence(request.request_id)
         choice = self._tracer.follow(trace, request.request_id)
-        self._choices[id(trace), request.external_req_id][index] = choice
-        if index == 0:
+        self._choices[id(trace), request.external_req_id][choice_index] = choice
+        if choice_index == 0:  # the other choices have the same prompt
             trace.input_tokens += len(request.prompt_token_ids or ())
             trace.prompts.append(prompt or "")
 
     async def generate(
-        self, prompt: Any, sampling_params: Any, request_id: str, **options: Any
-    ) -> AsyncIterator[Any]:
+        self,
+        prompt: "EngineCoreRequest | PromptType | EngineInput | AsyncGenerator[StreamingInput]",
+        sampling_params: SamplingParams,
+        request_id: str,
+        **options: Any,
+    ) -> AsyncGenerator[RequestOutput]:
         serving = current_request.get()
-        trace, repeated = serving.trace, len(serving.resume)
-        if repeated and repeated >= sampling_params.max_tokens:  # which vLLM has cut to this target's context
-            raise ValueError("its context is too short for the reply so far.")
-        if repeated or sampling_params.extra_args:  # a client may not set it
-            sampling_params.extra_args = (sampling_params.extra_args or {}) | {
-                RESUME_KEY: list(serving.resume)
-            }
-        trace.attributes.setdefault("gen_ai.response.id", request_id)
-        trace.attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
-        trace.attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
-        choices = self._choices[id(trace), request_id] = {}
+        _pass_on_earlier_tokens(serving.resume, sampling_params)
+        attributes = serving.trace.attributes
+        attributes.setdefault("gen_ai.response.id", request_id)
+        attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
+        attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
+
+        key = (id(serving.trace), request_id)
+        choices: dict[int, Choice] = {}  # `_follow_sequence` fills it
+        self._choices[key] = choices
         try:
             async with aclosing(super().generate(prompt, sampling_params, request_id, **options)) as results:
                 async for result in results:
                     for output in result.outputs:
-                        choice = choices[output.index]
-                        new = output.token_ids[max(repeated - choice.delivered, 0) :]
-                        (serving.ending if output.finish_reason else serving.fresh).extend(new)
-                        choice.delivered += len(output.token_ids)
-                        choice.finish_reason = output.finish_reason
-                        if self._tracer.capture_text:
-                            choice.text += output.text
-                            choice.token_ids += output.token_ids
+                        self._record_output(output, choices[output.index], serving)
                     yield result
         finally:
-            del self._choices[id(trace), request_id]
+            del self._choices[key]
+
+    def _record_output(self, output: CompletionOutput, choice: Choice, serving: Serving) -> None:
+        """Add an output to its choice, and hand the replica those of its tokens that were generated here."""
+        repeated = max(len(serving.resume) - choice.delivered, 0)
+        new_tokens = output.token_ids[repeated:]
+        if output.finish_reason:
+            serving.ending.extend(new_tokens)
+        else:
+            serving.fresh.extend(new_tokens)
+        choice.delivered += len(output.token_ids)
+        choice.finish_reason = output.finish_reason
+        if self._tracer.capture_text:
+            choice.text += output.text
+            choice.token_ids += output.token_ids
+
+
+def _pass_on_earlier_tokens(earlier_tokens: Sequence[int], sampling_params: SamplingParams) -> None:
+    """Tell the scheduler of the reply so far, which a request has if another target began it."""
+    if earlier_tokens:
+        max_tokens = sampling_params.max_tokens  # vLLM has cut it to this target's context
+        if max_tokens is not None and len(earlier_tokens) >= max_tokens:
+            raise ValueError("its context is too short for the reply so far.")
+    # A client may send `extra_args` too. The key is overwritten then, so that no client can set it.
+    if earlier_tokens or sampling_params.extra_args:
+        extra_args = sampling_params.extra_args or {}
+        sampling_params.extra_args = extra_args | {RESUME_KEY: list(earlier_tokens)}
 
 
 async def start_frontend(
     arguments: Namespace, config: VllmConfig, tracer: Tracer
-) -> tuple[TracedEngine, Any]:
-    """The engine, loaded, and the ASGI app that serves it."""
-    config.scheduler_config.scheduler_cls = scheduler_class(config.scheduler_config.async_scheduling)
-    engine: TracedEngine = TracedEngine.from_vllm_config(
+) -> tuple[TracedEngine, "FastAPI"]:
+    """Start the engine and load its model. Return it, and the ASGI app that serves it."""
+    scheduler = config.scheduler_config
+    scheduler.scheduler_cls = scheduler_class(bool(scheduler.async_scheduling))
+    client = TracedEngine.from_vllm_config(
         config,
         usage_context=UsageContext.OPENAI_API_SERVER,
         enable_log_requests=arguments.enable_log_requests,
         disable_log_stats=arguments.disable_log_stats,
     )
+    engine = cast(TracedEngine, client)
     engine.attach(tracer)
     try:
         tasks = await engine.get_supported_tasks()

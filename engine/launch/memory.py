@@ -14,35 +14,53 @@ from foredraft.engine.launch.options import drafter_options
 
 MORE_ROOM = "raise drafter.gpus, or lower drafter.engine_args.max_num_seqs"
 
+_DEFAULT_READ_LAYERS = 3  # of the target, for a drafter that names none
+
 
 def drafter_memory(pair: Pair, gpu_bytes: int) -> MemorySplit | None:
-    """On a GPU of `gpu_bytes` in all. None if the drafter's size cannot be read."""
+    """How the drafter divides its share of a GPU of `gpu_bytes`. None if its size cannot be read."""
     size = drafter_size(pair)
     if size is None:
         return None
-    options, share = drafter_options(pair, on_cpu=False), pair.config.drafter.gpus
-    method = method_of(pair)
-    feature_width = 0
-    if method.takes != "tokens":
-        sources = len(stated_layers(pair) or range(3)) if method.takes == "layers" else 1
-        feature_width = sources * pair.target.number("hidden_size")
+    options = drafter_options(pair, on_cpu=False)
+    share = pair.config.drafter.gpus
     requests = int(options["max_num_seqs"])
     largest_pass = DraftPass(
         requests=requests,
         tokens=human_number(options["max_num_batched_tokens"]),
-        logit_rows=requests * longest_proposal(pair) if method.drafts_a_block else requests,
-        feature_width=feature_width,
+        logit_rows=requests * longest_proposal(pair) if method_of(pair).drafts_a_block else requests,
+        feature_width=_feature_width(pair),
     )
-    utilisation = options["gpu_memory_utilization"] / share
-    fixed = human_number(options.get("kv_cache_memory_bytes"))
-    return divide([size], gpu_bytes * share, 1, utilisation, fixed, largest_pass.reserve(size))
+    return divide(
+        [size],
+        gpu_bytes=gpu_bytes * share,
+        ranks=1,
+        utilisation=options["gpu_memory_utilization"] / share,  # the option is of the whole GPU
+        kv_bytes=human_number(options.get("kv_cache_memory_bytes")),
+        reserved=largest_pass.reserve(size),
+    )
+
+
+def _feature_width(pair: Pair) -> int:
+    """How many numbers the drafter takes from the target for each token."""
+    takes = method_of(pair).takes
+    if takes == "tokens":
+        return 0
+    hidden_states = 1
+    if takes == "layers":
+        layers = stated_layers(pair)
+        hidden_states = len(layers) if layers else _DEFAULT_READ_LAYERS
+    return hidden_states * pair.target.number("hidden_size")
 
 
 def drafter_cache_bytes(pair: Pair, gpu_bytes: int) -> int | None:
-    """None leaves it to vLLM, which measures, for a drafter whose size cannot be read."""
+    """The size of the drafter's KV cache on a GPU of `gpu_bytes`.
+
+    It is None for a drafter whose size cannot be read, and vLLM then measures what is free.
+    """
     if pair.separate and pair.separate.size() is None:
         with contextlib.suppress(UnreadError):
-            pair.separate.file(PICKLE)  # which has no header to tell its size
+            pair.separate.file(PICKLE)  # fetch it, since a pickle has no header to tell its size
     memory = drafter_memory(pair, gpu_bytes)
     if memory is None:
         return None

@@ -1,14 +1,26 @@
 """What a Target replica adds to vLLM's worker class, whichever that is."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from foredraft.drafters.hosting.subclassing import rebuild_runner
+from foredraft.engine.worker.remote import RemoteSpeculator
 from foredraft.engine.worker.runner import TargetRunner
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
 
 
 class WorkerExtension:
-    def init_worker_extension(self: Any) -> None:
-        rebuild_runner(self, TargetRunner)
+    """A base that vLLM adds to its worker class. The replica calls its methods through `collective_rpc`."""
 
-    def use_drafter(self: Any, *address: Any) -> bool:
-        return bool(self.model_runner.speculator.use_drafter(*address))
+    model_runner: TargetRunner
+
+    def init_worker_extension(self) -> None:
+        """Replace vLLM's model runner with ours. vLLM calls this before it loads the model."""
+        rebuild_runner(cast("Worker", self), TargetRunner)
+
+    def use_drafter(self, host: str, port: int, replica: str, node: str) -> bool:
+        """Draft with the Drafter replica at `host` and `port`. Return whether it is answering yet."""
+        speculator = self.model_runner.speculator
+        assert isinstance(speculator, RemoteSpeculator)
+        return speculator.use_drafter(host, port, replica, node)

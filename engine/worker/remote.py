@@ -1,22 +1,26 @@
-"""A speculator whose drafts come from the drafter pool. Rank 0 asks, and broadcasts to the other ranks.
+"""A speculator whose drafts come from a Drafter replica. Rank 0 asks, and broadcasts to the other ranks.
 
-Rank 0 waits for its device once in a round, to read what the step committed. While the drafter rests, or
-there is none, no rank waits at all, and the tokens of those steps are read later from the runner's history.
+Rank 0 waits for its device once in a round, to read what the step committed. In a step that the drafter
+skips, or while there is no drafter, no rank waits at all. The tokens of those steps are read later, from the
+runner's history.
 """
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
+from foredraft.cluster.engine_settings import DisaggregatedSettings
 from foredraft.drafters.checkpoints.in_vllm import checkpoint_of
 from foredraft.drafters.hosting.confidence import drop_unlikely
+from foredraft.drafters.hosting.vllm_types import dtype_of
 from foredraft.drafters.wire.dialer import Address, Dialer
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.features import PackedRows, pack_rows
@@ -25,132 +29,164 @@ from foredraft.drafters.wire.projection import Projection, is_projected
 from foredraft.drafters.wire.session import Session
 from foredraft.drafters.wire.steps import EMPTY, Reading, kept_rows, read_step, to_slots
 from foredraft.engine.names import SECRET_VARIABLE
-from foredraft.engine.worker.idle import StepAwareSpeculator, StepKind
+from foredraft.engine.worker.skipping import StepAwareSpeculator
 from foredraft.telemetry.records import RemoteDraft
 
 
 class RemoteSpeculator(StepAwareSpeculator):
+    """A target's speculator in disaggregated placement. It holds no model, and asks a drafter each round."""
+
     def __init__(self, vllm_config: VllmConfig, device: torch.device, req_states: RequestState) -> None:
         speculation = vllm_config.speculative_config
-        self._config, self._device, self._requests = vllm_config, device, req_states
-        self._settings = vllm_config.additional_config["foredraft"]
-        self._length: int = speculation.num_speculative_tokens
-        self._sends_features: bool = speculation.uses_target_hidden_states
-        self._session: Session | None = None  # on rank 0
-        self._project: Projection | None = None
-        self._added: list[str] = []
-        self.last_exchange: RemoteDraft | None = None
+        assert speculation is not None
+        self._config = vllm_config
+        self._speculation = speculation
+        self._device = device
+        self._request_states = req_states
+        self._settings = DisaggregatedSettings.of(vllm_config)
+        self._longest_proposal = speculation.num_speculative_tokens
+        self._sends_features = speculation.uses_target_hidden_states
+        self._session: Session | None = None  # only rank 0 has one
+        self._projection: Projection | None = None
+        self._unsent_prompts: list[str] = []  # the ids of this step's new requests, with overlap
+        self.last_exchange: RemoteDraft | None = None  # how the latest step's drafting went
+
         # vLLM's adaptive verification reads these two.
         self.enable_adaptive_verification = speculation.enable_adaptive_verification
-        self.draft_token_confidence_probs = torch.zeros(req_states.max_num_reqs, self._length, device=device)
+        self.draft_token_confidence_probs = torch.zeros(  # [most requests, longest proposal]
+            req_states.max_num_reqs, self._longest_proposal, device=device
+        )
 
     def start(self) -> None:
-        """Load the drafter's first layer, and get ready to dial."""
+        """On rank 0, get ready to dial a drafter, and load its first layer if the target is to run that."""
         if get_tp_group().rank_in_group != 0:
             return
-        model = self._config.model_config
+        target = self._config.model_config
         dialer = Dialer(bytes.fromhex(os.environ[SECRET_VARIABLE]))
-        self._link = Link(dialer, model.get_vocab_size(), self._settings["deadline_ms"] / 1e3)
+        self._link = Link(dialer, target.get_vocab_size(), self._settings.deadline_ms / 1e3)
         self._session = Session(self._link)
         if is_projected(self._config):
-            draft = self._config.speculative_config.draft_model_config
-            checkpoint = checkpoint_of(self._config, draft)
-            self._project = Projection(checkpoint, draft.hf_config.rms_norm_eps, model.dtype, self._device)
+            drafter = self._speculation.draft_model_config
+            checkpoint = checkpoint_of(self._config, drafter)
+            epsilon = drafter.hf_config.rms_norm_eps
+            self._projection = Projection(checkpoint, epsilon, dtype_of(target), self._device)
 
-    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        pass
+    def init_cudagraph_manager(self, cudagraph_mode: CUDAGraphMode) -> None:
+        """Do nothing, since the drafter's graphs are on its own replica."""
 
     def capture(self) -> None:
-        pass
+        """Do nothing, since the drafter's graphs are on its own replica."""
 
     def use_drafter(self, host: str, port: int, replica: str, node: str) -> bool:
-        """Whether the drafter is connected and answering."""
+        """Dial this drafter, unless it is the current one. Return whether it is connected and answering."""
         if self._session is None:
             return False
         self._link.dialer.want(Address(host, port), replica, node)
-        self._session.finish(())  # releases that a busy or late drafter could not be sent
+        self._session.finish(())  # sends the releases that a busy or late drafter could not be sent
         return self._link.is_working()
 
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
-        if self._session is None or self.step_kind is StepKind.WARM_UP:
+        if self._session is None or self.marks is None:
             return
-        self._session.add(new_req_data.req_id, new_req_data.prefill_token_ids, new_req_data.foredraft_scope)
-        if self._settings["overlap"]:
-            self._added.append(new_req_data.req_id)
+        request_id = new_req_data.req_id
+        tokens = new_req_data.prefill_token_ids
+        assert tokens is not None
+        self._session.add(request_id, tokens, self.marks.cache_scopes[request_id])
+        if self._settings.overlap:
+            self._unsent_prompts.append(request_id)
 
     def send_prompts(self) -> None:
-        """With overlap, before the target computes them."""
-        if self._session and self._added:
-            self._session.send_prompts(self._added)
-            self._added.clear()
+        """With overlap, send the drafter the new prompts before the target computes them."""
+        if self._session is not None and self._unsent_prompts:
+            self._session.send_prompts(self._unsent_prompts)
+            self._unsent_prompts.clear()
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
-        if self._session:
+        if self._session is not None:
             self._session.finish(finished_req_ids)
 
     def propose(
         self,
         input_batch: InputBatch,
-        attn_metadata: Any,
-        slot_mappings: Any,
+        attn_metadata: object,
+        slot_mappings: object,
         last_hidden_states: Tensor,  # [tokens, width]
-        aux_hidden_states: list[Tensor] | None,
+        aux_hidden_states: list[Tensor] | None,  # each [tokens, width]
         num_sampled: Tensor,  # [requests]
         num_rejected: Tensor,  # [requests]
-        *unused: Any,
+        *unused_args: Any,
         num_speculative_tokens: int | None = None,
-        **options: Any,
-    ) -> Tensor:  # [requests, length]
+        **unused_kwargs: Any,
+    ) -> Tensor:  # [requests, longest proposal]
+        """Tell the drafter what the step committed, and return its drafts. A slot without one is `EMPTY`."""
         self.last_exchange = None
-        if self.step_kind is StepKind.RESTING:  # every rank knows, so there is nothing to broadcast
-            if self._session:
-                self._session.skip(input_batch.req_ids)
-            return self._slots(None, input_batch.num_reqs, EMPTY)
+        session = self._session
+        if self.marks is not None and self.marks.skips_drafter:
+            if session is not None:
+                session.skip(input_batch.req_ids)
+            # Every rank knows that there are no drafts, so there is nothing to broadcast.
+            return self._filled_slots(input_batch.num_reqs, EMPTY)
+
+        if session is None:  # not rank 0
+            return self._broadcast(None, input_batch.num_reqs)
 
         drafts = None
         hidden_states = aux_hidden_states or [last_hidden_states]
-        if self._session is None:
-            pass
-        elif self.step_kind is StepKind.WARM_UP:
-            # vLLM then counts this memory, and the kernels compile before any request waits for them.
-            self._read(input_batch, hidden_states, num_sampled, num_rejected, known={})
-        elif self._session.is_connected():
-            known = self._session.known_before_skips(input_batch.req_ids)
-            reading, features = self._read(input_batch, hidden_states, num_sampled, num_rejected, known)
-            length = self._length if num_speculative_tokens is None else num_speculative_tokens
-            self._session.catch_up(reading.skipped)
-            drafts, self.last_exchange = self._session.propose(reading.progress, length, features)
+        if self.marks is None:
+            # In the warm-up vLLM counts this memory, and the kernels compile before a request waits for them.
+            self._read_step(input_batch, hidden_states, num_sampled, num_rejected, known={})
+        elif session.is_connected():
+            known = session.known_before_skips(input_batch.req_ids)
+            reading, features = self._read_step(input_batch, hidden_states, num_sampled, num_rejected, known)
+            length = self._longest_proposal if num_speculative_tokens is None else num_speculative_tokens
+            session.catch_up(reading.skipped)
+            drafts, self.last_exchange = session.propose(reading.progress, length, features)
         else:
-            self._session.skip(input_batch.req_ids)
+            session.skip(input_batch.req_ids)
             self.last_exchange = RemoteDraft("unavailable")
         return self._broadcast(drafts, input_batch.num_reqs)
 
-    def _read(
+    def _read_step(
         self,
         batch: InputBatch,
-        hidden_states: list[Tensor],
-        num_sampled: Tensor,
-        num_rejected: Tensor,
-        known: dict[str, int],
+        hidden_states: list[Tensor],  # each [tokens, width]
+        num_sampled: Tensor,  # [requests]
+        num_rejected: Tensor,  # [requests]
+        known: Mapping[str, int],
     ) -> tuple[Reading, PackedRows | None]:
+        """Copy the step's tokens to the host, and its features if the drafter takes any.
+
+        `known` has the requests that took skipped steps, each with the number of its tokens on the host.
+        """
         features = None
         if self._sends_features:
-            sources = [self._project(hidden_states)] if self._project else hidden_states
-            features = pack_rows(sources, kept_rows(batch, num_rejected), self._settings["eight_bit"])
+            sources = hidden_states if self._projection is None else [self._projection(hidden_states)]
+            rows = kept_rows(batch, num_rejected)
+            features = pack_rows(sources, rows, self._settings.eight_bit_features)
         # This waits for the device, and so for the copy of the features too.
-        return read_step(batch, num_sampled, num_rejected, self._requests, known), features
+        reading = read_step(batch, num_sampled, num_rejected, self._request_states, known)
+        return reading, features
 
-    def _broadcast(self, drafts: Drafts | None, requests: int) -> Tensor:
-        """Rank 0's drafts, on every rank."""
+    def _broadcast(self, drafts: Drafts | None, requests: int) -> Tensor:  # [requests, longest proposal]
+        """Give every rank the `drafts` of rank 0, and their confidences where those are used."""
         group = get_tp_group()
-        tokens: Tensor = group.broadcast(self._slots(drafts and drafts.tokens, requests, EMPTY))
-        if not self._settings["confidence"]:
+        if drafts is not None and drafts.tokens:
+            own_tokens = to_slots(drafts.tokens, self._longest_proposal, self._device, EMPTY)
+        else:
+            own_tokens = self._filled_slots(requests, EMPTY)
+        tokens: Tensor = group.broadcast(own_tokens)
+        if not self._settings.uses_confidence_head:
             return tokens
-        confidences = group.broadcast(self._slots(drafts and drafts.confidences, requests, 0.0))
-        self.draft_token_confidence_probs[:requests] = confidences
-        return tokens if self.enable_adaptive_verification else drop_unlikely(tokens, confidences)
 
-    def _slots(self, rows: list[list[Any]] | None, requests: int, empty: float) -> Tensor:
-        if rows:
-            return to_slots(rows, self._length, self._device, empty)
-        return torch.full((requests, self._length), empty, device=self._device)
+        if drafts is not None and drafts.confidences:
+            own_confidences = to_slots(drafts.confidences, self._longest_proposal, self._device, 0.0)
+        else:
+            own_confidences = self._filled_slots(requests, 0.0)
+        confidences = group.broadcast(own_confidences)
+        self.draft_token_confidence_probs[:requests] = confidences
+        if self.enable_adaptive_verification:  # vLLM shortens the proposals itself
+            return tokens
+        return drop_unlikely(tokens, confidences)
+
+    def _filled_slots(self, requests: int, value: float) -> Tensor:  # [requests, longest proposal]
+        return torch.full((requests, self._longest_proposal), value, device=self._device)

@@ -1,13 +1,18 @@
-"""Time verifying and drafting, without making the step loop wait for a device."""
+"""Time verifying and drafting, without making the step loop wait for a device.
+
+The `StepTimer` takes a timestamp at a step's start, at the start of its drafting if it has any, and at its
+end. A clock turns those into times of day, and sends the step's report to the replica.
+"""
 
 import queue
 import threading
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import Interval, RemoteDraft, StepTimes
@@ -15,95 +20,144 @@ from foredraft.telemetry.records import Interval, RemoteDraft, StepTimes
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
 
-Report = Callable[[list[int]], StepTimes]  # from the times of a step's marks
+_NS_PER_MS = 1e6
+_LONGEST_DEVICE_MS_IN_NS = 1.001e6  # the device's clock may run slow by a thousandth
+
+
+@dataclass(slots=True)
+class _CapturedProposals:
+    """The inputs that a step verified, on their way to the host. They have arrived once the step ends."""
+
+    request_ids: list[str]
+    inputs: Tensor  # [rows]: each request's last token, then its drafts
+    starts: Tensor  # [requests + 1]: the first row of each request
+
+    def by_request(self) -> dict[str, list[int]]:
+        inputs = self.inputs.tolist()
+        bounds = pairwise(self.starts.tolist())
+        return {
+            request_id: inputs[start + 1 : end]
+            for request_id, (start, end) in zip(self.request_ids, bounds, strict=False)
+        }
+
+
+@dataclass(slots=True)
+class _TimedStep:
+    """All of a step's report but its times."""
+
+    number: int
+    proposals: _CapturedProposals | None = None
+    remote: RemoteDraft | None = None
+
+    def report(self, times: list[int]) -> StepTimes:
+        """The report, given the time of each of the step's timestamps, in nanoseconds since the epoch."""
+        has_drafted = len(times) == 3
+        return StepTimes(
+            step=self.number,
+            verify=Interval(times[0], times[1]),
+            draft=Interval(times[1], times[2]) if has_drafted else None,
+            remote=self.remote,
+            proposals={} if self.proposals is None else self.proposals.by_request(),
+        )
 
 
 class HostClock:
-    """For a CPU, where work is done when its call returns."""
+    """The clock of a CPU, where work is done when its call returns."""
 
     def __init__(self) -> None:
         self._writer = StepWriter()
+        self._times: list[int] = []
 
-    def mark(self) -> Any:
-        return time.time_ns()
+    def start(self) -> None:
+        """Take the first timestamp of a step."""
+        self._times = [time.time_ns()]
 
-    def resolve(self, marks: list[Any], report: Report) -> None:
-        self._writer.send(report(marks))
+    def stamp(self) -> None:
+        """Take one more timestamp."""
+        self._times.append(time.time_ns())
+
+    def send(self, step: _TimedStep) -> None:
+        """Report `step`, with the timestamps since `start`."""
+        self._writer.send(step.report(self._times))
 
 
 class DeviceClock:
-    """For a GPU: marks are events on its stream, and a thread of our own waits for them."""
+    """The clock of a GPU. Its timestamps are events on the stream, and a thread of its own waits for them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._pending: queue.SimpleQueue[tuple[list[Any], Report]] = queue.SimpleQueue()
-        threading.Thread(target=self._wait, name="foredraft-clock", daemon=True).start()
+        self._events: list[torch.cuda.Event] = []
+        self._unreported: queue.SimpleQueue[tuple[_TimedStep, list[torch.cuda.Event]]] = queue.SimpleQueue()
+        threading.Thread(target=self._report_steps, name="foredraft-clock", daemon=True).start()
 
-    def mark(self) -> Any:
+    def start(self) -> None:
+        """Take the first timestamp of a step."""
+        self._events = []
+        self.stamp()
+
+    def stamp(self) -> None:
+        """Take one more timestamp."""
         event = torch.cuda.Event(enable_timing=True, blocking=True)
         event.record()
-        return event
+        self._events.append(event)
 
-    def resolve(self, marks: list[Any], report: Report) -> None:
-        self._pending.put((marks, report))
+    def send(self, step: _TimedStep) -> None:
+        """Report `step`, with the timestamps since `start`, once the device has reached them."""
+        self._unreported.put((step, self._events))
 
-    def _wait(self) -> None:
+    def _report_steps(self) -> None:
         torch.cuda.set_device(self._device)
-        writer, previous, ended = StepWriter(), None, 0
+        writer = StepWriter()
+        previous_end: torch.cuda.Event | None = None
+        previous_end_ns = 0
         while True:
-            marks, report = self._pending.get()
-            last = marks[-1]
-            last.synchronize()
-            # This thread may wake late, so prefer the device's own account, allowing its clock to drift.
-            now = time.time_ns()
-            ended = now if previous is None else min(now, ended + int(previous.elapsed_time(last) * 1.001e6))
-            previous = last
-            writer.send(report([ended - int(mark.elapsed_time(last) * 1e6) for mark in marks]))
-
-
-def _proposals(requests: list[str], inputs: torch.Tensor, starts: torch.Tensor) -> dict[str, list[int]]:
-    tokens = inputs.tolist()
-    return {
-        name: tokens[start + 1 : end]
-        for name, (start, end) in zip(requests, pairwise(starts.tolist()), strict=False)
-    }
+            step, events = self._unreported.get()
+            end = events[-1]
+            end.synchronize()
+            end_ns = time.time_ns()
+            if previous_end is not None:
+                # This thread may have woken late, so prefer the device's own account of the time since.
+                elapsed_ns = int(previous_end.elapsed_time(end) * _LONGEST_DEVICE_MS_IN_NS)
+                end_ns = min(end_ns, previous_end_ns + elapsed_ns)
+            previous_end = end
+            previous_end_ns = end_ns
+            times = [end_ns - int(event.elapsed_time(end) * _NS_PER_MS) for event in events]
+            writer.send(step.report(times))
 
 
 class StepTimer:
-    """Marks a step's start, the start of its drafting if it has any, and its end."""
+    """Times each step on one rank, and reports it. With `capture_text`, a report has the proposals too."""
 
-    def __init__(self, device: torch.device, capture_proposals: bool) -> None:
-        self._capture_proposals = capture_proposals
+    def __init__(self, device: torch.device, capture_text: bool) -> None:
+        self._capture_text = capture_text
         self._clock = HostClock() if device.type == "cpu" else DeviceClock(device)
-        self._step: int | None = None  # None for vLLM's own warm-up and profiling runs
-        self._marks: list[Any] = []
-        self._verified: tuple[list[str], torch.Tensor, torch.Tensor] | None = None
+        self._step: _TimedStep | None = None
 
-    def begin(self, step: int | None) -> None:
-        self._step, self._marks, self._verified = step, [], None
-        self.mark()
+    def begin_step(self, number: int | None) -> None:
+        """Start to time a step. One without a `number` is part of vLLM's warm-up, and is not reported."""
+        if number is None:
+            self._step = None
+            return
+        self._step = _TimedStep(number)
+        self._clock.start()
 
-    def mark(self) -> None:
-        if self._step is not None:
-            self._marks.append(self._clock.mark())
-
-    def note_proposals(self, batch: "InputBatch") -> None:
-        """The copies are done by the time of the last mark."""
-        if self._capture_proposals and self._step is not None:
+    def capture_proposals(self, batch: "InputBatch") -> None:
+        """If text is captured, start to copy the proposals that `batch` verifies to the host."""
+        if self._capture_text and self._step is not None:
             inputs = batch.input_ids[batch.logits_indices].to("cpu", non_blocking=True)
             starts = batch.cu_num_logits.to("cpu", non_blocking=True, copy=True)
-            self._verified = (batch.req_ids, inputs, starts)
+            self._step.proposals = _CapturedProposals(batch.req_ids, inputs, starts)
 
-    def end(self, remote: RemoteDraft | None) -> None:
-        step, verified = self._step, self._verified
-        if step is None:
+    def begin_drafting(self) -> None:
+        """Note that verifying has ended, and that drafting begins."""
+        if self._step is not None:
+            self._clock.stamp()
+
+    def end_step(self, remote: RemoteDraft | None) -> None:
+        """Report the step. `remote` tells how its exchange with a remote drafter went."""
+        if self._step is None:
             return
-        self.mark()
+        self._clock.stamp()
+        self._step.remote = remote
+        self._clock.send(self._step)
         self._step = None
-
-        def report(times: list[int]) -> StepTimes:
-            draft = Interval(*times[1:]) if len(times) == 3 else None
-            proposals = _proposals(*verified) if verified else {}
-            return StepTimes(step, Interval(*times[:2]), draft, remote, proposals)
-
-        self._clock.resolve(self._marks, report)

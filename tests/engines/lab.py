@@ -21,7 +21,7 @@ from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
-from foredraft.engine.length_table import PLAN_VARIABLE
+from foredraft.engine.length_table import TABLE_VARIABLE
 from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import cpu_environment, register
 from foredraft.replies import Reply, make_call
@@ -178,7 +178,7 @@ def open_lab(tiny, traces, threads=1):
         os.environ |= {
             ADDRESS_VARIABLE: f"{private}/rounds",
             FILE_VARIABLE: f"{private}/failure",
-            PLAN_VARIABLE: f"{private}/plan",
+            TABLE_VARIABLE: f"{private}/plan",
         }
         if not ON_GPU:
             multiprocessing.set_forkserver_preload(["tests.engines.preload"])

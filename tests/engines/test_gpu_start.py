@@ -155,7 +155,7 @@ def test_every_length_replays_a_graph_when_the_batch_is_full(lab):
             assert engine.call("report")["replayed"]["target"] - replays >= steps - 4  # but for the prefills
 
 
-def test_a_target_never_waits_while_it_rests_or_has_no_drafter_and_then_tells_it_every_token(lab):
+def test_a_target_never_waits_while_its_drafter_skips_or_is_absent_and_then_tells_it_every_token(lab):
     """The drafter is the target itself, so a draft is rejected only if a token was lost or misplaced."""
 
     async def reply_with(interruption):
@@ -196,7 +196,7 @@ def test_a_target_never_waits_while_it_rests_or_has_no_drafter_and_then_tells_it
         plan[:64] = bytes(64)
         engine.run(reply_with(resume))
         steps = engine.call("watch_steps")
-        assert sum(is_resting for is_resting, _ in steps) > 15
+        assert sum(is_skipped for is_skipped, _ in steps) > 15
         assert [len(waits) for waits in our_waits(steps)] == [
-            0 if is_resting else 1 for is_resting, _ in steps
+            0 if is_skipped else 1 for is_skipped, _ in steps
         ]

@@ -103,14 +103,14 @@ def test_remote_proposals_equal_colocated_ones_token_for_token(lab, colocated, m
             engine.call("misalign", 0)
         with lab.drafter(**options) as drafter:  # has none of the prefixes that the target has cached
             engine.use(drafter)
-            from_the_rest = run(engine)
+            without_prefixes = run(engine)
             assert drafter.status().skipped_tokens == 192
-    assert first.texts == again.texts == misaligned.texts == from_the_rest.texts == expected.texts
+    assert first.texts == again.texts == misaligned.texts == without_prefixes.texts == expected.texts
     assert first.proposals == again.proposals == expected.proposals != misaligned.proposals
-    assert again.cached == from_the_rest.cached == [0, 0, 0, 32, 64, 96]
+    assert again.cached == without_prefixes.cached == [0, 0, 0, 32, 64, 96]
     assert (status.cached_tokens, status.skipped_tokens) == (192, 0)
     assert status.feature_bytes == status.feature_rows * 64 * 4  # one hidden state, not three
-    assert from_the_rest.length > 0.9 * first.length
+    assert without_prefixes.length > 0.9 * first.length
     assert misaligned.length < 2
 
 
@@ -133,7 +133,7 @@ def test_colocated_drafting_at_tensor_parallel_size_2(lab, colocated):
     assert (result.texts, result.length) == (expected.texts, pytest.approx(expected.length, rel=0.02))
 
 
-@pytest.mark.skipif(ON_GPU, reason="there vLLM trims by its own budget, after the proposal")
+@pytest.mark.skipif(ON_GPU, reason="there vLLM shortens by its own budget, after the proposal")
 def test_dsparks_confidence_head_shortens_the_same_proposals_in_both_placements(lab, colocated):
     whole, options = colocated("dspark")[0], setup_of("dspark", enable_adaptive_verification=True)
     with spied(lab, "colocated", **options) as engine:

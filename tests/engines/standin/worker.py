@@ -9,6 +9,7 @@ from vllm.utils.mem_utils import MemorySnapshot
 from vllm.v1.worker import gpu_worker
 
 from foredraft.engine.cpu.worker import CpuWorker
+from foredraft.engine.marks import marks_of
 from foredraft.engine.worker import timing
 from foredraft.kernels.gpu import transfer
 from tests.engines.standin import graphs, memory, syncs
@@ -55,11 +56,12 @@ class StandInWorker(CpuWorker):
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
 
     def execute_model(self, scheduled):
-        if not hasattr(scheduled, "foredraft_step"):
+        marks = marks_of(scheduled)
+        if marks is None:
             self._warm_up_requests.update(request.req_id for request in scheduled.scheduled_new_reqs)
         elif self._is_watching:
             syncs.waits = []
-            self._steps.append((scheduled.foredraft_rest, syncs.waits))
+            self._steps.append((marks.skips_drafter, syncs.waits))
         with self._watch():
             return super().execute_model(scheduled)
 
@@ -68,7 +70,7 @@ class StandInWorker(CpuWorker):
             return super().sample_tokens(grammar)
 
     def watch_steps(self):
-        """Since the last call, for each step: whether the drafter rested, and the waits for the device."""
+        """For each step since the last call: whether the drafter skipped it, and its waits."""
         steps, self._steps, self._is_watching = self._steps, [], True
         return steps
 

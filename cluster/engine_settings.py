@@ -1,0 +1,69 @@
+"""The settings that a replica hands to the parts of Foredraft that run inside vLLM.
+
+They travel as the section `foredraft` of vLLM's `additional_config`, which vLLM copies to the engine core
+and to every worker. That section is part of the key of vLLM's compilation cache, so its keys and values stay
+as they are when a field here is renamed.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+SECTION = "foredraft"
+
+
+class DrafterSkips(Enum):
+    """What the drafter skips once the proposal length has stayed at 0 for a while."""
+
+    # It reads every token.
+    NOTHING = "never"
+    # It skips decoding steps, and is sent their tokens when drafting resumes.
+    STEPS_UNTIL_NEEDED = "freely"
+    # It skips decoding steps and never sees their tokens, so it drafts badly for the requests of those steps.
+    STEPS_FOR_GOOD = "with gaps"
+
+
+class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The settings that every engine has."""
+
+    uses_confidence_head: bool = msgspec.field(name="confidence")  # DSpark's, to shorten proposals
+    capture_text: bool  # whether traces hold the proposed tokens
+    drafter_skips: DrafterSkips = msgspec.field(name="rests")
+    # The proposal lengths that get graphs. It is set only where Foredraft has chosen the graphs' batch sizes.
+    graph_lengths: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, vllm_config: "VllmConfig") -> Self:
+        """Read the settings of the engine that `vllm_config` describes."""
+        return msgspec.convert(_section_of(vllm_config), cls)
+
+    def as_json(self) -> dict[str, object]:
+        """The settings as the section of `additional_config`."""
+        section: dict[str, object] = msgspec.to_builtins(self)
+        return section
+
+
+class DisaggregatedSettings(EngineSettings, frozen=True, omit_defaults=True, kw_only=True):
+    """The settings of a target whose drafter is remote, and of that drafter."""
+
+    deadline_ms: float  # how long the target waits for a proposal
+    overlap: bool  # whether the drafter drafts ahead while the target verifies
+    eight_bit_features: bool = msgspec.field(name="eight_bit")
+    gpu_share: float  # the drafter's share of its GPU
+
+
+def set_graph_lengths(vllm_config: "VllmConfig", lengths: Sequence[int]) -> None:
+    """Set `graph_lengths`, the one setting that is known only once vLLM has built its configuration."""
+    _section_of(vllm_config)["graph_lengths"] = list(lengths)
+
+
+def _section_of(vllm_config: "VllmConfig") -> dict[str, object]:
+    additional_config = vllm_config.additional_config
+    assert isinstance(additional_config, dict)
+    section: dict[str, object] = additional_config[SECTION]
+    return section

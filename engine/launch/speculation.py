@@ -1,0 +1,75 @@
+"""The `speculative_config` of a target and of a drafter, as vLLM takes it. Nothing here imports vLLM."""
+
+from foredraft.drafters.checkpoints.pair import Pair, exceeds_drafter_context
+from foredraft.drafters.methods import longest_proposal, method_of
+from foredraft.engine.names import BORROWING_LOADER, CPU_LOADER, LONG_CONTEXT_METHOD, remote_method
+
+_VERIFIER_KEYS = (
+    "num_speculative_tokens",
+    "num_speculative_tokens_per_batch_size",
+    "rejection_sample_method",
+    "enable_adaptive_verification",
+)
+_DRAFTER_CHECKPOINT_KEYS = ("model", "subfolder", "revision", "code_revision", "quantization")
+# Adaptive verification needs graphs. On a CPU, `drafters/hosting/confidence.py` stands in for it.
+_GPU_ONLY_KEYS = ("enable_adaptive_verification", "attention_backend", "moe_backend")
+# vLLM verifies a full proposal even without a match, so a short match can only help.
+_NGRAM_DEFAULTS = {"prompt_lookup_min": 2, "prompt_lookup_max": 5}
+
+
+def target_speculation(pair: Pair, on_cpu: bool) -> dict[str, object] | None:
+    """The `speculative_config` of a target, or None if it decodes plainly."""
+    method = method_of(pair)
+    if not longest_proposal(pair):
+        return None
+    colocated = _colocated_speculation(pair, on_cpu)
+    if not pair.is_remote:
+        if method.name == "draft_model" and exceeds_drafter_context(pair):
+            colocated["method"] = LONG_CONTEXT_METHOD
+        return colocated
+
+    # With a remote drafter the target only verifies. It reads the drafter's checkpoint only to learn which
+    # hidden states to send.
+    sends_features = method.takes != "tokens"
+    kept_keys = _VERIFIER_KEYS + _DRAFTER_CHECKPOINT_KEYS if sends_features else _VERIFIER_KEYS
+    remote: dict[str, object] = {"method": remote_method(method)}
+    remote.update({key: value for key, value in colocated.items() if key in kept_keys})
+    if sends_features:
+        remote["draft_tensor_parallel_size"] = 1
+    return remote
+
+
+def drafter_speculation(pair: Pair, on_cpu: bool) -> dict[str, object]:
+    """The `speculative_config` of a Drafter replica."""
+    speculation = _colocated_speculation(pair, on_cpu)
+    speculation.pop("enable_adaptive_verification", None)  # the target does that
+    if pair.separate is None:  # a native head, inside the target's checkpoint
+        loader = BORROWING_LOADER
+    elif on_cpu:
+        loader = CPU_LOADER
+    else:
+        loader = "auto"
+    return {"draft_load_config": {"load_format": loader}, **speculation}
+
+
+def _colocated_speculation(pair: Pair, on_cpu: bool) -> dict[str, object]:
+    """The `speculative_config` with which vLLM would draft inside the target."""
+    method = method_of(pair)
+    speculation: dict[str, object] = {
+        "method": method.vllm_name,
+        "num_speculative_tokens": longest_proposal(pair),
+        **pair.config.speculation.options,
+    }
+    drafter = pair.separate
+    if drafter and drafter.subfolder:
+        speculation["subfolder"] = drafter.subfolder
+    elif drafter:
+        speculation["model"] = drafter.name
+        if drafter.revision:
+            speculation["revision"] = drafter.revision
+    if method.name.startswith("ngram") and speculation.keys().isdisjoint(_NGRAM_DEFAULTS):
+        speculation.update(_NGRAM_DEFAULTS)
+    if on_cpu:
+        for key in _GPU_ONLY_KEYS:
+            speculation.pop(key, None)
+    return speculation
