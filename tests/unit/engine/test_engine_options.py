@@ -19,25 +19,33 @@ from tests.support.models import TRAINED
 
 pytestmark = pytest.mark.engine
 
+TARGET_COMMIT = DEFAULT_REVISIONS[DEFAULT_TARGET]
+DRAFTER_COMMIT = DEFAULT_REVISIONS[DEFAULT_DRAFTER]
+
+
+def pair_of(args):
+    return Pair.open(parse_config(args), Path(), offline=True)
+
 
 @pytest.fixture(scope="module")
 def parse():
+    """What vLLM's parser makes of a configuration's target, or with `drafter_options` of its drafter."""
     with patch.dict(os.environ, cpu_environment(1)):
         from foredraft.engine.launch.arguments import parse_arguments
 
-        yield lambda args, on_cpu=False: parse_arguments(
-            target_options(Pair.open(parse_config(args), Path(), offline=True), on_cpu)
-        )
+        def parse(args, options=target_options, on_cpu=False):
+            return parse_arguments(options(pair_of(args), on_cpu))
+
+        yield parse
 
 
 def test_a_gpu_target_keeps_vllms_graphs_scheduler_and_memory_defaults(parse):
     arguments = parse({"model": "org/big", "target": {"tensor_parallel_size": 4}})
-    assert (arguments.enforce_eager, arguments.async_scheduling, arguments.kv_cache_memory_bytes) == (
-        False,
-        None,
-        None,
-    )
-    assert (arguments.tensor_parallel_size, arguments.distributed_executor_backend) == (4, "mp")
+    assert arguments.enforce_eager is False
+    assert arguments.async_scheduling is None
+    assert arguments.kv_cache_memory_bytes is None
+    assert arguments.tensor_parallel_size == 4
+    assert arguments.distributed_executor_backend == "mp"
     assert arguments.speculative_config == {"method": "suffix", "num_speculative_tokens": 7}
 
 
@@ -50,8 +58,10 @@ def test_engine_args_take_every_form_of_option(parse):
         "compilation_config.cudagraph_mode": "NONE",
     }
     arguments = parse({"target": {"engine_args": engine_args}}, on_cpu=True)
-    assert (arguments.max_model_len, arguments.enable_prefix_caching) == (2000, False)
-    assert (arguments.served_model_name, arguments.hf_overrides) == (["a", "b"], {"rope_theta": 5})
+    assert arguments.max_model_len == 2000
+    assert arguments.enable_prefix_caching is False
+    assert arguments.served_model_name == ["a", "b"]
+    assert arguments.hf_overrides == {"rope_theta": 5}
     assert arguments.compilation_config.cudagraph_mode.name == "NONE"
 
 
@@ -70,15 +80,11 @@ def test_a_bad_engine_arg_is_named(parse, engine_args, message):
 
 @pytest.mark.parametrize("trusted", [False, True])
 def test_remote_code_runs_only_where_the_config_says_so(parse, trusted):
-    from foredraft.engine.launch.arguments import parse_arguments
-
     args = {"preset": "kimi-k2.5", "placement": "disaggregated", "speculation": {"model": "org/eagle3"}}
-    args |= {"target": {"engine_args": {"trust_remote_code": True}}} if trusted else {}
-    drafter = parse_arguments(drafter_options(Pair.open(parse_config(args), Path(), offline=True), False))
-    assert parse(args).trust_remote_code is drafter.trust_remote_code is trusted
-
-
-TARGET_COMMIT, DRAFTER_COMMIT = DEFAULT_REVISIONS[DEFAULT_TARGET], DEFAULT_REVISIONS[DEFAULT_DRAFTER]
+    if trusted:
+        args["target"] = {"engine_args": {"trust_remote_code": True}}
+    assert parse(args).trust_remote_code is trusted
+    assert parse(args, drafter_options).trust_remote_code is trusted
 
 
 @pytest.mark.parametrize(
@@ -93,10 +99,9 @@ TARGET_COMMIT, DRAFTER_COMMIT = DEFAULT_REVISIONS[DEFAULT_TARGET], DEFAULT_REVIS
     ],
 )
 def test_only_the_default_checkpoints_are_held_at_a_commit_and_the_config_wins(parse, args, revisions):
-    from foredraft.engine.launch.arguments import parse_arguments
-
-    remote = Pair.open(parse_config(args | {"placement": "disaggregated"}), Path(), offline=True)
-    for engine in (parse(args), parse_arguments(drafter_options(remote, on_cpu=False))):
+    target = parse(args)
+    drafter = parse(args | {"placement": "disaggregated"}, drafter_options)
+    for engine in (target, drafter):
         assert (engine.revision, engine.speculative_config.get("revision")) == revisions
 
 
@@ -104,11 +109,15 @@ def test_the_speculation_keys_are_vllms(parse):
     from vllm.config import SpeculativeConfig
 
     theirs = {field.name for field in dataclasses.fields(SpeculativeConfig) if field.init}
-    internal = {f"{model}_{part}_config" for model in ("target", "draft") for part in ("model", "parallel")}
-    lossy = {name for name in theirs if name.startswith(("synthetic_", "fly_"))}
-    assert Speculation.passed_on | set(Speculation.model_fields) == theirs - internal - lossy - {
-        "tensor_parallel_size"
+    internal = {
+        "target_model_config",
+        "target_parallel_config",
+        "draft_model_config",
+        "draft_parallel_config",
     }
+    lossy = {name for name in theirs if name.startswith(("synthetic_", "fly_"))}
+    ours = Speculation.passed_on | set(Speculation.model_fields)
+    assert ours == theirs - internal - lossy - {"tensor_parallel_size"}
 
 
 @pytest.mark.parametrize("is_drafter", [False, True], ids=["target", "drafter"])
@@ -136,18 +145,27 @@ except ValueError as error:
     assert printed.endswith(" []\n")
 
 
-def test_a_drafter_follows_its_targets_attention_backend_only_on_the_same_makers_gpus():
-    def options(drafter):
-        target = {"engine_args": {"attention_backend": "ROCM_ATTN", "max_model_len": "2k"}}
-        target["engine_args"]["hf_overrides.rope_parameters.factor"] = 4
-        args = {"hardware": "mi300x", "placement": "disaggregated", "target": target, "drafter": drafter}
-        pair = Pair.open(parse_config(args), Path(), offline=True)
-        found = drafter_options(pair, on_cpu=drafter.get("hardware") == "cpu")
-        assert (found["max_model_len"], found["hf_overrides"]["rope_parameters"]) == ("2k", {"factor": 4})
-        return found.get("attention_backend")
-
-    assert [options({"hardware": kind}) for kind in ("mi355x", "cuda", "cpu")] == ["ROCM_ATTN", None, None]
-    assert options({"engine_args": {"attention_backend": "TRITON_ATTN"}}) == "TRITON_ATTN"
+@pytest.mark.parametrize(
+    ("drafter", "backend"),
+    [
+        ({"hardware": "mi355x"}, "ROCM_ATTN"),
+        ({"hardware": "cuda"}, None),
+        ({"hardware": "cpu"}, None),
+        ({"engine_args": {"attention_backend": "TRITON_ATTN"}}, "TRITON_ATTN"),
+    ],
+)
+def test_a_drafter_follows_its_targets_attention_backend_only_on_the_same_makers_gpus(drafter, backend):
+    engine_args = {
+        "attention_backend": "ROCM_ATTN",
+        "max_model_len": "2k",
+        "hf_overrides.rope_parameters.factor": 4,
+    }
+    target = {"engine_args": engine_args}
+    pair = pair_of({"hardware": "mi300x", "placement": "disaggregated", "target": target, "drafter": drafter})
+    options = drafter_options(pair, on_cpu=drafter.get("hardware") == "cpu")
+    assert options.get("attention_backend") == backend
+    assert options["max_model_len"] == "2k"
+    assert options["hf_overrides"]["rope_parameters"] == {"factor": 4}
 
 
 def test_installing_foredraft_leaves_other_uses_of_vllm_alone():
