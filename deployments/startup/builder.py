@@ -1,104 +1,40 @@
-"""Build the Serve application from its configuration."""
+"""Build the Serve application from its configuration.
+
+The application is one gateway in front of a pool of targets for each kind of hardware, and behind those a
+pool of drafters if they are disaggregated.
+"""
 
 import hmac
 import logging
+import math
 import os
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ray import serve
-from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
+from ray.serve import Application
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.secret_names import looks_like_secret
-from foredraft.cluster.placement.hardware import Node, selectors
+from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
-from foredraft.cluster.placement.seating import place
-from foredraft.deployments.autoscaling import REPORT_SECONDS, ScalingPolicy
+from foredraft.cluster.placement.seating import Placement, place
+from foredraft.deployments import ray_internals
 from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway.deployment import Gateway
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
-from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.replica import Launch
-from foredraft.deployments.router import NamedReplicaRouter
 from foredraft.deployments.startup.nodes import joined_cluster, this_machine, under_serve_run
 from foredraft.deployments.startup.refusal import refuse_for_cluster, refuse_on_this_machine
+from foredraft.deployments.startup.serve_options import gateway_deployment, pool_deployment
 from foredraft.deployments.target.deployment import Target
 
-_NODE_LABEL = "ray.io/node-id"
-_MOST_PREFERENCES = 64
-_NO_LIMIT = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
-# The gateway never blocks, so its messages need not cross between threads.
-_ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
-# It holds every stream's state, so it must not be lost with a target's node.
-_ON_THE_HEAD = {"node:__internal_head__": 0.001}
-_SECRET_KEY = "foredraft/drafter-secret"
+_CLUSTER_KEY_NAME = "foredraft/drafter-secret"  # in Ray's key-value store
+_SECRET_BYTES = 32
 
 
-def _warn_of_secrets(config: Config) -> None:
-    for pool in (config.target, config.drafter):
-        for name in filter(looks_like_secret, (*pool.env, *pool.engine_args)):
-            logging.getLogger("ray.serve").warning(
-                "%s looks like a secret, and Serve logs an application's arguments as they are written. "
-                "Set it in the nodes' environment instead.",
-                name,
-            )
-
-
-def _drafter_secret(config: Config) -> bytes:
-    """The same for each build of one config on the connected cluster.
-
-    Deploying the running config again, as after a refused one, builds it again and restarts nothing. A
-    replica that starts later must still be admitted by those that ran on.
-    """
-    _internal_kv_put(_SECRET_KEY, secrets.token_bytes(32), overwrite=False)
-    return hmac.digest(_internal_kv_get(_SECRET_KEY), config.model_dump_json().encode(), "sha256")
-
-
-def _cpu_threads(spec: DeploymentSpec, wanted: list[DeploymentSpec], nodes: Sequence[Node]) -> int | None:
-    """Unless cores are reserved, the ranks on a machine split them. None for a replica that uses a GPU."""
-    if not spec.on_cpu:
-        return None
-    if spec.pool.cpus:
-        return max(1, spec.pool.cpus // spec.pool.ranks)
-    # A drafter runs while its target waits, but idle threads spin, so it needs cores of its own too.
-    ranks = sum(d.pool.max_replicas * d.pool.ranks for d in wanted if d.on_cpu)
-    machines = len({node.name for node in nodes if node.cpus})
-    cores = min((node.cpus for node in nodes if node.cpus), default=1)
-    return max(1, cores // max(-(-ranks // max(machines, 1)), spec.pool.ranks))
-
-
-def _actor_options(spec: DeploymentSpec, order: list[Node]) -> dict[str, Any]:
-    """One actor holds all of a replica's GPUs, which keeps its ranks on one node."""
-    options: dict[str, Any] = {"num_cpus": spec.pool.cpus or 0, "num_gpus": spec.gpus}
-    if not spec.gpus:
-        return options
-    known, of_its_kind = [node.id for node in order if node.id], selectors(spec.hardware) or [{}]
-    # Ray fails a replica, where it should wait, if its first selector names a node that is gone or too
-    # small. So the first one names the other nodes, to exclude them.
-    first = of_its_kind[0] | ({_NODE_LABEL: f"!in({','.join(known[1:])})"} if known[1:] else {})
-    fallbacks = [{_NODE_LABEL: node} for node in known[:_MOST_PREFERENCES]]
-    fallbacks += [{_NODE_LABEL: f"in({','.join(known)})"}] * (len(known) > _MOST_PREFERENCES)
-    fallbacks += of_its_kind
-    return options | {
-        "label_selector": first,
-        "fallback_strategy": [{"label_selector": each} for each in fallbacks],
-    }
-
-
-def _scaling(config: Config, spec: DeploymentSpec) -> dict[str, Any]:
-    pool = spec.pool
-    if pool.min_replicas == pool.max_replicas:
-        return {"num_replicas": pool.min_replicas}
-    policy = {"policy_function": ScalingPolicy, "policy_kwargs": {"attainment": config.slo.attainment}}
-    bounds = pool.model_dump(include={"min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s"})
-    timing = {"metrics_interval_s": REPORT_SECONDS, "look_back_period_s": 5 * REPORT_SECONDS}
-    return {"autoscaling_config": bounds | timing | {"policy": policy}}
-
-
-def build_app(config: Config) -> Any:
+def build_app(config: Config) -> Application:
+    """Check the config, place its replicas, and bind its deployments. Raises DeployError to refuse it."""
     _warn_of_secrets(config)
     with joined_cluster() as cluster:
         nodes = cluster or [this_machine()]
@@ -108,39 +44,83 @@ def build_app(config: Config) -> Any:
             refuse_on_this_machine(config, wanted, placement)
         else:
             refuse_for_cluster(config, wanted, placement, cluster)
-        secret = _drafter_secret(config) if cluster else secrets.token_bytes(32)
-    if directory := config.tracing.directory:
-        tracing = config.tracing.model_copy(update={"directory": directory.expanduser().absolute()})
-        config = config.model_copy(update={"tracing": tracing})
+        secret = _drafter_secret(config) if cluster else secrets.token_bytes(_SECRET_BYTES)
 
-    def bind(kind: type, spec: DeploymentSpec, *others: Any) -> Any:
-        launch = Launch(config, spec, _cpu_threads(spec, wanted, nodes), Path.cwd(), secret)
-        return serve.deployment(
-            kind,
-            name=spec.name,
-            ray_actor_options=_actor_options(spec, placement.order.get(spec.name, [])),
-            max_ongoing_requests=_NO_LIMIT,
-            health_check_period_s=2,
-            graceful_shutdown_timeout_s=20 if spec.is_drafter else config.limits.drain_s,
-            max_constructor_retry_count=max(spec.pool.min_replicas, 1),
-            graceful_shutdown_wait_loop_s=0.2,
-            logging_config={"enable_access_log": False},
-            request_router_config={"request_router_class": NamedReplicaRouter},
-            **_scaling(config, spec),
-        ).bind(launch, *others)
-
-    drafters = next((bind(Drafter, spec) for spec in wanted if spec.is_drafter), None)
-    pools = {d.name: drafters if d.is_drafter else bind(Target, d, drafters) for d in wanted}
+    config = _with_absolute_trace_directory(config)
+    pools = _bind_pools(config, wanted, nodes=nodes, placement=placement, secret=secret)
     return bind_gateway(config, wanted, pools)
 
 
-def bind_gateway(config: Config, wanted: list[DeploymentSpec], pools: dict[str, Any]) -> Any:
+def bind_gateway(config: Config, wanted: list[DeploymentSpec], pools: dict[str, Application]) -> Application:
+    """Put a gateway in front of these pools. It is given the API key's digest, and never the key."""
     key = os.environ.get(API_KEY_VARIABLE)
-    return serve.deployment(
-        Gateway,
-        name=GATEWAY,
-        ray_actor_options={"num_cpus": 0, "resources": _ON_THE_HEAD, "runtime_env": {"env_vars": _ONE_LOOP}},
-        max_ongoing_requests=_NO_LIMIT,
-        graceful_shutdown_timeout_s=config.limits.drain_s,
-        graceful_shutdown_wait_loop_s=0.2,
-    ).bind(config, key_digest(key) if key else None, wanted, pools)
+    digest = key_digest(key) if key else None
+    return gateway_deployment(Gateway, config).bind(config, digest, wanted, pools)
+
+
+def _bind_pools(
+    config: Config, wanted: list[DeploymentSpec], nodes: Sequence[Node], placement: Placement, secret: bytes
+) -> dict[str, Application]:
+    """Each pool, by its deployment's name. Every target is given the pool of drafters, if there is one."""
+
+    def bind(replica_class: type, spec: DeploymentSpec, *arguments: Application | None) -> Application:
+        threads = _cpu_threads(spec, wanted, nodes)
+        launch = Launch(config=config, spec=spec, cpu_threads=threads, base=Path.cwd(), secret=secret)
+        preferred_nodes = placement.order.get(spec.name, [])
+        return pool_deployment(replica_class, config, spec, preferred_nodes).bind(launch, *arguments)
+
+    drafter_pools = {spec.name: bind(Drafter, spec) for spec in wanted if spec.is_drafter}
+    drafters = next(iter(drafter_pools.values()), None)
+    target_pools = {spec.name: bind(Target, spec, drafters) for spec in wanted if not spec.is_drafter}
+    return target_pools | drafter_pools
+
+
+def _warn_of_secrets(config: Config) -> None:
+    for pool in (config.target, config.drafter):
+        for name in [*pool.env, *pool.engine_args]:
+            if looks_like_secret(name):
+                logging.getLogger("ray.serve").warning(
+                    "%s looks like a secret, and Serve logs an application's arguments as they are written. "
+                    "Set it in the nodes' environment instead.",
+                    name,
+                )
+
+
+def _drafter_secret(config: Config) -> bytes:
+    """The secret that admits targets to drafters. Each build of one config on one cluster gives the same.
+
+    Deploying the running config again, as after a refused one, builds it again and restarts nothing. A
+    replica that starts later must still be admitted by those that ran on.
+    """
+    ray_internals.store_put(_CLUSTER_KEY_NAME, secrets.token_bytes(_SECRET_BYTES), overwrite=False)
+    cluster_key = ray_internals.store_get(_CLUSTER_KEY_NAME)
+    assert cluster_key is not None
+    return hmac.digest(cluster_key, config.model_dump_json().encode(), "sha256")
+
+
+def _with_absolute_trace_directory(config: Config) -> Config:
+    """The config, with a trace directory that does not depend on where a replica runs from."""
+    directory = config.tracing.directory
+    if directory is None:
+        return config
+    tracing = config.tracing.model_copy(update={"directory": directory.expanduser().absolute()})
+    return config.model_copy(update={"tracing": tracing})
+
+
+def _cpu_threads(spec: DeploymentSpec, wanted: list[DeploymentSpec], nodes: Sequence[Node]) -> int | None:
+    """The threads of each rank of a replica, or None if it uses a GPU.
+
+    Unless its pool reserves cores, all the ranks on a machine split that machine's cores.
+    """
+    if not spec.on_cpu:
+        return None
+    if spec.pool.cpus:
+        return max(spec.pool.cpus // spec.pool.ranks, 1)
+
+    # A drafter runs while its target waits, but idle threads spin, so it needs cores of its own too.
+    all_ranks = sum(other.pool.max_replicas * other.pool.ranks for other in wanted if other.on_cpu)
+    with_cores = [node for node in nodes if node.cpus]
+    machines = max(len({node.name for node in with_cores}), 1)
+    ranks_on_a_machine = max(math.ceil(all_ranks / machines), spec.pool.ranks)
+    fewest_cores = min((node.cpus for node in with_cores), default=1)
+    return max(fewest_cores // ranks_on_a_machine, 1)

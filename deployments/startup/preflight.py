@@ -3,40 +3,68 @@
 import contextlib
 import socket
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.launch.options import cpu_cache_bytes
 
 _RUNTIME_BYTES = 2 << 30  # vLLM's front end and engine, before any weights
-_BYTES_PER_WEIGHT = {"BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}  # on the CPU platform; the rest take 4
+
+# What a weight takes on the CPU platform, by its dtype in the checkpoint.
+_BYTES_PER_WEIGHT = {"BF16": 2, "I8": 1, "U8": 1, "F8_E4M3": 1}
+_BYTES_PER_OTHER_WEIGHT = 4
+
+
+@dataclass(frozen=True)
+class _MemoryCgroup:
+    """Where one version of Linux's control groups shows a container's memory."""
+
+    folder: Path
+    limit_file: str
+    used_statistic: str  # in memory.stat; it leaves out the page cache, which the kernel can free
+
+    def available_bytes(self) -> int:
+        """What the limit leaves. Raises if this version is not in use, or sets no limit."""
+        lines = (self.folder / "memory.stat").read_text().splitlines()
+        statistics = dict(line.split() for line in lines)
+        limit = int((self.folder / self.limit_file).read_text())
+        return limit - int(statistics[self.used_statistic])
+
+
+_CGROUPS = (
+    _MemoryCgroup(Path("/sys/fs/cgroup"), "memory.max", "anon"),  # version 2
+    _MemoryCgroup(Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "total_rss"),  # version 1
+)
 
 
 def available_memory() -> int:
-    """What this machine has free, or what the container's limit leaves if that is less."""
+    """The bytes that this machine has free, or what the container's limit leaves if that is less."""
     available = psutil.virtual_memory().available
-    for folder, limit, used in (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss")):
+    for cgroup in _CGROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):
-            group = Path("/sys/fs/cgroup", folder)
-            usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            available = min(available, int((group / limit).read_text()) - int(usage[used]))
+            available = min(available, cgroup.available_bytes())
     return available
 
 
 def check_memory(pair: Pair, replicas: Iterable[DeploymentSpec]) -> None:
     """Raise if these CPU replicas would not fit. Weights whose size cannot be learnt count as nothing."""
-    weights = cache = runtime = 0
+    weights = 0
+    cache = 0
+    runtime = 0
     for spec in replicas:
-        for checkpoint in pair.loaded_by(spec.is_drafter):
-            counts = checkpoint.weights_by_dtype()
-            weights += sum(count * _BYTES_PER_WEIGHT.get(dtype, 4) for dtype, count in counts.items())
+        weights += sum(_weight_bytes(checkpoint) for checkpoint in pair.loaded_by(spec.is_drafter))
         cache += cpu_cache_bytes(spec.pool, spec.is_drafter) * spec.pool.ranks
         runtime += _RUNTIME_BYTES
-    if (needed := weights + cache + runtime) > (available := available_memory()):
+
+    needed = weights + cache + runtime
+    available = available_memory()
+    if needed > available:
         raise DeployError(
             f"not enough memory: {needed / 1e9:.1f} GB is needed ({weights / 1e9:.1f} for weights, "
             f"{cache / 1e9:.1f} for the KV cache, {runtime / 1e9:.1f} for vLLM) and "
@@ -46,7 +74,9 @@ def check_memory(pair: Pair, replicas: Iterable[DeploymentSpec]) -> None:
 
 
 def check_port(host: str, port: int) -> None:
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+    """Raise if Serve's proxy could not listen on this port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((host, port))
@@ -55,3 +85,10 @@ def check_port(host: str, port: int) -> None:
                 f"cannot listen on {host}:{port}: {error.strerror}; stop the program that holds the port, "
                 "or set http_options.port in a config file"
             ) from None
+
+
+def _weight_bytes(checkpoint: Checkpoint) -> int:
+    counts = checkpoint.weights_by_dtype()
+    return sum(
+        count * _BYTES_PER_WEIGHT.get(dtype, _BYTES_PER_OTHER_WEIGHT) for dtype, count in counts.items()
+    )

@@ -22,17 +22,24 @@ from foredraft.drafters.checkpoints.review import Review, review
 
 
 class BuildError(DeployError, RayServeException):
-    """Serve reports its own kind of error at once. It retries any other, and adds a traceback."""
+    """A refusal, as an error of Serve's own kind.
+
+    Serve reports such an error at once. It retries any other, and adds a traceback.
+    """
 
 
 def refuse_on_this_machine(config: Config, wanted: Sequence[DeploymentSpec], placement: Placement) -> None:
-    """For a `serve run` that is about to start Ray itself. The quick checks come first."""
+    """Raise if the config cannot run under a `serve run` that is about to start Ray itself.
+
+    The quick checks come first.
+    """
     if placement.problems:  # such a cluster never grows
         raise DeployError("\n".join(placement.problems))
     pair = Pair.open(config, Path.cwd())
     review(pair).require()
-    preflight.check_memory(pair, [d for d in wanted if d.on_cpu for _ in range(d.pool.min_replicas)])
+    preflight.check_memory(pair, _first_cpu_replicas(wanted))
     http = HTTPOptions()
+    assert http.host is not None  # only an option that is set to None turns the proxy off
     preflight.check_port(http.host, http.port)
     if not _is_default_pair(config):
         vet(pair, wanted).findings.require()
@@ -41,47 +48,65 @@ def refuse_on_this_machine(config: Config, wanted: Sequence[DeploymentSpec], pla
 def refuse_for_cluster(
     config: Config, wanted: Sequence[DeploymentSpec], placement: Placement, nodes: Sequence[Node] | None
 ) -> None:
-    """Check on a node that a target could use, which has its folders, its hub token and its packages.
+    """Raise if the config cannot run on a cluster of these nodes, which others may yet join.
 
-    If none has joined yet, check here, where a checkpoint that cannot be found is no fault.
+    The checks run on a node that a target could use, since that has its folders, its hub token and its
+    packages. If none has joined yet they run here, where a checkpoint that cannot be found is no fault.
     """
     if _is_default_pair(config):
         return
-    findings = None
-    if node := _target_node(wanted, placement, nodes or ()):
-        on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        task = ray.remote(_findings).options(num_cpus=0, max_retries=0, scheduling_strategy=on_that_node)
-        try:
-            findings = ray.get(
-                task.remote(config, wanted, Path.cwd(), may_be_elsewhere=brings_its_own_environment())
-            )
-        except RayError:  # the node has just gone, or cannot see what this process can
-            findings = None
+    node = _node_for_a_target(wanted, placement, nodes or ())
+    findings = None if node is None else _findings_on(node, config, wanted)
     if findings is None:
         findings = _findings(config, wanted, Path.cwd(), may_be_elsewhere=True)
     findings.require()
 
 
+def _first_cpu_replicas(wanted: Sequence[DeploymentSpec]) -> list[DeploymentSpec]:
+    """An entry for each replica that computes on the CPU from the start."""
+    replicas: list[DeploymentSpec] = []
+    for spec in wanted:
+        if spec.on_cpu:
+            replicas += [spec] * spec.pool.min_replicas
+    return replicas
+
+
 def _findings(config: Config, wanted: Sequence[DeploymentSpec], base: Path, may_be_elsewhere: bool) -> Review:
-    return vet(Pair.open(config, base), wanted, may_be_elsewhere=may_be_elsewhere).findings
+    pair = Pair.open(config, base)
+    return vet(pair, wanted, may_be_elsewhere=may_be_elsewhere).findings
 
 
-def _target_node(
+def _findings_on(node: Node, config: Config, wanted: Sequence[DeploymentSpec]) -> Review | None:
+    """Run the checks as a task on the node. None if it has just gone, or cannot see what this process can."""
+    on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    task = ray.remote(_findings).options(num_cpus=0, max_retries=0, scheduling_strategy=on_that_node)
+    may_be_elsewhere = brings_its_own_environment()
+    try:
+        findings: Review = ray.get(task.remote(config, wanted, Path.cwd(), may_be_elsewhere))
+    except RayError:
+        return None
+    return findings
+
+
+def _node_for_a_target(
     wanted: Sequence[DeploymentSpec], placement: Placement, nodes: Sequence[Node]
 ) -> Node | None:
+    with_cores = [node for node in nodes if node.cpus]
     for spec in wanted:
         if spec.is_drafter:
             continue
-        with_cores = [node for node in nodes if node.cpus]
-        candidates = placement.order.get(spec.name, with_cores)  # only GPU pools have an order
-        if node := next((node for node in candidates if node.id), None):
-            return node
+        for node in placement.order.get(spec.name, with_cores):  # only GPU pools have an order
+            if node.id:  # so it has joined
+                return node
     return None
 
 
 def _is_default_pair(config: Config) -> bool:
-    """With nothing set for vLLM, which our tests have put to it already. That spares importing it twice."""
+    """Whether the config is the default pair, with nothing set for vLLM.
+
+    Our tests have put that to vLLM already, and not asking again spares importing vLLM twice.
+    """
     default = Config.model_validate({})
-    is_same_pair = (config.model, config.speculation) == (default.model, default.speculation)
-    is_tuned = bool(config.target.engine_args or config.target.env or config.target.ranks > 1)
+    is_same_pair = config.model == default.model and config.speculation == default.speculation
+    is_tuned = bool(config.target.engine_args or config.target.env) or config.target.ranks > 1
     return is_same_pair and not is_tuned and config.placement == "colocated"
