@@ -1,1 +1,1 @@
-"""Checkpoints and drafting."""
+"""Drafters: the methods, the checkpoints that hold them, and running one apart from its target."""

@@ -1,4 +1,8 @@
-"""Whether a configuration's checkpoints fit each other, found out before any weights load."""
+"""Find out whether a configuration's checkpoints fit each other, before any weights load.
+
+A *check* is a generator that takes a `Pair` and yields a sentence for each fault. `review` runs the checks in
+this file, which hold for every method, and then the method's own.
+"""
 
 import logging
 import traceback
@@ -10,48 +14,43 @@ from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair, in_default_subfolder
 from foredraft.drafters.methods import made_for, method_of
-from foredraft.drafters.methods.checks import COLOCATE, heads_over_ranks, target_tensors
+from foredraft.drafters.methods.checks import COLOCATE, heads_over_ranks
 from foredraft.drafters.methods.draft_model import DRAFT_MODEL
 from foredraft.drafters.methods.method import Advice, Check
+from foredraft.drafters.methods.tensors import target_tensors
 
 CRASH_NOTICE = "A check crashed"
+
+# An architecture whose name holds one of these is a drafter.
+_DRAFTER_MARKS = ("eagle", "dflash", "dspark", "draftmodel", "assistant")
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Review:
-    """What a series of checks found."""
+    """What a series of checks found. Only `problems` stop a deployment."""
 
     passed: list[str] = field(default_factory=list)  # names of checks
-    skipped: dict[str, str] = field(default_factory=dict)  # to the reason
+    skipped: dict[str, str] = field(default_factory=dict)  # a check's name, to why it cannot be made here
     problems: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     crashed: dict[str, str] = field(default_factory=dict)  # a check's name, to its exception and where
 
     def run(self, pair: Pair, *checks: Check) -> "Review":
+        """Run these checks, record what they find, and return this review."""
         for check in checks:
-            name, found = check.__name__.replace("_", " ").replace("vllm", "vLLM"), list[str]()
-            try:
-                found.extend(check(pair))
-                if not found:
-                    self.passed.append(name)
-            except DeployError as error:
-                found.append(str(error))
-            except UnreadError as reason:
-                self.skipped[name] = str(reason)
-            except Exception as error:
-                self.add_crash(name, _describe(error))
-            self.advice += [each for each in found if isinstance(each, Advice)]
-            self.problems += [each for each in found if not isinstance(each, Advice)]
+            self._run_one(pair, check)
         self._drop_repeats()
         return self
 
     def add_crash(self, name: str, what: str) -> None:
+        """Record and log that a check itself failed."""
         self.crashed[name] = what
         logger.warning("%s, which is a fault in Foredraft, so %s is unchecked: %s", CRASH_NOTICE, name, what)
 
     def include(self, other: "Review") -> None:
+        """Add another review's findings to this one's."""
         self.passed += other.passed
         self.skipped |= other.skipped
         self.problems += other.problems
@@ -61,30 +60,72 @@ class Review:
         self._drop_repeats()
 
     def require(self) -> None:
-        """Raise for its problems. A check that crashed says nothing against the configuration."""
+        """Raise `DeployError` if there are problems. A crash says nothing against the configuration."""
         if self.problems:
             raise DeployError("\n".join(self.problems))
 
+    def _run_one(self, pair: Pair, check: Check) -> None:
+        """Run a check. What it has yielded before it raises still counts."""
+        name = check.__name__.replace("_", " ").replace("vllm", "vLLM")
+        has_passed = True
+        try:
+            for finding in check(pair):
+                has_passed = False
+                if isinstance(finding, Advice):
+                    self.advice.append(finding)
+                else:
+                    self.problems.append(finding)
+        except DeployError as error:
+            self.problems.append(str(error))
+        except UnreadError as reason:
+            self.skipped[name] = str(reason)
+        except Exception as error:
+            self.add_crash(name, _describe_crash(error))
+        else:
+            if has_passed:
+                self.passed.append(name)
+
     def _drop_repeats(self) -> None:
-        self.passed = [name for name in dict.fromkeys(self.passed) if name not in self.skipped]
-        self.problems = list(dict.fromkeys(self.problems))
-        self.advice = list(dict.fromkeys(self.advice))
+        """Keep one of each finding. A check that was skipped for any deployment has not passed."""
+        self.passed = [name for name in _unique(self.passed) if name not in self.skipped]
+        self.problems = _unique(self.problems)
+        self.advice = _unique(self.advice)
 
 
-def _describe(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})"
+def review(pair: Pair) -> Review:
+    """Check a pair by its config.json files, tokenizers and safetensors headers.
+
+    The checks run in stages. A stage that finds a problem is the last, since later ones would only repeat it.
+    """
+    method = method_of(pair)
+    lacks_its_drafter = method.checkpoint == "needed" and pair.separate is None
+    method_checks = () if lacks_its_drafter else method.checks
+    stages = [
+        (method_and_placement, checkpoints_exist),
+        (kind_of_target, kind_of_drafter),
+        (heads_over_ranks, target_tensors, *method_checks),
+    ]
+
+    findings = Review()
+    for checks in stages:
+        findings.run(pair, *checks)
+        if findings.problems:
+            break
+    return findings
 
 
 def method_and_placement(pair: Pair) -> Iterator[str]:
-    """Needs no download, unless the drafter must be looked for in the target's checkpoint."""
+    """Check that the method goes with `speculation.model` and with `placement`.
+
+    This needs no download, unless the drafter must be looked for in the target's checkpoint.
+    """
     method = method_of(pair)
     if method.checkpoint == "refused" and pair.separate:
         yield f"speculation: method {method.name} takes no `model`; remove it, or use draft_model"
     if pair.is_remote and method.why_colocated:
         yield f"placement: {method.name} cannot be disaggregated, since {method.why_colocated}; {COLOCATE}"
     if method.checkpoint == "needed" and not pair.separate:
-        in_default_subfolder(pair.target, method.name)  # raises if that cannot be told
+        in_default_subfolder(pair.target, method.name)  # raises if the target's subfolders cannot be seen
         yield (
             f"speculation: method {method.name} needs `model`, the drafter's hub name or folder, or "
             "`subfolder`, its folder in the target"
@@ -92,8 +133,13 @@ def method_and_placement(pair: Pair) -> Iterator[str]:
 
 
 def checkpoints_exist(pair: Pair) -> Iterator[str]:
+    """Check that each checkpoint has a config.json. One that cannot be read hides no fault in the other."""
+    checkpoints = [pair.target]
+    if pair.separate:
+        checkpoints.append(pair.separate)
+
     unread = None
-    for checkpoint in filter(None, (pair.target, pair.separate)):
+    for checkpoint in checkpoints:
         try:
             _ = checkpoint.config
         except DeployError as error:
@@ -105,42 +151,40 @@ def checkpoints_exist(pair: Pair) -> Iterator[str]:
 
 
 def kind_of_target(pair: Pair) -> Iterator[str]:
+    """Check that `model` names a target, and not a drafter."""
     target = pair.target
-    marks = ("eagle", "dflash", "dspark", "draftmodel", "assistant")
-    is_marked = any(mark in target.architecture.lower() for mark in marks)
+    is_marked = any(mark in target.architecture.lower() for mark in _DRAFTER_MARKS)
     is_multimodal = target.architecture.endswith("ForConditionalGeneration")  # such as Eagle2.5-VL
-    if "speculators_config" in target.config or (is_marked and not is_multimodal):
-        verifier = target.config.get("speculators_config", {}).get("verifier", {}).get("name_or_path")
-        yield (
-            f"model: {target.name} is a drafter; move it to `speculation.model`, with "
-            f"`method: {made_for(target).name}`, and set `model` to {verifier or 'its target'}"
-        )
+    is_drafter = "speculators_config" in target.config or (is_marked and not is_multimodal)
+    if not is_drafter:
+        return
+    verifier = target.config.get("speculators_config", {}).get("verifier", {})
+    its_target = verifier.get("name_or_path") or "its target"
+    yield (
+        f"model: {target.name} is a drafter; move it to `speculation.model`, with "
+        f"`method: {made_for(target).name}`, and set `model` to {its_target}"
+    )
 
 
 def kind_of_drafter(pair: Pair) -> Iterator[str]:
+    """Check that the drafter was made for the method that the configuration names."""
     method = method_of(pair)
     if method.checkpoint != "needed" or not pair.separate:
         return
-    found = made_for(pair.separate)
-    if found is not method:
-        kind = "an ordinary language model" if found is DRAFT_MODEL else f"a drafter for {found.name}"
-        yield (
-            f"speculation.method: {method.name} cannot run {pair.separate.location}, which is {kind}; "
-            f"set `method: {found.name}`"
-        )
+    its_method = made_for(pair.separate)
+    if its_method is method:
+        return
+    kind = "an ordinary language model" if its_method is DRAFT_MODEL else f"a drafter for {its_method.name}"
+    yield (
+        f"speculation.method: {method.name} cannot run {pair.separate.location}, which is {kind}; "
+        f"set `method: {its_method.name}`"
+    )
 
 
-def review(pair: Pair) -> Review:
-    """Check the pair by its headers. A stage that finds a problem is the last, as others would repeat it."""
-    result = Review()
-    method = method_of(pair)
-    is_found = pair.separate is not None or method.checkpoint != "needed"
-    stages = [
-        (method_and_placement, checkpoints_exist),
-        (kind_of_target, kind_of_drafter),
-        (heads_over_ranks, target_tensors, *(method.checks if is_found else ())),
-    ]
-    for stage in stages:
-        if result.run(pair, *stage).problems:
-            break
-    return result
+def _describe_crash(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"
+
+
+def _unique(items: list[str]) -> list[str]:
+    return list(dict.fromkeys(items))

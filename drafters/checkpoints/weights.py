@@ -1,4 +1,7 @@
-"""Load some of a checkpoint's tensors, downloading only the files that hold them."""
+"""Load some of a checkpoint's tensors, downloading only the files that hold them.
+
+Weights are read from safetensors files or, for a checkpoint that has none, from PyTorch's pickle.
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -9,15 +12,8 @@ from torch import Tensor
 from foredraft.drafters.checkpoints.checkpoint import PICKLE, Checkpoint, UnreadError
 
 
-def unpickled(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    if not (path := checkpoint.file(PICKLE)):
-        raise checkpoint.error(
-            f"remote drafting reads safetensors, which {checkpoint.name} lacks; convert it"
-        )
-    return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
-
-
 def tensor_names(checkpoint: Checkpoint) -> Collection[str]:
+    """Return the names of all of a checkpoint's tensors."""
     try:
         return checkpoint.tensors.keys()
     except UnreadError:
@@ -25,11 +21,29 @@ def tensor_names(checkpoint: Checkpoint) -> Collection[str]:
 
 
 def read_tensors(checkpoint: Checkpoint, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield each of the named tensors with its name, on the CPU, one file at a time."""
     try:
-        files = {name: checkpoint.tensors[name].file for name in names}
+        stored = checkpoint.tensors
     except UnreadError:
-        yield from ((name, tensor) for name, tensor in unpickled(checkpoint).items() if name in names)
+        for name, tensor in unpickled(checkpoint).items():
+            if name in names:
+                yield name, tensor
         return
-    for file in sorted(set(files.values())):
-        with safe_open(str(checkpoint.file(file)), "pt") as opened:
-            yield from ((name, opened.get_tensor(name)) for name in names if files[name] == file)
+
+    names_by_file: dict[str, list[str]] = {}
+    for name in names:
+        names_by_file.setdefault(stored[name].file, []).append(name)
+    for file in sorted(names_by_file):
+        with safe_open(str(checkpoint.file(file)), framework="pt") as opened:
+            for name in names_by_file[file]:
+                yield name, opened.get_tensor(name)
+
+
+def unpickled(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Return the tensors in a checkpoint's pickle, mapped from the file. No code in the pickle is run."""
+    path = checkpoint.file(PICKLE)
+    if path is None:
+        raise checkpoint.error(
+            f"remote drafting reads safetensors, which {checkpoint.name} lacks; convert it"
+        )
+    return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))

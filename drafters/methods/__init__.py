@@ -1,6 +1,13 @@
-"""The drafting methods. A new one needs its module, a place here and a name in `cluster/config/speculation.py`."""
+"""The drafting methods. Each is a `Method`: plain data that says what it needs and how to check a drafter.
 
-import contextlib
+The drafting itself is done by vLLM's speculator for the method. To add one that vLLM has:
+
+1. Write a module here that declares its `Method`. `method.py` explains the fields, and `eagle3.py` is a short
+   example. `checks.py` and `tensors.py` have the checks that methods share.
+2. List it in `METHODS` below, before any method that would also recognise its checkpoints.
+3. Add its name to `METHOD_NAMES` in `cluster/config/speculation.py`, so that a configuration may use it.
+4. Set `why_colocated`, unless a Drafter replica can host its speculator (see `drafters/hosting/`).
+"""
 
 from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
@@ -15,7 +22,7 @@ from foredraft.drafters.methods.method import Method
 from foredraft.drafters.methods.mtp import MTP
 from foredraft.drafters.methods.passed_on import DFLY, EAGLE
 
-# A checkpoint belongs to the first that recognises it.
+# The order matters: a checkpoint belongs to the first method that recognises it, and the last recognises any.
 METHODS = {
     method.name: method
     for method in (
@@ -36,28 +43,48 @@ METHODS = {
 
 
 def made_for(checkpoint: Checkpoint) -> Method:
+    """Return the method that a drafter's checkpoint was made for, whatever the configuration says."""
     return next(method for method in METHODS.values() if method.recognises(checkpoint))
 
 
 def method_of(pair: Pair) -> Method:
-    """vLLM has one name for two kinds of MTP and of DSpark, so the checkpoint tells them apart."""
+    """Return the method that a pair runs.
+
+    vLLM has one name for two kinds of DSpark, and one for two kinds of MTP. The checkpoint tells them apart.
+    """
     method = METHODS[pair.config.speculation.method]
-    if method is DSPARK:
-        with contextlib.suppress(UnreadError, DeployError):
-            return BUILT_IN_DSPARK if holds_drafter(pair.drafter) else DSPARK
-    if method is MTP and pair.separate:
-        try:
-            return GEMMA4_MTP if GEMMA4_MTP.recognises(pair.separate) else MTP
-        except (UnreadError, DeployError):
-            return GEMMA4_MTP if "assistant" in pair.separate.location.lower() else MTP
+    if method is DSPARK and _has_built_in_dspark(pair.drafter):
+        return BUILT_IN_DSPARK
+    if method is MTP and pair.separate and _is_gemma4_assistant(pair.separate):
+        return GEMMA4_MTP
     return method
 
 
 def longest_proposal(pair: Pair) -> int:
-    """0 means plain decoding."""
+    """Return the most tokens that a round may propose. 0 means plain decoding.
+
+    That is the configured length or, under `auto`, the checkpoint's limit or else the method's default.
+    """
     method = method_of(pair)
-    if method is NONE or pair.asked_length:
-        return pair.asked_length * (method is not NONE)
-    with contextlib.suppress(UnreadError):
+    if method is NONE:
+        return 0
+    if pair.asked_length:
+        return pair.asked_length
+    try:
         return method.longest(pair) or method.default_length
-    return method.default_length
+    except UnreadError:
+        return method.default_length
+
+
+def _has_built_in_dspark(checkpoint: Checkpoint) -> bool:
+    try:
+        return holds_drafter(checkpoint)
+    except (UnreadError, DeployError):
+        return False
+
+
+def _is_gemma4_assistant(checkpoint: Checkpoint) -> bool:
+    try:
+        return GEMMA4_MTP.recognises(checkpoint)
+    except (UnreadError, DeployError):  # then only its name can tell
+        return "assistant" in checkpoint.location.lower()

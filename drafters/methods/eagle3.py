@@ -1,15 +1,16 @@
-"""EAGLE-3: a layer over three of the target's hidden states, fused, drafting token by token."""
+"""EAGLE-3: one decoder layer reads a fusion of three target hidden states, and drafts token by token."""
 
 from collections.abc import Iterator
 
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint
 from foredraft.drafters.checkpoints.pair import Pair
-from foredraft.drafters.methods import checks
+from foredraft.drafters.methods import checks, tensors
 from foredraft.drafters.methods.method import Method
 
 
 def drafter_tensors(pair: Pair) -> Iterator[str]:
-    yield from checks.missing_from_head(pair.drafter)
+    """Check that the drafter's checkpoint is complete."""
+    yield from tensors.missing_from_head(pair.drafter)
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:

@@ -1,51 +1,88 @@
-"""Native MTP: the target's own head drafts token by token from its last hidden state."""
+"""Native multi-token prediction (MTP): the target's own head drafts from its last hidden state.
+
+The head is trained with the target, and stored in its checkpoint. It has one or more *modules*, each of which
+is a decoder layer that proposes one token. For a longer proposal, vLLM runs the modules again.
+"""
 
 import re
 from collections.abc import Iterator
 
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
 from foredraft.drafters.checkpoints.pair import Pair, layer_count
-from foredraft.drafters.methods import checks
+from foredraft.drafters.methods import checks, tensors
 from foredraft.drafters.methods.method import Method
 
 _OTHER_METHOD = "use eagle3, dflash or dspark with a drafter trained for it, or suffix"
 
+_MODULE_COUNT_KEYS = (
+    "num_nextn_predict_layers",
+    "mtp_num_hidden_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+)
+_TENSOR_OF_A_LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(?P<index>\d+)\.")
+_TENSOR_OF_ATTENTION = re.compile(r"(?P<layer>.*)\.self_attn\.")
 
-def modules(checkpoint: Checkpoint) -> int:
-    keys = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
-    return int(checkpoint.setting(*keys) or 0)
+
+def module_count(checkpoint: Checkpoint) -> int:
+    """Return how many MTP modules its configuration states, which is 0 if it states none."""
+    return int(checkpoint.setting(*_MODULE_COUNT_KEYS) or 0)
 
 
 def is_head(name: str, checkpoint: Checkpoint) -> bool:
-    """A head is stored under a name of its own, or as layers past the target's last."""
-    layer = re.search(r"^(?:model\.|language_model\.)*layers\.(\d+)\.", name)
-    return bool(re.search("mtp|nextn", name) or (layer and int(layer[1]) >= layer_count(checkpoint)))
+    """Return whether the tensor of this name belongs to the checkpoint's MTP head.
+
+    A head is stored under a name of its own, or as layers past the target's last.
+    """
+    if "mtp" in name or "nextn" in name:
+        return True
+    layer = _TENSOR_OF_A_LAYER.match(name)
+    return layer is not None and int(layer["index"]) >= layer_count(checkpoint)
 
 
 def mtp_head(pair: Pair) -> Iterator[str]:
-    owner = pair.drafter
-    absent = f"{owner.key}: {owner.name} has no MTP head"
+    """Check that the checkpoint holds an MTP head, and that the head's first layer is complete."""
+    checkpoint = pair.drafter
+    head_names = _head_tensor_names(checkpoint)
+    no_head = f"{checkpoint.key}: {checkpoint.name} has no MTP head"
+    if not head_names and module_count(checkpoint):
+        yield f"{no_head} among its tensors, as after some quantisation; use the original, or {_OTHER_METHOD}"
+    elif not head_names:
+        yield f"{no_head}; {_OTHER_METHOD}"
+    elif any("markov_head" in name for name in head_names):
+        yield f"{no_head}, but DSpark's stages in its place; set `method: dspark`"
+    else:
+        yield from _missing_from_first_layer(checkpoint, head_names)
+
+
+def _head_tensor_names(checkpoint: Checkpoint) -> list[str]:
     try:
-        head = [name for name in owner.tensors if is_head(name, owner)]
+        return [name for name in checkpoint.tensors if is_head(name, checkpoint)]
     except UnreadError:
-        if modules(owner) or "mtp" in str(owner.config).lower():
+        # Without its tensors, it is known to have no head only if its configuration never mentions one.
+        if module_count(checkpoint) or "mtp" in str(checkpoint.config).lower():
             raise
-        head = []
-    if not head and modules(owner):
-        yield f"{absent} among its tensors, as after some quantisation; use the original, or {_OTHER_METHOD}"
-    elif not head:
-        yield f"{absent}; {_OTHER_METHOD}"
-    elif any("markov_head" in name for name in head):
-        yield f"{absent}, but DSpark's stages in its place; set `method: dspark`"
-    elif layer := next(filter(None, (re.match(r"(.*)\.self_attn\.", name) for name in head)), None):
-        yield from checks.report_missing(owner, checks.missing_layer_parts(owner, [layer[1]]))
+        return []
+
+
+def _missing_from_first_layer(checkpoint: Checkpoint, head_names: list[str]) -> Iterator[str]:
+    for name in head_names:
+        attention = _TENSOR_OF_ATTENTION.match(name)
+        if attention:
+            absent = tensors.missing_layer_parts(checkpoint, [attention["layer"]])
+            yield from tensors.report_missing(checkpoint, absent)
+            return
 
 
 def proposal_length(pair: Pair) -> Iterator[str]:
-    count, length = max(modules(pair.drafter), 1), pair.asked_length
-    if length > count and length % count:
-        yield f"speculation.num_speculative_tokens: past its {count} MTP modules, use a multiple of {count}"
-    if pair.is_remote and min(count, length) > 1:
+    """Check that the head's modules can make a proposal of the configured length."""
+    modules = max(module_count(pair.drafter), 1)
+    length = pair.asked_length
+    if length > modules and length % modules != 0:
+        yield (
+            f"speculation.num_speculative_tokens: past its {modules} MTP modules, use a multiple of {modules}"
+        )
+    if pair.is_remote and modules > 1 and length > 1:
         yield (
             "speculation.num_speculative_tokens: only the first MTP module runs remotely; use 1, or "
             f"{checks.COLOCATE}"
@@ -53,16 +90,21 @@ def proposal_length(pair: Pair) -> Iterator[str]:
 
 
 def hidden_size(pair: Pair) -> Iterator[str]:
+    """Check that the head can be given the hidden state that it was trained on."""
     if pair.separate:
         yield from checks.hidden_size(pair)
-    if pair.is_remote and (pair.target.setting("hc_mult", "hc_count") or 1) > 1:
-        yield f"placement: this MTP head reads several residual streams of the target; {checks.COLOCATE}"
+    if pair.is_remote:
+        residual_streams = pair.target.setting("hc_mult", "hc_count") or 1
+        if residual_streams > 1:
+            yield f"placement: this MTP head reads several residual streams of the target; {checks.COLOCATE}"
 
 
 def _longest(pair: Pair) -> int | None:
-    if (count := modules(pair.drafter)) > 1:
-        return 1 if pair.is_remote else count
-    return None
+    """Return the limit of a head of several modules: each runs once, and remotely only the first does."""
+    modules = module_count(pair.drafter)
+    if modules <= 1:
+        return None
+    return 1 if pair.is_remote else modules
 
 
 MTP = Method(

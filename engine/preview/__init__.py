@@ -1,7 +1,12 @@
 """Ask vLLM what it makes of a configuration on given hardware, on any machine and before anything loads.
 
-vLLM settles on one platform for each process, so each kind of hardware gets a process of its own. This module
-starts those and imports no vLLM. The rest of the package runs inside them.
+`preview` takes a `Question` for each deployment and returns an `Answer` for each. vLLM settles on one
+platform for each process, so each kind of hardware gets a process of its own. This module starts those
+processes and imports no vLLM. The rest of the package runs inside them:
+
+- `__main__.py` receives the questions, and `checks.py` answers each one.
+- `cuda.py` and `rocm.py` are vLLM's platforms for a GPU that is described and not present.
+- `refusals.py` turns vLLM's exceptions into findings.
 """
 
 import os
@@ -11,7 +16,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -25,27 +30,36 @@ from foredraft.drafters.checkpoints.review import Review
 from foredraft.engine.launch.options import pool_environment
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
-_SECONDS = 600  # importing vLLM takes a few of them, and the hub may take the rest
+CONFIGURATION_CHECK = "vLLM configuration"  # as a review lists `vllm_configuration` of checks.py
+
+_TIMEOUT_SECONDS = 600  # importing vLLM takes a few of them, and the hub may take the rest
 _MOST_PROCESSES = 3  # at a time; each holds about a gigabyte
-_STAGE = "vLLM configuration"
+
+# A process's environment variables, in a form that can be a dictionary's key.
+_Environment = frozenset[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Question:
-    """One deployment to put to vLLM. Without `is_readable` checkpoints, only its options are parsed."""
+    """One deployment to put to vLLM."""
 
     pair: Pair
     spec: DeploymentSpec
-    is_readable: bool = True
+    is_readable: bool = True  # whether the config.json files are here; if not, only the options are parsed
 
     @property
     def hardware(self) -> Hardware:
-        """What it computes on."""
+        """What the deployment computes on, which in a rehearsal is the CPU."""
         return CPU if self.spec.on_cpu else self.spec.hardware
 
     @property
+    def runs_the_drafter(self) -> bool:
+        """Whether this deployment drafts: the Drafter if the pair is disaggregated, or else a Target."""
+        return self.spec.is_drafter == self.pair.is_remote
+
+    @property
     def has_tokenizer(self) -> bool:
-        """False for a target of which this machine has only the config.json."""
+        """Whether this machine can read more of the target than its config.json."""
         target = self.pair.target
         try:
             return bool(target.file("tokenizer_config.json") or target.tensors)
@@ -53,7 +67,7 @@ class Question:
             return False
 
     def without(self, *options: str) -> "Question":
-        """The same question, with these of the target's engine options unset."""
+        """Return the same question, with these of the target's engine options unset."""
         if self.spec.is_drafter:
             return self
         config = self.pair.config
@@ -64,63 +78,78 @@ class Question:
 
 
 @dataclass
-class Preview:
-    """vLLM's answer. `graphs` is None if it built no configuration."""
+class Answer:
+    """What vLLM made of one deployment."""
 
     findings: Review = field(default_factory=Review)
-    graphs: GraphCount | None = None
+    graphs: GraphCount | None = None  # None if vLLM built no configuration
 
 
-def preview(questions: Sequence[Question]) -> list[Preview]:
-    """An answer for each question, in their order."""
-    answers = [Preview() for _ in questions]
-    groups: dict[frozenset[tuple[str, str]], list[int]] = defaultdict(list)
+def preview(questions: Sequence[Question]) -> list[Answer]:
+    """Return an answer for each question, in their order.
+
+    Questions that need the same environment share a process, since importing vLLM takes most of the time.
+    """
+    answers = [Answer() for _ in questions]
+    indices_by_environment: dict[_Environment, list[int]] = defaultdict(list)
     for index, question in enumerate(questions):
         if question.hardware.name in NAMED:
-            groups[frozenset(_environment(question).items())].append(index)
+            indices_by_environment[_environment_for(question)].append(index)
         else:
-            answers[index].findings.skipped[_STAGE] = "Foredraft has no description of this kind of GPU"
-    with ThreadPoolExecutor(_MOST_PROCESSES) as pool:
-        asking = {
-            environment: pool.submit(_ask, [questions[index] for index in indices], dict(environment))
-            for environment, indices in groups.items()
-        }
-    for environment, indices in groups.items():
-        for index, answer in zip(indices, asking[environment].result(), strict=True):
+            reason = "Foredraft has no description of this kind of GPU"
+            answers[index].findings.skipped[CONFIGURATION_CHECK] = reason
+
+    processes: dict[_Environment, Future[list[Answer]]] = {}
+    with ThreadPoolExecutor(_MOST_PROCESSES) as executor:
+        for environment, indices in indices_by_environment.items():
+            its_questions = [questions[index] for index in indices]
+            processes[environment] = executor.submit(_ask_in_a_process, its_questions, environment)
+
+    for environment, indices in indices_by_environment.items():
+        for index, answer in zip(indices, processes[environment].result(), strict=True):
             answers[index] = answer
     return answers
 
 
-def _environment(question: Question) -> dict[str, str]:
-    """A replica's, but with every GPU hidden."""
-    environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
-    environment |= pool_environment(question.pair.config, question.spec.pool)
-    environment |= cpu_environment(threads=1) | {PLATFORM_VARIABLE: question.hardware.name}
+def _environment_for(question: Question) -> _Environment:
+    """Return the environment of one of the deployment's replicas, but with every GPU hidden."""
+    variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    variables |= pool_environment(question.pair.config, question.spec.pool)
+    variables |= cpu_environment(threads=1)
+    variables[PLATFORM_VARIABLE] = question.hardware.name
     if question.pair.target.offline:
-        environment["HF_HUB_OFFLINE"] = "1"
-    return environment
+        variables["HF_HUB_OFFLINE"] = "1"
+    return frozenset(variables.items())
 
 
-def _ask(questions: list[Question], environment: dict[str, str]) -> list[Preview]:
+def _ask_in_a_process(questions: list[Question], environment: _Environment) -> list[Answer]:
+    """Run `__main__.py` on these questions. If it gives no answers, each is recorded as a crash."""
     with tempfile.TemporaryDirectory(prefix="foredraft-") as folder:
-        answers = Path(folder, "answers")
-        environment = environment | {"TMPDIR": folder}
-        if environment[PLATFORM_VARIABLE] != CPU.name:  # what it learns of a model is not for a real engine
-            environment["VLLM_CACHE_ROOT"] = folder
+        variables = os.environ | dict(environment) | {"TMPDIR": folder}
+        if variables[PLATFORM_VARIABLE] != CPU.name:
+            # What vLLM learns of a model on a described GPU must not be cached for a real engine.
+            variables["VLLM_CACHE_ROOT"] = folder
+
+        answers_file = Path(folder, "answers")
         try:
-            ended = subprocess.run(
-                [sys.executable, "-P", "-m", __name__, answers],
+            process = subprocess.run(
+                [sys.executable, "-P", "-m", __name__, answers_file],
                 input=pickle.dumps(questions),
-                env=os.environ | environment,
+                env=variables,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                timeout=_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            failure = f"vLLM gave no answer in {_SECONDS} seconds"
-        else:
-            if answers.exists():
-                return list(pickle.loads(answers.read_bytes()))
-            last_line = ended.stdout.decode(errors="replace").strip().rpartition("\n")[2]
-            failure = f"its process ended with code {ended.returncode}: {last_line}"
-    return [Preview(Review(crashed={_STAGE: failure})) for _ in questions]
+            return _crashes(questions, f"vLLM gave no answer in {_TIMEOUT_SECONDS} seconds")
+
+        if answers_file.exists():
+            answers: list[Answer] = pickle.loads(answers_file.read_bytes())
+            return answers
+
+    output_lines = process.stdout.decode(errors="replace").strip().split("\n")
+    return _crashes(questions, f"its process ended with code {process.returncode}: {output_lines[-1]}")
+
+
+def _crashes(questions: list[Question], cause: str) -> list[Answer]:
+    return [Answer(Review(crashed={CONFIGURATION_CHECK: cause})) for _ in questions]

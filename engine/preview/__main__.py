@@ -1,26 +1,34 @@
-"""Answer the questions on standard input, into the file that the one argument names."""
+"""The process that `preview` starts.
+
+It reads a pickled list of questions from standard input, and writes their pickled answers to the file that
+its one argument names. Standard output would not do, since vLLM prints there.
+"""
 
 import gc
 import os
 import pickle
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review
-from foredraft.engine.preview import Preview, Question
+from foredraft.engine.preview import Answer, Question
 from foredraft.engine.preview.refusals import vllm_refusals
 
 
-def _answer(question: Question) -> Preview:
-    def environment(_: object) -> Iterator[str]:
-        with vllm_refusals(question):  # vLLM reads many variables as it is imported
-            import foredraft.engine.preview.checks  # noqa: F401
-        yield from ()
+def _import_vllm_and_answer(question: Question) -> Answer:
+    def environment(pair: Pair) -> Iterator[str]:
+        """Check the deployment's environment variables, many of which vLLM reads as it is imported."""
+        with vllm_refusals(question):
+            import_module("foredraft.engine.preview.checks")
+        yield from ()  # a refusal is raised
 
     findings = Review().run(question.pair, environment)
     if not findings.passed:
-        return Preview(findings)
+        return Answer(findings)
+
     from foredraft.engine.preview.checks import answer
 
     return answer(question)
@@ -29,7 +37,7 @@ def _answer(question: Question) -> Preview:
 def main() -> None:
     gc.disable()  # the imports make millions of lasting objects
     questions: list[Question] = pickle.load(sys.stdin.buffer)
-    answers = [_answer(question) for question in questions]
+    answers = [_import_vllm_and_answer(question) for question in questions]
     Path(sys.argv[1]).write_bytes(pickle.dumps(answers))
     os._exit(0)  # tearing those objects down takes seconds
 

@@ -1,4 +1,11 @@
-"""Tell vLLM's refusal of a configuration from what this machine lacks, and from a fault of our own."""
+"""Sort the exceptions that vLLM raises during a check, and put its refusals in the operator's terms.
+
+An exception is one of three things:
+
+- A *refusal*: vLLM rejects the configuration, and would on the real hardware too. That is a problem.
+- A *lack*: this machine has no such package, kernel, device or file. The check is skipped.
+- A fault in Foredraft's own code. The check has crashed.
+"""
 
 import re
 import traceback
@@ -12,75 +19,27 @@ from foredraft.cluster.errors import DeployError, suggest
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.engine.preview import Question
 
+_LACK_TYPES = (ImportError, HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled)
 # How vLLM and PyTorch report a missing package, kernel or device without raising ImportError.
-_LACKS = re.compile(
+_LACK_MESSAGE = re.compile(
     r"ImportError|failed to be inspected|_OpNamespace|underlying op of|meta tensor|dependencies not available"
 )
-_LOADS_A_TOKENIZER = re.compile(r"tokeniz|processor", re.IGNORECASE)
-_LACKING_MODULES = ("torch.cuda", "triton")
-_NO_ACCESS = (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled)
-_LISTING = re.compile(
-    r"(Valid (?:values|options) are|Must be one of|Supported architectures):? (?:dict_keys)?[(\[]*([^\])]*)"
+_MODULES_THAT_NEED_A_GPU = ("torch.cuda", "triton")
+_ABOUT_A_TOKENIZER = re.compile(r"tokeniz|processor", re.IGNORECASE)
+
+_LIST_OF_VALID_VALUES = re.compile(
+    r"(?:Valid (?:values|options) are|Must be one of|Supported architectures):? "
+    r"(?:dict_keys)?[(\[]*(?P<values>[^\])]*)"
 )
-_OPTION_IN_TEXT = re.compile(r"(?<![\w-])--([a-z][a-z-]+)")
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-
-
-def _raised_in(error: BaseException) -> str:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return str(frames[-1].f_globals.get("__name__")) if frames else ""
-
-
-def _is_lack(error: BaseException) -> bool:
-    if isinstance(error, (ImportError, *_NO_ACCESS)) or _LACKS.search(str(error)):
-        return True
-    return _raised_in(error).startswith(_LACKING_MODULES)
-
-
-def _pydantic_problems(error: pydantic.ValidationError) -> Iterator[str]:
-    """Without their inputs, which may be a whole configuration."""
-    for problem in error.errors():
-        place = ".".join(part for part in problem["loc"] if isinstance(part, str) and "[" not in part)
-        message = problem["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
-        if problem["type"] == "literal_error":
-            valid = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
-            if valid:
-                message = f"cannot be {problem['input']!r}; {suggest(str(problem['input']), valid)}"
-        yield f"{place}: {message}" if place else message
-
-
-def explain(error: BaseException) -> str:
-    """vLLM's reason on one line, with its flags spelt as our keys."""
-    if isinstance(error, pydantic.ValidationError):
-        text = "; ".join(dict.fromkeys(_pydantic_problems(error)))
-    elif isinstance(error, ValueError | NotImplementedError) and str(error):
-        text = str(error)
-    else:
-        text = f"{type(error).__name__}: {error}"
-    return _OPTION_IN_TEXT.sub(lambda flag: flag[1].replace("-", "_"), " ".join(text.split()))
-
-
-def _with_suggestion(reason: str, question: Question) -> str:
-    """Where vLLM refuses a value and lists every valid one, the nearest takes the list's place."""
-    listing = _LISTING.search(reason)
-    if listing is None:
-        return reason
-    before, valid = reason[: listing.start()], re.findall(r"[\w.-]+", listing[2])
-    config = question.pair.config
-    given = (*question.spec.pool.engine_args.values(), *config.speculation.options.values())
-    refused = (*given, *re.findall(r"architectures \['(\w+)'", before))
-    wrong = [value for value in refused if isinstance(value, str) and value in before and value not in valid]
-    return f"{before.rstrip('. ')}; {suggest(wrong[0], valid)}" if wrong else reason
+_COMMAND_LINE_FLAG = re.compile(r"(?<![\w-])--(?P<name>[a-z][a-z-]+)")
 
 
 @contextmanager
 def vllm_refusals(question: Question, prefix: str | None = None) -> Iterator[None]:
-    """Raise `DeployError` for a refusal, and `UnreadError` for a lack. Our own faults pass through."""
+    """Turn a refusal into `DeployError`, and a lack into `UnreadError`. Our own faults pass through.
+
+    `prefix` opens a refusal's message, in place of the words that name the section and the hardware.
+    """
     section = "drafter" if question.spec.is_drafter else "target"
     try:
         yield
@@ -88,14 +47,95 @@ def vllm_refusals(question: Question, prefix: str | None = None) -> Iterator[Non
         raise
     except DeployError as error:
         if str(error).startswith("engine_args"):
-            raise DeployError(f"{section}.{' '.join(str(error).split())}") from None
+            raise DeployError(f"{section}.{_on_one_line(str(error))}") from None
         raise
     except Exception as error:
-        if lack := next(filter(_is_lack, _chain(error)), None):
-            raise UnreadError(f"this machine lacks what vLLM needs for it: {explain(lack)}") from None
-        if _raised_in(error).startswith("foredraft"):
+        lack = _find_lack(error)
+        if lack is not None:
+            raise UnreadError(f"this machine lacks what vLLM needs for it: {_explain(lack)}") from None
+        if _module_that_raised(error).startswith("foredraft"):
             raise
-        if not question.has_tokenizer and _LOADS_A_TOKENIZER.search(str(error)):
+        if not question.has_tokenizer and _ABOUT_A_TOKENIZER.search(str(error)):
             raise UnreadError("vLLM needs the target's tokenizer for it, which is not here") from None
         prefix = prefix or f"{section}: vLLM refuses this on {question.hardware.name}"
-        raise DeployError(f"{prefix}: {_with_suggestion(explain(error), question)}") from None
+        reason = _with_suggestion(_explain(error), question)
+        raise DeployError(f"{prefix}: {reason}") from None
+
+
+def _find_lack(error: BaseException) -> BaseException | None:
+    """Return the first lack among this exception and those that led to it, or None."""
+    current: BaseException | None = error
+    while current is not None:
+        if _is_lack(current):
+            return current
+        current = _cause_of(current)
+    return None
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    """Return the exception that a traceback would show before this one."""
+    if error.__cause__ is not None:
+        return error.__cause__
+    return None if error.__suppress_context__ else error.__context__
+
+
+def _is_lack(error: BaseException) -> bool:
+    if isinstance(error, _LACK_TYPES) or _LACK_MESSAGE.search(str(error)):
+        return True
+    return _module_that_raised(error).startswith(_MODULES_THAT_NEED_A_GPU)
+
+
+def _module_that_raised(error: BaseException) -> str:
+    frames = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+    if not frames:
+        return ""
+    return str(frames[-1].f_globals.get("__name__"))
+
+
+def _explain(error: BaseException) -> str:
+    """Return vLLM's reason on one line, with each `--some-flag` spelt as the key `some_flag`."""
+    if isinstance(error, pydantic.ValidationError):
+        distinct_problems = dict.fromkeys(_pydantic_problems(error))
+        text = "; ".join(distinct_problems)
+    elif isinstance(error, ValueError | NotImplementedError) and str(error):
+        text = str(error)
+    else:
+        text = f"{type(error).__name__}: {error}"
+    return _COMMAND_LINE_FLAG.sub(lambda flag: flag["name"].replace("-", "_"), _on_one_line(text))
+
+
+def _pydantic_problems(error: pydantic.ValidationError) -> Iterator[str]:
+    """Yield each problem's field and message. Its input is left out, as that may be a whole configuration."""
+    for problem in error.errors():
+        # A location also holds indices, and the members of unions, such as `literal['a','b']`.
+        field_names = [part for part in problem["loc"] if isinstance(part, str) and "[" not in part]
+        field = ".".join(field_names)
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
+        if problem["type"] == "literal_error":
+            valid = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+            if valid:
+                message = f"cannot be {problem['input']!r}; {suggest(str(problem['input']), valid)}"
+        yield f"{field}: {message}" if field else message
+
+
+def _with_suggestion(reason: str, question: Question) -> str:
+    """Return the reason with the nearest valid value in place of vLLM's list of them all, if it has one."""
+    listing = _LIST_OF_VALID_VALUES.search(reason)
+    if listing is None:
+        return reason
+    complaint = reason[: listing.start()]
+    valid = re.findall(r"[\w.-]+", listing["values"])
+
+    # The refused value is one that the operator gave, or the checkpoint's architecture.
+    candidates: list[object] = []
+    candidates += question.spec.pool.engine_args.values()
+    candidates += question.pair.config.speculation.options.values()
+    candidates += re.findall(r"architectures \['(\w+)'", complaint)
+    for value in candidates:
+        if isinstance(value, str) and value in complaint and value not in valid:
+            return f"{complaint.rstrip('. ')}; {suggest(value, valid)}"
+    return reason
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -1,7 +1,6 @@
 """`foredraft plan`, on checkpoints of which only the headers exist."""
 
 import json
-import struct
 
 import pytest
 import yaml
@@ -9,6 +8,7 @@ from typer.testing import CliRunner
 
 from foredraft.cli.main import app
 from foredraft.cli.plan import parse_nodes
+from tests.support import published
 
 GIB = 1 << 30
 HIDDEN_SIZE = 8192
@@ -27,8 +27,7 @@ def fleet_args(targets, ranks, drafters=1, gpus=0.5, **more):
 
 
 def write_checkpoint(folder, gibibytes, layers):
-    """Write a config, and the header of a weights file of this size."""
-    folder.mkdir()
+    """Write a config, and a sparse weights file of this size."""
     shape = {
         "num_hidden_layers": layers,
         "num_attention_heads": 64,
@@ -36,10 +35,7 @@ def write_checkpoint(folder, gibibytes, layers):
         "hidden_size": HIDDEN_SIZE,
         "vocab_size": VOCABULARY,
     }
-    (folder / "config.json").write_text(json.dumps(shape))
-    tensors = {"__metadata__": {}, "w": {"dtype": "BF16", "shape": [gibibytes, GIB // 2]}}
-    header = json.dumps(tensors).encode()
-    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
+    published.save(shape, folder, weight_bytes=gibibytes * GIB)
 
 
 @pytest.fixture
