@@ -24,7 +24,8 @@ STACK = Path(__file__).parents[2] / "infra/observability"
 
 def ray_folder(run):
     """Where this cluster keeps its files, among them the list of what to scrape."""
-    (raylet,) = (child for child in psutil.Process(run.process.pid).children() if child.name() == "raylet")
+    children = psutil.Process(run.process.pid).children()
+    raylet = next(child for child in children if child.name() == "raylet")
     option = next(word for word in raylet.cmdline() if word.startswith("--temp_dir="))
     return option.removeprefix("--temp_dir=")
 
