@@ -37,6 +37,7 @@ _ARRIVAL_COLUMNS = {
     "ContextTokens": ("prompt_tokens", "input_tokens"),
     "GeneratedTokens": ("output_tokens", "completion_tokens"),
 }
+_PLAIN_SECONDS = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")  # never with a thousands mark
 _SECONDS_A_DAY = 86_400
 _MAX_DAYS = 2
 
@@ -118,7 +119,7 @@ def read_arrivals(path: Path) -> Arrivals:
 def _seconds(row: Row) -> float:
     """Return the row's timestamp in seconds. It is a number, or a date and time that begins with the year."""
     text = row.text("timestamp")
-    if re.fullmatch(r"[\d.,eE+]+", text):
+    if _PLAIN_SECONDS.fullmatch(text):
         decimal = text.replace(",", ".")
         if re.search(r"\.\d{3}$", decimal):
             decimal += "0"  # these three digits are milliseconds, and a fourth keeps them from being a group

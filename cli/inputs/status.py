@@ -1,5 +1,6 @@
 """Read a target's measured costs from a file that holds the output of `foredraft status --json`."""
 
+import json
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -24,7 +25,9 @@ def read_costs(path: Path) -> MeasuredCosts:
     """Return the costs of the first target that has measured any."""
     with reading(path) as text:
         try:
-            status = _Status.model_validate_json(text)
+            status = _Status.model_validate(json.loads(text))
+        except json.JSONDecodeError as error:
+            raise FileError(f"{_NOT_A_STATUS}, but line {error.lineno} is not JSON: {error.msg}") from None
         except ValidationError:
             raise FileError(_NOT_A_STATUS) from None
         measured = [target.costs for target in status.targets if target.costs is not None]
@@ -42,7 +45,7 @@ def _is_usable(costs: MeasuredCosts) -> bool:
         return False
     if not set(costs.chosen) <= set(costs.lengths):
         return False
-    for seconds in costs.round_seconds:
-        if len(seconds) != len(costs.lengths) or min(seconds) < 0:
+    for row in costs.round_seconds:
+        if len(row) != len(costs.lengths) or not all(seconds >= 0 for seconds in row):
             return False
     return costs.prefill_token_seconds >= 0

@@ -9,7 +9,7 @@ from foredraft.cli.simulate.report import Report
 from foredraft.cluster.simulation.fleet import FleetRun
 
 _MINUTE_AXIS = {"title": {"text": "minute"}}
-_TICKS_A_POINT = 30  # attainment is plotted over this many entries of a run's timeline, which is a minute
+_SAMPLES_A_MINUTE = 30  # in a run's timeline
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,11 @@ def build_page(report: Report, outcome: Outcome) -> Page:
 
 
 def _replica_counts(run: FleetRun) -> list[int]:
-    return [replicas for _, replicas, _, _ in run.timeline]
+    return [sample.replicas for sample in run.timeline]
 
 
 def _replicas_curve(policy: str, run: FleetRun) -> PlotlyObject:
-    minutes = [seconds / 60 for seconds, _, _, _ in run.timeline]
+    minutes = [sample.seconds / 60 for sample in run.timeline]
     return {"name": policy, "x": minutes, "y": _replica_counts(run)}
 
 
@@ -119,9 +119,9 @@ def _attainment_curve(policy: str, run: FleetRun) -> PlotlyObject:
     """Return, for each minute, the share of the requests that finished in it that were within the SLO."""
     minutes: list[float] = []
     shares: list[float] = []
-    for before, after in pairwise(run.timeline[::_TICKS_A_POINT]):
-        _, _, finished_before, missed_before = before
-        seconds, _, finished, missed = after
-        minutes.append(seconds / 60)
-        shares.append(1 - (missed - missed_before) / max(finished - finished_before, 1))
+    for before, after in pairwise(run.timeline[::_SAMPLES_A_MINUTE]):
+        finished = after.finished - before.finished
+        missed = after.missed - before.missed
+        minutes.append(after.seconds / 60)
+        shares.append(1 - missed / max(finished, 1))
     return {"name": policy, "x": minutes, "y": shares}
