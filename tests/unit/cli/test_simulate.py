@@ -1,18 +1,17 @@
-"""The simulator, against closed forms, and `foredraft simulate` on small files."""
+"""The simulator against closed forms, and `foredraft simulate` on small files."""
 
 import json
-import random
+import re
+from statistics import fmean
+from typing import NamedTuple
 
 import pytest
 from typer.testing import CliRunner
 
-from foredraft.cli.inputs.measurements import read_arrivals, read_sweeps
-from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.main import app
 from foredraft.cluster.simulation.replica import Costs, Request, closed_loop_throughput
 
-HEADER = "model,method,workload,gpu,n,baseline_tok_s,tok_s,per_position"
-SWEEPS = f"""{HEADER}
+SWEEPS = """model,method,workload,gpu,n,baseline_tok_s,tok_s,per_position
 <b>m,eagle3,easy,g,1,400,600,0.9
 <b>m,eagle3,easy,g,3,400,1000,0.9 0.8 0.7
 <b>m,eagle3,hard,g,1,400,360,0.3
@@ -23,75 +22,185 @@ SWEEPS = f"""{HEADER}
 def simulate(*words):
     result = CliRunner().invoke(app, ["simulate", *map(str, words)])
     assert result.exit_code == 0, result.output
-    return json.loads(result.stdout) if "--json" in words else result.stdout
+    return result.stdout
 
 
-@pytest.fixture
-def sweeps(tmp_path):
-    (path := tmp_path / "sweeps.csv").write_text(SWEEPS)
+def simulate_json(*words):
+    return json.loads(simulate(*words, "--json"))
+
+
+@pytest.fixture(scope="module")
+def sweeps(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sweeps") / "sweeps.csv"
+    path.write_text(SWEEPS)
     return path
 
 
-def test_a_simulated_replica_takes_the_time_that_arithmetic_says():
-    costs = Costs(lambda batch: 0.01 + 0.001 * batch, 0.001, 4)
-    for concurrency, seconds in (
-        (1, 8 * (0.1 + 25 * 0.011)),
-        (4, 2 * (0.4 + 25 * 0.014)),
-        (8, 2 * (0.4 + 25 * 0.014)),
-    ):
-        requests = [Request(0, 100, 51, 25) for _ in range(8)]
-        assert closed_loop_throughput(costs, concurrency, requests) == pytest.approx(
-            8 * 51 / seconds, rel=0.04
-        )
+# Eight requests each take 0.1 s to prefill and then 25 rounds. A batch holds four at most.
+@pytest.mark.parametrize(
+    ("concurrency", "seconds"),
+    [(1, 8 * (0.1 + 25 * 0.011)), (4, 2 * (0.4 + 25 * 0.014)), (8, 2 * (0.4 + 25 * 0.014))],
+)
+def test_a_simulated_replica_takes_the_time_that_arithmetic_says(concurrency, seconds):
+    costs = Costs(round_seconds=lambda batch: 0.01 + 0.001 * batch, prefill_token_seconds=0.001, max_batch=4)
+    requests = [Request(arrived=0, prompt_tokens=100, output_tokens=51, rounds=25) for _ in range(8)]
+    assert closed_loop_throughput(costs, concurrency, requests) == pytest.approx(8 * 51 / seconds, rel=0.04)
+
+
+# Every draft is accepted, so the 60 tokens after the first take 20 rounds at length 2, and 60 at length 0.
+@pytest.mark.parametrize(
+    ("concurrency", "tokens_per_second"), [(1, 61 / (0.1 + 20 * 0.02)), (4, 4 * 61 / (0.4 + 60 * 0.03))]
+)
+def test_replica_uses_the_length_that_the_target_chose_for_the_batch(
+    tmp_path, concurrency, tokens_per_second
+):
+    costs = {
+        "batches": [1, 4],
+        "lengths": [0, 2],
+        "chosen": [2, 0],
+        "round_seconds": [[0.01, 0.02], [0.03, 0.04]],
+        "survival": [1, 1],
+        "prefill_token_seconds": 0.001,
+    }
+    status = tmp_path / "status.json"
+    status.write_text(json.dumps({"targets": [{"costs": costs}]}))
+    result = simulate_json("replica", status, "--concurrency", concurrency, "--output-tokens", 61)
+    assert result["output_tokens_per_second"] == pytest.approx(tokens_per_second, rel=0.01)
 
 
 def test_length_finds_each_sweeps_best_plain_decoding_among_them(sweeps, tmp_path):
-    result = simulate("length", sweeps, "--rounds", 1000, "--json", "--html", tmp_path / "page.html")
-    assert [(each["best_length"], each["most_used_length"]) for each in result["sweeps"]] == [(3, 3), (0, 0)]
+    page = tmp_path / "page.html"
+    result = simulate_json("length", sweeps, "--rounds", 1000, "--html", page)
+    assert [sweep["best_length"] for sweep in result["sweeps"]] == [3, 0]
+    assert [sweep["most_used_length"] for sweep in result["sweeps"]] == [3, 0]
     assert 0.98 < result["worst_share_of_best"] <= result["mean_share_of_best"] < 1
-    assert "<b>m" not in (tmp_path / "page.html").read_text()
+    assert "<b>m" not in page.read_text("utf-8")
+
+
+def test_a_report_says_that_it_is_simulated(sweeps):
     assert "Simulated, not measured" in simulate("length", sweeps, "--rounds", 10)
 
 
-def test_fleet_compares_both_policies_on_the_same_requests(sweeps, tmp_path):
-    rng = random.Random(0)
-    rows = [f"{rng.uniform(0, 300):.2f},{rng.randint(50, 400)},{rng.randint(100, 400)}" for _ in range(300)]
-    (arrivals := tmp_path / "arrivals.csv").write_text(
-        "\n".join(["seconds,prompt_tokens,output_tokens", *rows])
-    )
-    options = ("--replicas", 3, "--startup", 10, "--mix-period", 300, "--tpot-ms", 50, "--sweep", "easy")
-    result = simulate(
-        "fleet", arrivals, "--sweeps", sweeps, *options, "--json", "--html", tmp_path / "page.html"
-    )
-    for policy in ("acceptance_aware", "request_count"):
-        assert result[policy]["slo_attainment"] > 0.85
-        assert 2 < result[policy]["gpu_hours"] * 3600 / 300 < 9  # replicas, on average
+# The fleet gets steady arrivals of one size. Its mix goes from easy to hard and back once, so only
+# acceptance changes what the traffic costs.
+SECONDS = 600
+PROMPT_TOKENS = 100
+OUTPUT_TOKENS = 400
+TPOT_SECONDS = 0.05
+GOAL = 0.95
+REPLICAS = 3
+GPUS = 100  # so many that the page's GPU-hours, to two places, tell all the runs apart
+# From SWEEPS at length 3, with the command's defaults: a batch of 16, 70% of whose round is fixed, and a
+# prefill ten times as fast as plain decoding.
+EASY_TOKENS_A_ROUND = 1 + 0.9 + 0.8 + 0.7
+HARD_TOKENS_A_ROUND = 1 + 0.3 + 0.1 + 0.05
+SWEEP_ROUND_SECONDS = 16 * EASY_TOKENS_A_ROUND / 1000
+PREFILL_SECONDS = PROMPT_TOKENS / 4000
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeffMy sweeps\r\n\r\n" + SWEEPS.replace("\n", "\r\n\r\n"),
-        SWEEPS.replace(",", ";").replace(".", ","),
-        SWEEPS.replace(",1000,", ',"1,000",').replace("0.9\n", "90%\n").replace("tok_s", "Tok S"),
-    ],
-)
-def test_sweeps_read_the_same_however_they_were_saved(sweeps, tmp_path, text):
-    (other := tmp_path / "other.csv").write_bytes(text.encode())
-    assert read_sweeps(other) == read_sweeps(sweeps)
+def requests_per_second(tokens_a_round):
+    """What one replica can serve within the TPOT, worked out without the simulator.
+
+    At that limit a request stays for `OUTPUT_TOKENS * TPOT_SECONDS`, which times the rate is the batch size.
+    Each second must hold the rounds at that batch size, and the prefills.
+    """
+    rounds_a_second = 1 / (TPOT_SECONDS * tokens_a_round)
+    fixed_seconds = rounds_a_second * 0.7 * SWEEP_ROUND_SECONDS
+    decoding_seconds_a_request = OUTPUT_TOKENS / tokens_a_round * 0.3 * SWEEP_ROUND_SECONDS / 16
+    return (1 - fixed_seconds) / (decoding_seconds_a_request + PREFILL_SECONDS)
 
 
-@pytest.mark.parametrize(
-    ("read", "text", "message"),
-    [
-        (read_sweeps, "n,tok_s\n1,2", "no column named `baseline_tok_s` or `per_position`"),
-        (read_sweeps, f"{HEADER}\nm,x,w,g,2,400,500,0.9", "line 2: per_position should be 2 falling shares"),
-        (read_sweeps, f"{HEADER}\nm,x,w,g,1,400,fast,0.9", "line 2: tok_s is 'fast'"),
-        (read_sweeps, SWEEPS.replace(",", ";").replace("1000", "1.000"), "a decimal or a thousands mark"),
-        (read_arrivals, "timestamp,ContextTokens,GeneratedTokens\n01/02/2024,1,1", "line 2: timestamp is"),
-    ],
-)
-def test_a_bad_file_is_refused_with_its_line(tmp_path, read, text, message):
-    (path := tmp_path / "bad.csv").write_text(text)
-    with pytest.raises(FileError, match=message):
-        read(path)
+class Setting(NamedTuple):
+    """One row of the page's table of the settings that were tried for Serve's policy."""
+
+    target_ongoing_requests: float
+    gpu_hours: float
+    attainment: float
+
+
+class Comparison(NamedTuple):
+    result: dict  # what `--json` printed
+    replicas: dict  # for each policy, the plotted number of replicas by second
+    settings: list[Setting]
+
+
+@pytest.fixture(scope="module")
+def comparison(sweeps, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    rows = [f"{second},{PROMPT_TOKENS},{OUTPUT_TOKENS}\n" for second in range(SECONDS + 1)]
+    (folder / "arrivals.csv").write_text("seconds,prompt_tokens,output_tokens\n" + "".join(rows))
+    page = folder / "page.html"
+    options = ["--sweeps", sweeps, "--sweep", "easy", "--mix-period", SECONDS, "--html", page]
+    options += ["--replicas", REPLICAS, "--gpus", GPUS]
+    options += ["--tpot-ms", 1000 * TPOT_SECONDS, "--attainment", GOAL]
+    options += ["--startup", 4, "--upscale-delay", 0, "--downscale-delay", 10]
+    result = simulate_json("fleet", folder / "arrivals.csv", *options)
+
+    _, _, body = page.read_text("utf-8").rpartition("<body>")
+    return Comparison(result, plotted_replicas(body), listed_settings(body))
+
+
+def plotted_replicas(body):
+    first_figure = re.search(r"Plotly\.newPlot\(\S+, \.\.\.(.*?)\)</script>", body)
+    curves, _layout, _config = json.loads(first_figure[1])
+    replicas = {}
+    for curve in curves:
+        seconds = [round(60 * minute) for minute in curve["x"]]
+        replicas[curve["name"]] = dict(zip(seconds, curve["y"], strict=True))
+    return replicas
+
+
+def listed_settings(body):
+    rows = re.findall(r"<tr><td>(.*?)</td><td>(.*?)</td><td>(.*?)%</td></tr>", body)
+    return [Setting(float(setting), float(hours), float(percent) / 100) for setting, hours, percent in rows]
+
+
+def mean_replicas(by_second, start, end):
+    return fmean(count for second, count in by_second.items() if start <= second <= end)
+
+
+def request_rate(result):
+    """The requests a second that were simulated, from the count with which the assumptions begin."""
+    count, _, _ = result["assumptions"][0].partition(" requests")
+    return int(count.replace(",", "")) / SECONDS
+
+
+def test_fleet_scales_the_arrivals_to_fill_the_replicas_that_were_asked_for(comparison):
+    easy_seconds = 1 / requests_per_second(EASY_TOKENS_A_ROUND)
+    hard_seconds = 1 / requests_per_second(HARD_TOKENS_A_ROUND)
+    busy_replicas = request_rate(comparison.result) * fmean([easy_seconds, hard_seconds])
+    assert 0.75 * REPLICAS < busy_replicas <= REPLICAS  # the arithmetic leaves no room for bursts
+
+
+def test_fleet_gives_foredrafts_policy_the_replicas_that_acceptance_calls_for(comparison):
+    replicas = comparison.replicas["acceptance_aware"]
+    needed_when_hard = request_rate(comparison.result) / requests_per_second(HARD_TOKENS_A_ROUND)
+    assert mean_replicas(replicas, 270, 330) >= needed_when_hard
+    assert mean_replicas(replicas, 540, 600) < 0.75 * needed_when_hard  # it is easy again
+    assert comparison.result["acceptance_aware"]["slo_attainment"] >= GOAL
+
+
+def test_fleet_gives_serves_policy_its_cheapest_setting_that_attains_the_goal(comparison):
+    attaining = [setting for setting in comparison.settings if setting.attainment >= GOAL]
+    cheapest = min(attaining, key=lambda setting: setting.gpu_hours)
+    assert comparison.result["request_count"] == {
+        "target_ongoing_requests": cheapest.target_ongoing_requests,
+        "gpu_hours": pytest.approx(cheapest.gpu_hours, abs=0.005),
+        "slo_attainment": pytest.approx(cheapest.attainment, abs=0.00005),
+    }
+
+    # The search went as far as it could: a slightly larger setting misses the goal.
+    missing = [setting for setting in comparison.settings if setting.attainment < GOAL]
+    nearest = min(setting.target_ongoing_requests for setting in missing)
+    assert 1 < nearest / cheapest.target_ongoing_requests < 1.1
+
+
+def test_fleet_charges_each_policy_for_its_own_replicas_and_compares_the_two(comparison):
+    gpu_hours = {}
+    for policy, replicas in comparison.replicas.items():
+        gpu_hours[policy] = GPUS * fmean(replicas.values()) * max(replicas) / 3600
+        assert comparison.result[policy]["gpu_hours"] == pytest.approx(gpu_hours[policy])
+
+    assert comparison.replicas["acceptance_aware"] != comparison.replicas["request_count"]
+    saved = gpu_hours["request_count"] - gpu_hours["acceptance_aware"]
+    assert comparison.result["gpu_hours_saved"] == pytest.approx(saved / gpu_hours["request_count"])

@@ -1,0 +1,95 @@
+"""Spans on their way to files and to a collector."""
+
+import base64
+import json
+import threading
+
+from google.protobuf.json_format import ParseDict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from foredraft.cluster.config import Tracing
+from foredraft.telemetry.export.queue import ExportQueue
+from foredraft.telemetry.tracing.tracer import Tracer
+from tests.support.collector import collector
+from tests.support.serving import read_trace, stored_spans, wait_for
+from tests.unit.telemetry.known_request import SPANS_A_REQUEST, serve_request
+
+
+def with_ids_in_base64(fields):
+    """Undo the one way in which OTLP's JSON differs from protobuf's."""
+    for key in ("traceId", "spanId", "parentSpanId"):
+        if key in fields:
+            fields[key] = base64.b64encode(bytes.fromhex(fields[key])).decode()
+    return fields
+
+
+def test_files_and_otlp_carry_the_same_spans(tmp_path):
+    awkward_text = 'line\n"<b>\x1b 你'
+    with collector() as (endpoint, received):
+        tracer = Tracer(Tracing(directory=tmp_path, otlp_endpoint=endpoint, capture_text=True), replica={})
+        serve_request(tracer, text=awkward_text)
+        tracer.close()
+
+    (path,) = tmp_path.iterdir()
+    document = json.loads(path.read_bytes(), object_hook=with_ids_in_base64)
+    stored = ParseDict(document, ExportTraceServiceRequest())
+    for span in received:  # the SDK fills these in where a file leaves them at their defaults
+        span.ClearField("flags")
+        span.ClearField("status")
+    assert list(stored.resource_spans[0].scope_spans[0].spans) == received
+
+    request_attributes = {attribute.key: attribute.value for attribute in received[0].attributes}
+    (output,) = request_attributes["foredraft.outputs"].array_value.values
+    assert output.string_value == awkward_text
+
+
+def test_the_directory_stays_bounded_and_keeps_the_newest_trace_and_other_files(tmp_path):
+    (tmp_path / "mine.jsonl").write_text("{}\n")
+    tracer = Tracer(Tracing(directory=tmp_path, max_megabytes=0.1), replica={})
+    trace_ids = [serve_request(tracer) for _ in range(100)]
+    tracer.close()
+
+    size = sum(path.stat().st_size for path in tmp_path.glob("foredraft-*"))
+    assert 50_000 < size <= 100_000
+    assert not stored_spans(tmp_path, trace_ids[0])
+    assert stored_spans(tmp_path, trace_ids[-1])
+    assert (tmp_path / "mine.jsonl").exists()
+
+
+def test_an_unwritable_directory_drops_spans_and_recovers(tmp_path):
+    directory = tmp_path / "traces"
+    directory.touch()  # a file is in the way
+    tracer = Tracer(Tracing(directory=directory), replica={})
+    serve_request(tracer)
+    wait_for(lambda: tracer.dropped_spans == SPANS_A_REQUEST)
+
+    directory.unlink()
+    assert len(read_trace(directory, serve_request(tracer))) == SPANS_A_REQUEST
+
+
+class StuckExporter:
+    """A stand-in for an exporter that does not return until it is released."""
+
+    def __init__(self):
+        self.entered = threading.Event()
+        self.released = threading.Event()
+        self.traces = []
+
+    def export(self, traces):
+        self.entered.set()
+        self.released.wait()
+        self.traces.extend(traces)
+
+
+def test_a_stuck_exporter_holds_a_bounded_number_of_spans():
+    exporter = StuckExporter()
+    queue = ExportQueue(exporter, max_spans=4)
+    queue.put(["first"])
+    exporter.entered.wait()
+    for name in "abcde":
+        queue.put([name, name])
+    exporter.released.set()
+    queue.close()
+
+    assert exporter.traces == [["first"], ["a", "a"], ["b", "b"]]
+    assert queue.dropped_spans == 6
