@@ -67,7 +67,7 @@ class SteeredEngine:
         )
         seconds = time.perf_counter() - began
         self._engine.run(asyncio.sleep(RECORD_SECONDS))
-        return seconds, self._engine.hosted.status().model_dump()["costs"]
+        return seconds, self._engine.hosted.status().costs
 
     def _put_in_charge(self, length: int | None) -> None:
         if length not in self._steerings:

@@ -12,8 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from typer import Argument, Option
 
+from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
-from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.load import Figures, Latency, ServerError, choose_prompts, interleave, measure
 from foredraft.cli.output.terminal import JsonFlag, err, fail, numbers, out, print_json, printable
 

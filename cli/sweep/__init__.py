@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from typer import Option
 
 from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
+from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
-from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.output.terminal import (
     JsonFlag,
     err,

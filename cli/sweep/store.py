@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation
-from foredraft.cli.inputs.tables import FileError
 from foredraft.cli.sweep.settings import Setting
 from foredraft.cluster.config import Config
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from foredraft.cli.inputs.tables import FileError
+from foredraft.cli.inputs.files import FileError
 from foredraft.cli.sweep.report import Report
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result, Store
