@@ -1,245 +1,456 @@
 """Paged attention on the CPU, reading the cache in place.
 
-A page holds one head's values as [block_size, head_size], then its keys transposed, as [head_size,
-block_size]. Both are then right-hand operands of `multiply_add`. A head size that is no multiple of PANEL
-reads a little past the values, into the keys, and drops those columns.
+The cache is float32 [blocks, kv_heads, block_size, 2 * head_size]. One head's part of one block is a page. A
+page holds its values as [block_size, head_size], and then its keys transposed, as [head_size, block_size].
+Both are then right-hand operands of `multiply_add`. A head size that is no multiple of PANEL reads a little
+past the values, into the keys, and drops those columns.
+
+The query heads that share a key-value head are a group. A task takes up to TILE_ROWS (token, head) pairs of
+one request and one group, as the rows of a tile, so that they all share one pass over the keys and values.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numba import njit
+from numpy.typing import NDArray
+from torch import Tensor
 
-from foredraft.kernels.cpu.simd import (
-    PANEL,
-    TILE_ROWS,
-    exp,
+from foredraft.kernels.cpu.arithmetic import ceil_div, exp
+from foredraft.kernels.cpu.pointers import (
+    FLOAT_BYTES,
+    INT_BYTES,
+    Pointer,
     float_from_bits,
     floats,
     ints,
     longs,
-    multiply_add,
 )
-from foredraft.kernels.cpu.threads import claim, float_bits, launch, worker
+from foredraft.kernels.cpu.simd import PANEL, TILE_ROWS, multiply_add
+from foredraft.kernels.cpu.threads import Job, claim, float_bits, launch, worker
 
-BLOCK_MULTIPLE = 32
+BLOCK_MULTIPLE = 32  # a block must hold whole panels
+
+_THREADED_TOKENS = 64  # writing no more tokens than this stays on one thread
+_SCORE_PADDING = 16  # one cache line of floats
+_ALL_BUT_SIGN = 0x7FFFFFFF
 
 
 @dataclass(frozen=True, slots=True)
 class PagedBatch:
     """Where each request's queries and context lie. The queries are the last tokens of the context."""
 
-    query_starts: torch.Tensor  # int32 [requests + 1]
-    context_lengths: torch.Tensor  # int32 [requests]
-    block_table: torch.Tensor  # int32 [requests, blocks]
+    query_starts: Tensor  # int32 [requests + 1]
+    context_lengths: Tensor  # int32 [requests]
+    block_table: Tensor  # int32 [requests, blocks]
     longest_query: int
     causal: bool = True
 
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
+    """How a layer turns the product of a query and a key into a score."""
+
     scale: float
     window: int = 0  # a query sees keys less than this far away; 0 means all
-    soft_cap: float = 0.0
+    soft_cap: float = 0.0  # scores are squashed by tanh to below this magnitude; 0 means no cap
 
 
-def reference(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring, causal: bool
-) -> torch.Tensor:
-    """One request: query [queries, heads, head_size], key and value [context, kv_heads, head_size]."""
-    group = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+def reference(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, causal: bool) -> Tensor:
+    """One request's attention in PyTorch.
+
+    `query` is [queries, heads, head_size]. `key` and `value` are [context, kv_heads, head_size].
+    """
+    group_size = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(group_size, dim=1)
+    value = value.repeat_interleave(group_size, dim=1)
     scores = torch.einsum("qhd,khd->hqk", query, key) * scoring.scale
     if scoring.soft_cap:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
-    positions = torch.arange(len(key))
-    distance = positions[len(key) - len(query) :, None] - positions
-    hidden = (distance < 0) & causal
+    key_positions = torch.arange(len(key))
+    query_positions = key_positions[len(key) - len(query) :]
+    distance = query_positions[:, None] - key_positions  # [queries, context]
+    if causal:
+        scores = scores.masked_fill(distance < 0, -torch.inf)
     if scoring.window:
-        hidden |= distance.abs() >= scoring.window
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), value)
+        scores = scores.masked_fill(distance.abs() >= scoring.window, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
-def write_cache(key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor) -> None:
-    """Store key and value [tokens, kv_heads, head_size] at int64 `slots`, skipping negative ones.
+def write_cache(key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> None:
+    """Store key and value [tokens, kv_heads, head_size] at int64 `slots` [tokens], skipping negative ones.
 
-    `cache` is float32 [blocks, kv_heads, block_size, 2 * head_size] with contiguous pages.
+    A slot is `block * block_size + offset`. The cache's pages must be contiguous.
     """
     tokens = min(key.shape[0], slots.shape[0])
+    key_token_stride, key_head_stride, _ = key.stride()
+    value_token_stride, value_head_stride, _ = value.stride()
     launch(
         _write_cache,
-        *(key.data_ptr(), *key.stride()[:2], value.data_ptr(), *value.stride()[:2], slots.data_ptr(), tokens),
-        *_describe(cache),
-        threaded=tokens > 64,
+        *_cache_arguments(cache),
+        key.data_ptr(),
+        key_token_stride,
+        key_head_stride,
+        value.data_ptr(),
+        value_token_stride,
+        value_head_stride,
+        slots.data_ptr(),
+        tokens,
+        threaded=tokens > _THREADED_TOKENS,
     )
 
 
-def attend(
-    query: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, out: torch.Tensor
-) -> None:
+def attend(query: Tensor, cache: Tensor, batch: PagedBatch, scoring: Scoring, out: Tensor) -> None:
     """Fill the contiguous `out` with the attention of `query`, both float32 [tokens, heads, head_size]."""
+    heads = query.shape[1]
+    token_stride, head_stride, _ = query.stride()
+    requests = batch.context_lengths.shape[0]
     table = batch.block_table
     launch(
         _attend,
-        *(query.data_ptr(), *query.stride()[:2], query.shape[1], out.data_ptr()),
-        *_describe(cache),
-        *(batch.query_starts.data_ptr(), batch.context_lengths.data_ptr(), batch.context_lengths.shape[0]),
-        *(
-            table.data_ptr(),
-            table.stride(0),
-            table.shape[1],
-            batch.longest_query,
-            batch.causal,
-            scoring.window,
-        ),
-        *(float_bits(scoring.scale), float_bits(scoring.soft_cap)),
+        *_cache_arguments(cache),
+        query.data_ptr(),
+        token_stride,
+        head_stride,
+        heads,
+        out.data_ptr(),
+        batch.query_starts.data_ptr(),
+        batch.context_lengths.data_ptr(),
+        requests,
+        table.data_ptr(),
+        table.stride(0),
+        table.shape[1],
+        batch.longest_query,
+        batch.causal,
+        scoring.window,
+        float_bits(scoring.scale),
+        float_bits(scoring.soft_cap),
     )
 
 
-def _describe(cache: torch.Tensor) -> tuple[int, ...]:
+def _cache_arguments(cache: Tensor) -> tuple[int, ...]:
+    """The first six arguments of both workers, which `_read_cache` reads back."""
     _, kv_heads, block_size, width = cache.shape
-    return cache.data_ptr(), *cache.stride()[:2], kv_heads, block_size, width // 2
+    block_stride, head_stride, _, _ = cache.stride()
+    return cache.data_ptr(), block_stride, head_stride, kv_heads, block_size, width // 2
+
+
+# All that follows is compiled. The steps are inlined into their worker, so the records cost nothing.
+
+
+class _Cache(NamedTuple):
+    """The cache, with its strides in floats."""
+
+    address: int
+    block_stride: int
+    head_stride: int
+    kv_heads: int
+    block_size: int
+    head_size: int
+
+
+class _Layer(NamedTuple):
+    """One layer's queries, with their strides in floats, and its contiguous output."""
+
+    query: Pointer[float]  # [tokens, heads, head_size]
+    token_stride: int
+    head_stride: int
+    heads: int
+    out: Pointer[float]  # [tokens, heads, head_size]
+
+
+class _Batch(NamedTuple):
+    """A `PagedBatch`, and the layer's window."""
+
+    query_starts: Pointer[int]
+    context_lengths: Pointer[int]
+    requests: int
+    table_address: int
+    table_stride: int
+    table_width: int
+    longest_query: int
+    causal: int
+    window: int
+
+
+class _Tile(NamedTuple):
+    """One task. A request's (token, head of the group) pairs are numbered token by token."""
+
+    kv_head: int
+    group_size: int
+    first_pair: int
+    rows: int  # how many pairs it takes
+    first_token: int  # of the request, in the batch
+    first_position: int  # of that token, in the context
+    context_length: int
+    blocks: Pointer[int]  # the request's row of the block table
+    causal: int
+    window: int
+
+
+@njit(inline="always")
+def _read_cache(job: Job) -> _Cache:
+    return _Cache(
+        address=job[1],
+        block_stride=job[2],
+        head_stride=job[3],
+        kv_heads=job[4],
+        block_size=job[5],
+        head_size=job[6],
+    )
+
+
+@njit(inline="always")
+def _page_address(cache: _Cache, block: int, kv_head: int) -> int:
+    return cache.address + FLOAT_BYTES * (block * cache.block_stride + kv_head * cache.head_stride)
 
 
 @worker
-def _write_cache(job: Any) -> None:
-    key, key_token, key_head = floats(job[1]), job[2], job[3]
-    value, value_token, value_head = floats(job[4]), job[5], job[6]
-    slots, tokens = longs(job[7]), job[8]
-    cache, cache_block, cache_head, kv_heads, block_size, size = (
-        floats(job[9]),
-        job[10],
-        job[11],
-        job[12],
-        job[13],
-        job[14],
-    )
+def _write_cache(job: Job) -> None:
+    """Write one key-value head a task."""
+    cache = _read_cache(job)
+    key = floats(job[7])
+    key_token_stride = job[8]
+    key_head_stride = job[9]
+    value = floats(job[10])
+    value_token_stride = job[11]
+    value_head_stride = job[12]
+    slots = longs(job[13])
+    tokens = job[14]
+
     while True:
-        head = claim(job)
-        if head >= kv_heads:
+        kv_head = claim(job)
+        if kv_head >= cache.kv_heads:
             return
         for token in range(tokens):
             if slots[token] < 0:
                 continue
-            page, offset = (
-                slots[token] // block_size * cache_block + head * cache_head,
-                slots[token] % block_size,
-            )
-            for d in range(size):
-                cache[page + offset * size + d] = value[token * value_token + head * value_head + d]
-            for d in range(size):
-                cache[page + (size + d) * block_size + offset] = key[token * key_token + head * key_head + d]
+            block, offset = divmod(slots[token], cache.block_size)
+            page = floats(_page_address(cache, block, kv_head))
+            value_start = token * value_token_stride + kv_head * value_head_stride
+            for d in range(cache.head_size):
+                page[offset * cache.head_size + d] = value[value_start + d]
+            key_start = token * key_token_stride + kv_head * key_head_stride
+            for d in range(cache.head_size):
+                page[(cache.head_size + d) * cache.block_size + offset] = key[key_start + d]
+
+
+@njit(inline="always")
+def _token_and_head(tile: _Tile, row: int) -> tuple[int, int]:
+    """The token in the batch, and the query head, that a row of the tile stands for."""
+    token, head = divmod(tile.first_pair + row, tile.group_size)
+    return tile.first_token + token, tile.kv_head * tile.group_size + head
+
+
+@njit(error_model="numpy")
+def _visible_keys(tile: _Tile, row: int) -> tuple[int, int]:
+    """The start and the end of the range of keys that a row of the tile sees."""
+    position = tile.first_position + (tile.first_pair + row) // tile.group_size
+    # A drafter at its context limit has more queries than context. They share the last position.
+    position = min(position, tile.context_length - 1)
+    reach = tile.window if tile.window else tile.context_length
+    start = max(0, position - reach + 1)
+    if tile.causal:
+        return start, position + 1
+    return start, min(tile.context_length, position + reach)
+
+
+@njit(inline="always")
+def _score_keys(
+    cache: _Cache,
+    tile: _Tile,
+    first_key: int,
+    end_key: int,
+    queries: NDArray[np.float32],  # [TILE_ROWS, head_size]
+    scores: NDArray[np.float32],  # [TILE_ROWS, keys], written
+) -> None:
+    """Multiply the queries by the keys of every block that the range touches, and prefetch its values."""
+    shape = (tile.rows, 1, cache.head_size)
+    a = (np.int64(queries.ctypes.data), FLOAT_BYTES * cache.head_size)
+    scores_address = np.int64(scores.ctypes.data)
+    for block in range(first_key // cache.block_size, ceil_div(end_key, cache.block_size)):
+        values = _page_address(cache, tile.blocks[block], tile.kv_head)
+        keys = values + FLOAT_BYTES * cache.head_size * cache.block_size
+        for offset in range(0, cache.block_size, PANEL):
+            c = (scores_address + FLOAT_BYTES * (block * cache.block_size + offset), scores.strides[0])
+            b = (keys + FLOAT_BYTES * offset, FLOAT_BYTES * cache.block_size, 0)
+            ahead = (values + FLOAT_BYTES * offset * cache.head_size, FLOAT_BYTES * PANEL)
+            multiply_add(False, shape, c, a, b, False, ahead)
 
 
 @njit(error_model="numpy", fastmath={"reassoc", "nnan", "nsz"})
-def _sum(values: Any) -> Any:
+def _sum(values: NDArray[np.float32]) -> np.float32:
     total = np.float32(0)
     for i in range(len(values)):
         total += values[i]
     return total
 
 
+@njit(inline="always")
+def _fold_sign(bits: np.int32) -> np.int32:
+    """Map a float's bits to an integer that orders as the float does. The map is its own inverse."""
+    return np.int32(bits ^ ((bits >> 31) & _ALL_BUT_SIGN))
+
+
 @njit(error_model="numpy")
-def _exponentiate(scores: Any, soft_cap: Any) -> Any:
+def _exponentiate(scores: NDArray[np.float32], soft_cap: np.float32) -> np.float32:
     """Turn a query's scores into unnormalised probabilities, in place, and return their sum."""
     if soft_cap:
         for i in range(len(scores)):
             scores[i] = soft_cap * np.tanh(scores[i] / soft_cap)
-    # Floats order like their bits with the sign folded in, and an integer maximum vectorises.
+    # LLVM vectorises a maximum of integers, and not one of floats.
     bits = scores.view(np.int32)
-    top = np.int32(-(2**31))
+    highest = np.int32(-(2**31))
     for i in range(len(bits)):
-        top = max(top, np.int32(bits[i] ^ ((bits[i] >> 31) & 0x7FFFFFFF)))
-    peak = float_from_bits(top ^ ((top >> 31) & 0x7FFFFFFF))
+        highest = max(highest, _fold_sign(bits[i]))
+    peak = float_from_bits(_fold_sign(highest))
     for i in range(len(scores)):
         scores[i] = exp(scores[i] - peak)
-    return _sum(scores)
+    total: np.float32 = _sum(scores)
+    return total
 
 
-@njit
-def _visible(position: int, length: int, causal: int, window: int) -> tuple[int, int]:
-    """The range of keys that the query at `position` sees."""
-    position = min(position, length - 1)
-    reach = window if window else length
-    return max(0, position - reach + 1), position + 1 if causal else min(length, position + reach)
+@njit(inline="always")
+def _softmax(
+    tile: _Tile,
+    first_key: int,
+    end_key: int,
+    soft_cap: np.float32,
+    scores: NDArray[np.float32],  # [TILE_ROWS, keys]
+    totals: NDArray[np.float32],  # [TILE_ROWS], written
+) -> None:
+    """Turn each row's scores into weights, which are zero where it may not see, and note their total."""
+    for row in range(tile.rows):
+        start, end = _visible_keys(tile, row)
+        scores[row, first_key:start] = 0
+        scores[row, end:end_key] = 0
+        totals[row] = _exponentiate(scores[row, start:end], soft_cap)
+
+
+@njit(inline="always")
+def _sum_values(
+    cache: _Cache,
+    tile: _Tile,
+    first_key: int,
+    end_key: int,
+    weights: NDArray[np.float32],  # [TILE_ROWS, keys]
+    sums: NDArray[np.float32],  # [TILE_ROWS, head_size + PANEL], written
+) -> None:
+    """Multiply the weights by the values in the range, block by block."""
+    weights_address = np.int64(weights.ctypes.data)
+    sums_address = np.int64(sums.ctypes.data)
+    for block in range(first_key // cache.block_size, ceil_div(end_key, cache.block_size)):
+        page = _page_address(cache, tile.blocks[block], tile.kv_head)
+        start = max(first_key, block * cache.block_size)
+        end = min(end_key, (block + 1) * cache.block_size)
+        values = page + FLOAT_BYTES * (start % cache.block_size) * cache.head_size
+        shape = (tile.rows, 1, end - start)
+        a = (weights_address + FLOAT_BYTES * start, weights.strides[0])
+        accumulate = start > first_key
+        for d in range(0, cache.head_size, PANEL):
+            c = (sums_address + FLOAT_BYTES * d, sums.strides[0])
+            b = (values + FLOAT_BYTES * d, FLOAT_BYTES * cache.head_size, 0)
+            multiply_add(False, shape, c, a, b, accumulate, (page, 0))
+
+
+@njit(inline="always")
+def _allocate_scores(cache: _Cache, batch: _Batch) -> NDArray[np.float32]:
+    """Room for a tile's scores in the longest context. Whole blocks are scored, so it runs past the end."""
+    longest_context = 0
+    for request in range(batch.requests):
+        longest_context = max(longest_context, batch.context_lengths[request])
+    return np.empty((TILE_ROWS, longest_context + 2 * cache.block_size + _SCORE_PADDING), np.float32)
+
+
+@njit(inline="always")
+def _read_layer(job: Job) -> _Layer:
+    return _Layer(
+        query=floats(job[7]),
+        token_stride=job[8],
+        head_stride=job[9],
+        heads=job[10],
+        out=floats(job[11]),
+    )
+
+
+@njit(inline="always")
+def _read_batch(job: Job) -> _Batch:
+    return _Batch(
+        query_starts=ints(job[12]),
+        context_lengths=ints(job[13]),
+        requests=job[14],
+        table_address=job[15],
+        table_stride=job[16],
+        table_width=job[17],
+        longest_query=job[18],
+        causal=job[19],
+        window=job[20],
+    )
+
+
+@njit(inline="always")
+def _tile_of(task: int, tiles_per_group: int, group_size: int, cache: _Cache, batch: _Batch) -> _Tile:
+    """The tile that a task's number stands for. Tasks are numbered by request, then group, then tile."""
+    group, tile_index = divmod(task, tiles_per_group)
+    request, kv_head = divmod(group, cache.kv_heads)
+    first_pair = tile_index * TILE_ROWS
+    query_length = batch.query_starts[request + 1] - batch.query_starts[request]
+    context_length = min(batch.context_lengths[request], batch.table_width * cache.block_size)
+    return _Tile(
+        kv_head=kv_head,
+        group_size=group_size,
+        first_pair=first_pair,
+        rows=min(TILE_ROWS, query_length * group_size - first_pair),
+        first_token=batch.query_starts[request],
+        first_position=max(context_length - query_length, 0),
+        context_length=context_length,
+        blocks=ints(batch.table_address + INT_BYTES * request * batch.table_stride),
+        causal=batch.causal,
+        window=batch.window,
+    )
 
 
 @worker
-def _attend(job: Any) -> None:
-    """A task is up to TILE_ROWS (token, head) pairs of one request that share a key-value head."""
-    query, query_token, query_head, heads, out = floats(job[1]), job[2], job[3], job[4], floats(job[5])
-    cache, cache_block, cache_head, kv_heads, block_size, size = (
-        job[6],
-        job[7],
-        job[8],
-        job[9],
-        job[10],
-        job[11],
-    )
-    starts, lengths, requests = ints(job[12]), ints(job[13]), job[14]
-    table, table_row, table_width = ints(job[15]), job[16], job[17]
-    longest_query, causal, window = job[18], job[19], job[20]
-    scale, soft_cap = float_from_bits(job[21]), float_from_bits(job[22])
+def _attend(job: Job) -> None:
+    """Attend for one `_Tile` a task."""
+    cache = _read_cache(job)
+    layer = _read_layer(job)
+    batch = _read_batch(job)
+    scale = float_from_bits(job[21])
+    soft_cap = float_from_bits(job[22])
 
-    group = heads // kv_heads
-    tiles = -(-longest_query * group // TILE_ROWS)
-    longest = 0
-    for request in range(requests):
-        longest = max(longest, lengths[request])
-    queries = np.empty((TILE_ROWS, size), np.float32)
-    scores = np.empty((TILE_ROWS, longest + 2 * block_size + 16), np.float32)
-    mixed = np.empty((TILE_ROWS, size + PANEL), np.float32)
+    head_size = cache.head_size
+    group_size = layer.heads // cache.kv_heads
+    tiles_per_group = ceil_div(batch.longest_query * group_size, TILE_ROWS)
+    queries = np.empty((TILE_ROWS, head_size), np.float32)
+    scores = _allocate_scores(cache, batch)
+    sums = np.empty((TILE_ROWS, head_size + PANEL), np.float32)
     totals = np.empty(TILE_ROWS, np.float32)
-    q_at, s_at, m_at = (
-        np.int64(queries.ctypes.data),
-        np.int64(scores.ctypes.data),
-        np.int64(mixed.ctypes.data),
-    )
-    s_row, m_row = scores.strides[0], mixed.strides[0]
 
     while True:
         task = claim(job)
-        if task >= requests * kv_heads * tiles:
+        if task >= batch.requests * cache.kv_heads * tiles_per_group:
             return
-        request, head, first = task // (kv_heads * tiles), task // tiles % kv_heads, task % tiles * TILE_ROWS
-        count, length = starts[request + 1] - starts[request], min(lengths[request], table_width * block_size)
-        rows = min(TILE_ROWS, count * group - first)
-        if rows <= 0:
+        tile = _tile_of(task, tiles_per_group, group_size, cache, batch)
+        if tile.rows <= 0:  # this request has fewer queries than the longest
             continue
-        # A drafter at its context limit has more queries than context; they share the last position.
-        past = max(length - count, 0)
-        low = _visible(past + first // group, length, causal, window)[0]
-        high = _visible(past + (first + rows - 1) // group, length, causal, window)[1]
-        blocks = range(low // block_size, -(-high // block_size))
 
-        for row in range(rows):
-            token, member = starts[request] + (first + row) // group, head * group + (first + row) % group
-            for d in range(size):
-                queries[row, d] = scale * query[token * query_token + member * query_head + d]
-        for block in blocks:
-            page = cache + 4 * (table[request * table_row + block] * cache_block + head * cache_head)
-            for column in range(0, block_size, PANEL):
-                keys = (page + 4 * (size * block_size + column), 4 * block_size, 0)
-                into = (s_at + 4 * (block * block_size + column), s_row)
-                values_ahead = (page + 4 * column * size, 4 * PANEL)
-                multiply_add(False, (rows, 1, size), into, (q_at, 4 * size), keys, False, values_ahead)
+        for row in range(tile.rows):
+            token, head = _token_and_head(tile, row)
+            query_start = token * layer.token_stride + head * layer.head_stride
+            for d in range(head_size):
+                queries[row, d] = scale * layer.query[query_start + d]
 
-        for row in range(rows):
-            begin, end = _visible(past + (first + row) // group, length, causal, window)
-            scores[row, low:begin] = 0
-            scores[row, end:high] = 0
-            totals[row] = _exponentiate(scores[row, begin:end], soft_cap)
+        first_key, _ = _visible_keys(tile, 0)
+        _, end_key = _visible_keys(tile, tile.rows - 1)
+        _score_keys(cache, tile, first_key, end_key, queries, scores)
+        _softmax(tile, first_key, end_key, soft_cap, scores, totals)
+        _sum_values(cache, tile, first_key, end_key, scores, sums)
 
-        for block in blocks:
-            page = cache + 4 * (table[request * table_row + block] * cache_block + head * cache_head)
-            begin, end = max(low, block * block_size), min(high, (block + 1) * block_size)
-            for d in range(0, size, PANEL):
-                values = (page + 4 * (begin % block_size * size + d), 4 * size, 0)
-                weights, into = (s_at + 4 * begin, s_row), (m_at + 4 * d, m_row)
-                multiply_add(False, (rows, 1, end - begin), into, weights, values, begin > low, (page, 0))
-        for row in range(rows):
-            token, member = starts[request] + (first + row) // group, head * group + (first + row) % group
-            for d in range(size):
-                out[(token * heads + member) * size + d] = mixed[row, d] / totals[row]
+        for row in range(tile.rows):
+            token, head = _token_and_head(tile, row)
+            out_start = (token * layer.heads + head) * head_size
+            for d in range(head_size):
+                layer.out[out_start + d] = sums[row, d] / totals[row]

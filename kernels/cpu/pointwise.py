@@ -1,84 +1,72 @@
-"""RMS norm, rotary embedding and SwiGLU on the CPU, for float32.
+"""RMS norm, SwiGLU and rotary embedding on the CPU, for float32.
 
 In PyTorch each is five to twenty small operations, whose dispatch costs a small drafter more than its
-weights do. Here each is one launch, and a row's result does not depend on the batch around it.
+weights do. Here each is one launch with one row a task, and a row's result does not depend on the batch
+around it.
 """
-
-from typing import Any
 
 import numpy as np
 import torch
 from numba import carray, njit
+from numpy.typing import NDArray
 from torch import Tensor
 
-from foredraft.kernels.cpu.simd import exp, float_from_bits, floats, longs
-from foredraft.kernels.cpu.threads import claim, float_bits, launch, worker
+from foredraft.kernels.cpu.arithmetic import exp
+from foredraft.kernels.cpu.pointers import FLOAT_BYTES, float_from_bits, floats, longs
+from foredraft.kernels.cpu.threads import Job, claim, float_bits, launch, worker
 
+# An input of no more elements than this stays on one thread.
 _THREADED_SIZE = 1 << 16
+_THREADED_SWIGLU_SIZE = _THREADED_SIZE // 4
+
+_NULL = 0
 
 
 def rms_norm_reference(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """`rms_norm` in PyTorch."""
     return torch.nn.functional.rms_norm(x, weight.shape, weight, epsilon)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    return _normalise(x.contiguous(), weight, epsilon, 0, 0)
+    """Divide each row of x [..., width] by its root mean square, and multiply it by weight [width]."""
+    return _launch_rms_norm(x.contiguous(), weight, epsilon, residual_address=_NULL, total_address=_NULL)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """The norm of `x + residual`, and that sum."""
-    x, residual, total = x.contiguous(), residual.contiguous(), x.new_empty(x.shape)
-    return _normalise(x, weight, epsilon, residual.data_ptr(), total.data_ptr()), total
-
-
-def _normalise(x: Tensor, weight: Tensor, epsilon: float, residual: int, total: int) -> Tensor:
-    out, size, width = x.new_empty(x.shape), x.numel(), weight.numel()  # x: [..., width]
-    addresses = (x.data_ptr(), residual, total, weight.data_ptr(), out.data_ptr())
-    launch(_rms_norm, *addresses, size // width, width, float_bits(epsilon), threaded=size > _THREADED_SIZE)
-    return out
-
-
-def swiglu_reference(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, dim=-1)
-    return torch.nn.functional.silu(gate) * up
-
-
-def swiglu(x: Tensor) -> Tensor:
-    x, size = x.contiguous(), x.numel()
-    *batch, both = x.shape  # [..., gate and up side by side]
-    out = x.new_empty(*batch, both // 2)
-    launch(
-        _swiglu, x.data_ptr(), out.data_ptr(), size // both, both // 2, threaded=size > _THREADED_SIZE // 4
+    x = x.contiguous()
+    residual = residual.contiguous()
+    total = x.new_empty(x.shape)
+    normed = _launch_rms_norm(
+        x, weight, epsilon, residual_address=residual.data_ptr(), total_address=total.data_ptr()
     )
-    return out
+    return normed, total
 
 
-def rotate_reference(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
-    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
-    half = cos.shape[-1]
-    first, second, rest = x.reshape(len(x), -1, head_size).split([half, half, head_size - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).view(x.shape)
-
-
-def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
-    """NeoX-style rotary embedding of x [tokens, heads * head_size], with cos_sin [positions, rotary_size].
-
-    A position outside the table gives NaN.
-    """
-    if x.dim() != 2 or x.stride(1) != 1:
-        return rotate(x.reshape(len(x), -1).contiguous(), positions, cos_sin, head_size).view(x.shape)
-    positions, out = positions.long().contiguous(), x.new_empty(x.shape)
+def _launch_rms_norm(
+    x: Tensor, weight: Tensor, epsilon: float, residual_address: int, total_address: int
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    size = x.numel()
+    width = weight.numel()
+    rows = size // width
     launch(
-        _rotate,
-        *(x.data_ptr(), x.stride(0), out.data_ptr(), *x.shape, head_size),
-        *(positions.data_ptr(), cos_sin.data_ptr(), *cos_sin.shape),
-        threaded=x.numel() > _THREADED_SIZE,
+        _rms_norm,
+        x.data_ptr(),
+        residual_address,
+        total_address,
+        weight.data_ptr(),
+        out.data_ptr(),
+        rows,
+        width,
+        float_bits(epsilon),
+        threaded=size > _THREADED_SIZE,
     )
     return out
 
 
 @njit(fastmath={"reassoc"})
-def _sum_of_squares(x: Any) -> Any:
+def _sum_of_squares(x: NDArray[np.float32]) -> np.float32:
     total = np.float32(0)
     for i in range(len(x)):
         total += x[i] * x[i]
@@ -86,55 +74,141 @@ def _sum_of_squares(x: Any) -> Any:
 
 
 @worker
-def _rms_norm(job: Any) -> None:
-    rows, width, epsilon = job[6], job[7], float_from_bits(job[8])
-    weight = floats(job[4])
+def _rms_norm(job: Job) -> None:
+    x_address = job[1]  # [rows, width], like the residual, the total and the output
+    residual_address = job[2]
+    total_address = job[3]
+    weight = floats(job[4])  # [width]
+    out_address = job[5]
+    rows = job[6]
+    width = job[7]
+    epsilon = float_from_bits(job[8])
     while True:
         row = claim(job)
         if row >= rows:
             return
-        offset = 4 * row * width
-        x, out = carray(floats(job[1] + offset), width), floats(job[5] + offset)
-        if job[2]:
-            residual, total = floats(job[2] + offset), carray(floats(job[3] + offset), width)
+        offset = FLOAT_BYTES * row * width
+        x = carray(floats(x_address + offset), width)
+        out = floats(out_address + offset)
+        if residual_address != _NULL:
+            residual = floats(residual_address + offset)
+            total = carray(floats(total_address + offset), width)
             for i in range(width):
                 total[i] = x[i] + residual[i]
             x = total
-        scale = np.float32(1) / np.sqrt(_sum_of_squares(x) / np.float32(width) + epsilon)
+        mean_square = _sum_of_squares(x) / np.float32(width)
+        scale = np.float32(1) / np.sqrt(mean_square + epsilon)
         for i in range(width):
             out[i] = x[i] * scale * weight[i]
 
 
+def swiglu_reference(x: Tensor) -> Tensor:
+    """`swiglu` in PyTorch."""
+    gate, up = x.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """`silu(gate) * up` [..., width], for x [..., 2 * width] that has `gate` and `up` side by side."""
+    x = x.contiguous()
+    *batch, in_width = x.shape
+    size = x.numel()
+    rows = size // in_width
+    width = in_width // 2
+    out = x.new_empty(*batch, width)
+    launch(_swiglu, x.data_ptr(), out.data_ptr(), rows, width, threaded=size > _THREADED_SWIGLU_SIZE)
+    return out
+
+
 @worker
-def _swiglu(job: Any) -> None:
-    rows, width = job[3], job[4]
+def _swiglu(job: Job) -> None:
+    x_address = job[1]  # [rows, 2 * width]
+    out_address = job[2]  # [rows, width]
+    rows = job[3]
+    width = job[4]
     while True:
         row = claim(job)
         if row >= rows:
             return
-        x, out = floats(job[1] + 8 * row * width), floats(job[2] + 4 * row * width)
+        x = floats(x_address + FLOAT_BYTES * row * 2 * width)
+        out = floats(out_address + FLOAT_BYTES * row * width)
         for i in range(width):
-            out[i] = x[i] / (np.float32(1) + exp(-x[i])) * x[width + i]
+            gate = x[i]
+            up = x[width + i]
+            out[i] = gate / (np.float32(1) + exp(-gate)) * up
+
+
+def rotate_reference(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+    """`rotate` in PyTorch."""
+    cos, sin = cos_sin[positions, None].chunk(2, dim=-1)  # each [tokens, 1, rotary_size / 2]
+    half = cos.shape[-1]
+    heads = x.reshape(len(x), -1, head_size)
+    first, second, unrotated = heads.split([half, half, head_size - 2 * half], dim=-1)
+    parts = [first * cos - second * sin, second * cos + first * sin, unrotated]
+    return torch.cat(parts, dim=-1).view(x.shape)
+
+
+def rotate(x: Tensor, positions: Tensor, cos_sin: Tensor, head_size: int) -> Tensor:
+    """The NeoX-style rotary embedding of x [tokens, heads * head_size].
+
+    A row of `cos_sin` [positions, rotary_size] has one position's cosines and then its sines. A position
+    outside that table gives NaN.
+    """
+    if x.dim() != 2 or x.stride(1) != 1:
+        flattened = x.reshape(len(x), -1).contiguous()
+        return rotate(flattened, positions, cos_sin, head_size).view(x.shape)
+    positions = positions.long().contiguous()
+    tokens, width = x.shape
+    table_rows, rotary_size = cos_sin.shape
+    out = x.new_empty(x.shape)
+    launch(
+        _rotate,
+        x.data_ptr(),
+        x.stride(0),
+        out.data_ptr(),
+        tokens,
+        width,
+        head_size,
+        positions.data_ptr(),
+        cos_sin.data_ptr(),
+        table_rows,
+        rotary_size,
+        threaded=tokens * width > _THREADED_SIZE,
+    )
+    return out
 
 
 @worker
-def _rotate(job: Any) -> None:
-    x_row, tokens, width, head_size = job[2], job[4], job[5], job[6]
-    positions, table_rows, rotary_size = longs(job[7]), job[9], job[10]
+def _rotate(job: Job) -> None:
+    x_address = job[1]  # [tokens, width]
+    x_token_stride = job[2]
+    out_address = job[3]  # [tokens, width]
+    tokens = job[4]
+    width = job[5]
+    head_size = job[6]
+    positions = longs(job[7])  # [tokens]
+    table_address = job[8]  # [table_rows, rotary_size]
+    table_rows = job[9]
+    rotary_size = job[10]
+
     half = rotary_size // 2
     while True:
         token = claim(job)
         if token >= tokens:
             return
-        if not 0 <= positions[token] < table_rows:
-            carray(floats(job[3] + 4 * token * width), width)[:] = np.nan
+        position = positions[token]
+        x_row = x_address + FLOAT_BYTES * token * x_token_stride
+        out_row = out_address + FLOAT_BYTES * token * width
+        if not 0 <= position < table_rows:
+            carray(floats(out_row), width)[:] = np.nan
             continue
-        table = floats(job[8] + 4 * positions[token] * rotary_size)
-        for head in range(0, width, head_size):
-            x, out = floats(job[1] + 4 * (token * x_row + head)), floats(job[3] + 4 * (token * width + head))
+        cos_sin = floats(table_address + FLOAT_BYTES * position * rotary_size)
+        for head_start in range(0, width, head_size):
+            x = floats(x_row + FLOAT_BYTES * head_start)
+            out = floats(out_row + FLOAT_BYTES * head_start)
             for i in range(half):
-                out[i] = x[i] * table[i] - x[half + i] * table[half + i]
+                out[i] = x[i] * cos_sin[i] - x[half + i] * cos_sin[half + i]
             for i in range(half):
-                out[half + i] = x[half + i] * table[i] + x[i] * table[half + i]
+                out[half + i] = x[half + i] * cos_sin[i] + x[i] * cos_sin[half + i]
             for i in range(rotary_size, head_size):
                 out[i] = x[i]

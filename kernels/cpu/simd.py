@@ -1,179 +1,288 @@
-"""The vector primitives of the CPU kernels, as Numba intrinsics.
+"""`multiply_add`, the one inner loop behind linear layers and attention, written as LLVM vector code.
 
-`multiply_add` is the one inner loop behind linear layers and attention. Each output is a single chain
-of fused multiply-adds in a fixed order, so a row's result does not depend on the rows beside it. That
-makes verifying several tokens bit-identical to decoding them one at a time.
+It computes one tile of a matrix product C = A @ B. A tile is as much of C as fits in the vector registers:
+up to TILE_ROWS rows, by one or more panels of PANEL columns. Each step along the depth loads one row of B,
+and adds it to every row of the tile, multiplied by that row's element of A.
+
+Each output is thus a single chain of fused multiply-adds in a fixed order, so a row's result does not depend
+on the rows beside it. That makes verifying several tokens bit-identical to decoding them one at a time.
 """
 
+from collections.abc import Sequence
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils, config
+from numba.core.base import BaseContext
 from numba.core.codegen import get_host_cpu_features
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, register_jitable
 
-_AVX512 = "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
+from foredraft.kernels.cpu.pointers import FLOAT_BYTES, Emitter
 
-LANES = 16 if _AVX512 else 8
-PANEL = 2 * LANES  # columns of a tile
-_REGISTERS = 32 if _AVX512 else 16
+_CPU_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_AVX512 = "+avx512f" in _CPU_FEATURES
+
+LANES = 16 if _AVX512 else 8  # the floats in a vector register
+PANEL = 2 * LANES  # the columns of a panel: two vectors
 TILE_ROWS = 12 if _AVX512 else 6  # two sums a row, and four registers left for the operands
 
-_UNROLL = 4
-_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
-_FLOATS, _WORDS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+_REGISTERS = 32 if _AVX512 else 16
+_VECTOR_BYTES = FLOAT_BYTES * LANES
+_CACHE_LINE_BYTES = 64
+_UNROLL = 4  # the steps in one turn of the bfloat16 loop
+_PANELS_RADIX = 8  # more than any tile's panels, so that `rows * _PANELS_RADIX + panels` names one shape
 
+_BYTE = ir.IntType(8)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_FLOAT = ir.FloatType()
+_FLOAT_VECTOR = ir.VectorType(_FLOAT, LANES)
+_WORD_VECTOR = ir.VectorType(_I32, LANES)
 
-def _pointer_to(element: Any) -> Any:
-    @intrinsic
-    def cast(typing_context: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(element)(types.int64), emit
-
-    return cast
-
-
-floats = _pointer_to(types.float32)
-shorts = _pointer_to(types.uint16)
-ints = _pointer_to(types.int32)
-longs = _pointer_to(types.int64)
-
-
-@intrinsic
-def float_from_bits(typing_context: Any, bits: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[0], _F32)
-
-    return types.float32(types.int32), emit
-
-
-@njit(inline="always")
-def exp(x: Any) -> Any:
-    """float32 e**x to about one unit in the last place, in a form that LLVM vectorises."""
-    f = np.float32
-    x = min(max(x, f(-87.0)), f(88.0))
-    n = np.floor(x * f(1.4426950408889634) + f(0.5))
-    r = (x - n * f(0.693359375)) + n * f(2.1219444005469057e-4)  # x - n ln 2, with ln 2 in two parts
-    series = f(1 / 720) + r * f(1 / 5040)
-    series = f(1 / 24) + r * (f(1 / 120) + r * series)
-    series = f(1 / 2) + r * (f(1 / 6) + r * series)
-    return (f(1) + r * (f(1) + r * series)) * float_from_bits(np.int32((np.int32(n) + 127) << 23))
+# The arguments of `llvm.prefetch`.
+_FOR_READING = _I32(0)
+_INTO_L1 = _I32(3)
+_INTO_L2 = _I32(2)
+_DATA_CACHE = _I32(1)
 
 
 @register_jitable
 def widest(rows: int) -> int:
-    """How many panels fit in the registers at once. Reading several streams raises memory throughput."""
-    return 4 if 4 * rows <= TILE_ROWS else 2 if 4 * rows + 6 <= _REGISTERS else 1
+    """The most panels that a tile of this many rows can have.
 
-
-def _emit_tile(builder: Any, rows: int, panels: int, bfloat16: bool, operands: list[Any]) -> None:
-    c, c_row, a, a_row, b, b_step, b_panel, depth, accumulate, ahead, ahead_step = operands
-    b_step = _I64(4 * LANES) if bfloat16 else b_step  # a constant folds into the instructions
-    fma = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(_FLOATS, [_FLOATS] * 3), f"llvm.fmuladd.v{LANES}f32"
-    )
-    prefetch = cgutils.get_or_insert_function(
-        builder.module,
-        ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32]),
-        "llvm.prefetch.p0",
-    )
-
-    def at(kind: Any, base: Any, *steps: tuple[Any, Any]) -> Any:
-        pointer = builder.inttoptr(base, cgutils.voidptr_t)
-        for count, size in steps:
-            pointer = builder.gep(
-                pointer, [builder.mul(_I64(count) if isinstance(count, int) else count, size)]
-            )
-        return builder.bitcast(pointer, kind.as_pointer())
-
-    def load_panel(panel: int, k: Any, offset: int) -> list[Any]:
-        if not bfloat16 or not 4 * LANES * offset % 64:  # once for each cache line
-            upcoming = at(ir.IntType(8), ahead, (k, ahead_step), (panel, b_panel), (offset, ahead_step))
-            builder.call(prefetch, [upcoming, _I32(0), _I32(3 if panels > 1 else 2), _I32(1)])
-        place = ((panel, b_panel), (k, b_step), (offset, b_step))
-        if not bfloat16:
-            return [builder.load(at(_FLOATS, b, *place, (half, vector)), align=4) for half in (0, 1)]
-        pairs = builder.load(at(_WORDS, b, *place), align=4)
-        low, high = builder.shl(pairs, _WORDS([16] * LANES)), builder.and_(pairs, _WORDS([-65536] * LANES))
-        return [builder.bitcast(low, _FLOATS), builder.bitcast(high, _FLOATS)]
-
-    def step(k: Any, offset: int) -> None:
-        columns = [half for panel in range(panels) for half in load_panel(panel, k, offset)]
-        for row in range(rows):
-            scalar = builder.load(at(_F32, a, (row, a_row), (k, _I64(4)), (offset, _I64(4))))
-            single = builder.insert_element(_FLOATS(None), scalar, _I32(0))
-            spread = builder.shuffle_vector(single, single, _WORDS(None))
-            for column, weights in enumerate(columns):
-                total = sums[row, column]
-                builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
-
-    vector = _I64(4 * LANES)
-    cells = list(product(range(rows), range(2 * panels)))
-    sums = {cell: cgutils.alloca_once_value(builder, _FLOATS(None)) for cell in cells}
-    with builder.if_then(builder.icmp_signed("!=", accumulate, _I64(0))):
-        for (row, column), total in sums.items():
-            builder.store(builder.load(at(_FLOATS, c, (row, c_row), (column, vector)), align=4), total)
-
-    unrolled = builder.and_(depth, _I64(-_UNROLL)) if bfloat16 else _I64(0)
-    if bfloat16:
-        with cgutils.for_range_slice(builder, _I64(0), unrolled, _I64(_UNROLL)) as (k, _):
-            for offset in range(_UNROLL):
-                step(k, offset)
-    with cgutils.for_range_slice(builder, unrolled, depth, _I64(1)) as (k, _):
-        step(k, 0)
-
-    for (row, column), total in sums.items():
-        builder.store(builder.load(total), at(_FLOATS, c, (row, c_row), (column, vector)), align=4)
-
-
-def _tile_function(module: Any, rows: int, panels: int, bfloat16: bool) -> Any:
-    """One tile shape as a function of its own, so that it has every register to itself."""
-    name = f"foredraft_tile_{rows}x{panels}_{'bf16' if bfloat16 else 'f32'}"
-    if name not in module.globals:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_I64] * 11), name)
-        function.linkage = "internal"
-        function.attributes.add("noinline")
-        builder = ir.IRBuilder(function.append_basic_block())
-        _emit_tile(builder, rows, panels, bfloat16, list(function.args))
-        builder.ret_void()
-    return module.globals[name]
+    A wider tile reads several streams of weights at once, which raises memory throughput.
+    """
+    if 4 * rows <= TILE_ROWS:
+        return 4
+    if 4 * rows + 6 <= _REGISTERS:  # four sums a row, and six registers for the operands
+        return 2
+    return 1
 
 
 @intrinsic(prefer_literal=True)
 def multiply_add(
-    typing_context: Any, bfloat16: Any, shape: Any, c: Any, a: Any, b: Any, accumulate: Any, ahead: Any
-) -> Any:
-    """C[rows, panels * PANEL] = A[rows, depth] @ B[depth, panels * PANEL], added to C if `accumulate`.
+    typing_context: Context,
+    bfloat16: types.Type,
+    shape: types.Type,
+    c: types.Type,
+    a: types.Type,
+    b: types.Type,
+    accumulate: types.Type,
+    ahead: types.Type,
+) -> tuple[Signature, Emitter] | None:
+    """Set C[rows, panels * PANEL] to A[rows, depth] @ B[depth, panels * PANEL], in compiled code only.
 
-    `shape` is (rows, panels, depth), with rows up to TILE_ROWS and panels either 1 or `widest(rows)`.
-    Operands are an address and strides in bytes: `c` and `a` are (address, row), `b`
-    is (address, step, panel), and `ahead` is an (address, step) to prefetch along. With the constant
-    `bfloat16`, a step of B is LANES words, each holding columns i (low half) and LANES + i (high half).
+    All strides are in bytes.
+
+    Args:
+        bfloat16: A constant. If true, a step of B is LANES words, and word i holds the bfloat16 of column i
+            in its low half and that of column LANES + i in its high half. Otherwise B is float32.
+        shape: (rows, panels, depth), with rows up to TILE_ROWS, and panels either 1 or `widest(rows)`.
+        c: (address, row stride).
+        a: (address, row stride).
+        b: (address, step stride, panel stride).
+        accumulate: Whether to add the product to what C holds.
+        ahead: (address, step stride) of memory to prefetch along the way.
     """
     if not isinstance(bfloat16, types.BooleanLiteral):
         return None
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (height, width, depth), c, a, b, ahead = (
-            cgutils.unpack_tuple(builder, arguments[i]) for i in (1, 2, 3, 4, 6)
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
+        _, shape, c, a, b, accumulate, ahead = arguments
+        rows, panels, depth = cgutils.unpack_tuple(builder, shape)
+        operands = _Operands._make(
+            [
+                *cgutils.unpack_tuple(builder, c),
+                *cgutils.unpack_tuple(builder, a),
+                *cgutils.unpack_tuple(builder, b),
+                depth,
+                builder.zext(accumulate, _I64),
+                *cgutils.unpack_tuple(builder, ahead),
+            ]
         )
-        operands = [*c, *a, *b, depth, builder.zext(arguments[5], _I64), *ahead]
-        done = builder.append_basic_block("done")
-        switch = builder.switch(builder.add(builder.mul(height, _I64(8)), width), done)
-        for rows in range(1, TILE_ROWS + 1):
-            for panels in sorted({1, widest(rows)}):
-                case = builder.append_basic_block(f"tile{rows}x{panels}")
-                switch.add_case(_I64(8 * rows + panels), case)
-                builder.position_at_end(case)
-                builder.call(_tile_function(builder.module, rows, panels, bfloat16.literal_value), operands)
-                builder.branch(done)
-        builder.position_at_end(done)
+        _emit_choice_of_tile(builder, rows, panels, bfloat16.literal_value, operands)
         return context.get_dummy_value()
 
-    pair, triple = types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 3)
+    pair = types.UniTuple(types.int64, 2)
+    triple = types.UniTuple(types.int64, 3)
     return types.void(bfloat16, triple, pair, pair, triple, types.boolean, pair), emit
+
+
+class _Tile(NamedTuple):
+    """What is fixed when a tile's function is compiled."""
+
+    rows: int
+    panels: int
+    bfloat16: bool
+
+
+class _Operands(NamedTuple):
+    """What a tile's function is called with, all as 64-bit integers."""
+
+    c: ir.Value
+    c_row_stride: ir.Value
+    a: ir.Value
+    a_row_stride: ir.Value
+    b: ir.Value
+    b_step_stride: ir.Value
+    b_panel_stride: ir.Value
+    depth: ir.Value
+    accumulate: ir.Value
+    ahead: ir.Value
+    ahead_step_stride: ir.Value
+
+
+def _emit_choice_of_tile(
+    builder: ir.IRBuilder, rows: ir.Value, panels: ir.Value, bfloat16: bool, operands: _Operands
+) -> None:
+    """Emit a switch that calls the function for the shape, which is known only at run time."""
+    done = builder.append_basic_block("done")
+    shape_number = builder.add(builder.mul(rows, _I64(_PANELS_RADIX)), panels)
+    switch = builder.switch(shape_number, done)
+    for tile_rows in range(1, TILE_ROWS + 1):
+        for tile_panels in sorted({1, widest(tile_rows)}):
+            case = builder.append_basic_block(f"tile{tile_rows}x{tile_panels}")
+            switch.add_case(_I64(tile_rows * _PANELS_RADIX + tile_panels), case)
+            builder.position_at_end(case)
+            function = _tile_function(builder.module, _Tile(tile_rows, tile_panels, bfloat16))
+            builder.call(function, operands)
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _tile_function(module: ir.Module, tile: _Tile) -> ir.Function:
+    """The function for one shape of tile. It is never inlined, so that it has every register to itself."""
+    dtype = "bf16" if tile.bfloat16 else "f32"
+    name = f"foredraft_tile_{tile.rows}x{tile.panels}_{dtype}"
+    if name not in module.globals:
+        parameters = [_I64] * len(_Operands._fields)
+        function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        builder = ir.IRBuilder(function.append_basic_block())
+        _TileEmitter(builder, tile, _Operands._make(function.args)).emit()
+        builder.ret_void()
+    return module.globals[name]
+
+
+class _TileEmitter:
+    """Writes the body of one tile's function.
+
+    Python's loops here run at compile time and come out unrolled. Only the loop along the depth remains.
+    """
+
+    def __init__(self, builder: ir.IRBuilder, tile: _Tile, operands: _Operands) -> None:
+        self._builder = builder
+        self._tile = tile
+        self._operands = operands
+        fma_type = ir.FunctionType(_FLOAT_VECTOR, [_FLOAT_VECTOR] * 3)
+        self._fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fmuladd.v{LANES}f32")
+        prefetch_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        self._prefetch = cgutils.get_or_insert_function(builder.module, prefetch_type, "llvm.prefetch.p0")
+        # One variable for each vector of the tile, starting at zero. LLVM keeps them in registers.
+        self._sums: dict[tuple[int, int], ir.Value] = {}
+        for row, vector in product(range(tile.rows), range(2 * tile.panels)):
+            self._sums[row, vector] = cgutils.alloca_once_value(builder, _FLOAT_VECTOR(None))
+
+    def emit(self) -> None:
+        builder = self._builder
+        accumulates = builder.icmp_signed("!=", self._operands.accumulate, _I64(0))
+        with builder.if_then(accumulates):
+            for (row, vector), total in self._sums.items():
+                builder.store(builder.load(self._pointer_into_c(row, vector), align=FLOAT_BYTES), total)
+        self._loop_over_depth()
+        for (row, vector), total in self._sums.items():
+            builder.store(builder.load(total), self._pointer_into_c(row, vector), align=FLOAT_BYTES)
+
+    def _loop_over_depth(self) -> None:
+        builder = self._builder
+        depth = self._operands.depth
+        unrolled_depth = _I64(0)
+        if self._tile.bfloat16:
+            unrolled_depth = builder.and_(depth, _I64(-_UNROLL))  # rounded down to a multiple
+            with cgutils.for_range_slice(builder, _I64(0), unrolled_depth, _I64(_UNROLL)) as (k, _):
+                for offset in range(_UNROLL):
+                    self._step(k, offset)
+        with cgutils.for_range_slice(builder, unrolled_depth, depth, _I64(1)) as (k, _):
+            self._step(k, offset=0)
+
+    def _step(self, k: ir.Value, offset: int) -> None:
+        """Add the outer product of column `k + offset` of A and that row of B to the sums."""
+        builder = self._builder
+        b_vectors: list[ir.Value] = []
+        for panel in range(self._tile.panels):
+            self._prefetch_ahead(panel, k, offset)
+            b_vectors += self._load_from_b(panel, k, offset)
+        for row in range(self._tile.rows):
+            a_vector = self._broadcast_from_a(row, k, offset)
+            for vector, b_vector in enumerate(b_vectors):
+                total = self._sums[row, vector]
+                builder.store(builder.call(self._fma, [a_vector, b_vector, builder.load(total)]), total)
+
+    def _prefetch_ahead(self, panel: int, k: ir.Value, offset: int) -> None:
+        starts_cache_line = offset * _VECTOR_BYTES % _CACHE_LINE_BYTES == 0
+        if self._tile.bfloat16 and not starts_cache_line:
+            return
+        operands = self._operands
+        upcoming = self._pointer(
+            _BYTE,
+            operands.ahead,
+            (k, operands.ahead_step_stride),
+            (_I64(panel), operands.b_panel_stride),
+            (_I64(offset), operands.ahead_step_stride),
+        )
+        cache_level = _INTO_L1 if self._tile.panels > 1 else _INTO_L2
+        self._builder.call(self._prefetch, [upcoming, _FOR_READING, cache_level, _DATA_CACHE])
+
+    def _load_from_b(self, panel: int, k: ir.Value, offset: int) -> list[ir.Value]:
+        """One step of one panel, as two vectors of float32."""
+        builder = self._builder
+        operands = self._operands
+        # The stride of bfloat16 is always the same, and a constant folds into the instructions.
+        step_stride = _I64(_VECTOR_BYTES) if self._tile.bfloat16 else operands.b_step_stride
+        place = [(_I64(panel), operands.b_panel_stride), (k, step_stride), (_I64(offset), step_stride)]
+        if self._tile.bfloat16:
+            words = builder.load(self._pointer(_WORD_VECTOR, operands.b, *place), align=FLOAT_BYTES)
+            # A bfloat16 is the high half of the float32 that has the same value.
+            low = builder.shl(words, _WORD_VECTOR([16] * LANES))
+            high = builder.and_(words, _WORD_VECTOR([~0xFFFF] * LANES))
+            return [builder.bitcast(low, _FLOAT_VECTOR), builder.bitcast(high, _FLOAT_VECTOR)]
+        vectors = []
+        for half in range(2):
+            pointer = self._pointer(_FLOAT_VECTOR, operands.b, *place, (_I64(half), _I64(_VECTOR_BYTES)))
+            vectors.append(builder.load(pointer, align=FLOAT_BYTES))
+        return vectors
+
+    def _broadcast_from_a(self, row: int, k: ir.Value, offset: int) -> ir.Value:
+        """A[row, k + offset] in every lane of a vector."""
+        builder = self._builder
+        pointer = self._pointer(
+            _FLOAT,
+            self._operands.a,
+            (_I64(row), self._operands.a_row_stride),
+            (k, _I64(FLOAT_BYTES)),
+            (_I64(offset), _I64(FLOAT_BYTES)),
+        )
+        in_first_lane = builder.insert_element(_FLOAT_VECTOR(None), builder.load(pointer), _I32(0))
+        return builder.shuffle_vector(in_first_lane, in_first_lane, _WORD_VECTOR(None))
+
+    def _pointer_into_c(self, row: int, vector: int) -> ir.Value:
+        return self._pointer(
+            _FLOAT_VECTOR,
+            self._operands.c,
+            (_I64(row), self._operands.c_row_stride),
+            (_I64(vector), _I64(_VECTOR_BYTES)),
+        )
+
+    def _pointer(self, element: ir.Type, address: ir.Value, *moves: tuple[ir.Value, ir.Value]) -> ir.Value:
+        """A pointer to an `element` that lies past `address` by each (count, stride) of `moves`."""
+        builder = self._builder
+        pointer = builder.inttoptr(address, cgutils.voidptr_t)
+        for count, stride in moves:
+            pointer = builder.gep(pointer, [builder.mul(count, stride)])
+        return builder.bitcast(pointer, element.as_pointer())
