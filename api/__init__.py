@@ -6,11 +6,13 @@ Names load on first use, because every vLLM process that finds our plugins impor
 import sys
 from collections.abc import Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from foredraft.old_paths import OldPathFinder
 
 if TYPE_CHECKING:
+    from ray.serve import Application
+
     from foredraft.client import AsyncClient, Client
     from foredraft.cluster.config import Config
     from foredraft.cluster.errors import DeployError
@@ -32,19 +34,25 @@ __all__ = [
     "build",
 ]
 
-_MODULES = {
-    "client": ("AsyncClient", "Client"),
-    "cluster.config": ("Config",),
-    "cluster.errors": ("DeployError",),
-    "errors": ("ForedraftError", "OverloadedError", "RequestError", "UnavailableError"),
-    "results": ("Acceptance", "Chunk", "Generation"),
+_MODULE_OF_NAME = {
+    "Acceptance": "foredraft.results",
+    "AsyncClient": "foredraft.client",
+    "Chunk": "foredraft.results",
+    "Client": "foredraft.client",
+    "Config": "foredraft.cluster.config",
+    "DeployError": "foredraft.cluster.errors",
+    "ForedraftError": "foredraft.errors",
+    "Generation": "foredraft.results",
+    "OverloadedError": "foredraft.errors",
+    "RequestError": "foredraft.errors",
+    "UnavailableError": "foredraft.errors",
 }
 
 sys.meta_path.insert(0, OldPathFinder())
 
 
-def build(args: "Mapping[str, Any] | Config | None" = None) -> Any:
-    """The Serve application for these arguments. Without any, it serves the default pair."""
+def build(args: "Mapping[str, object] | Config | None" = None) -> "Application":
+    """Return the Serve application for these arguments. Without any, it serves the default pair."""
     from foredraft.cluster.config import parse_config
     from foredraft.cluster.errors import DeployError
     from foredraft.deployments.startup.builder import build_app
@@ -56,10 +64,11 @@ def build(args: "Mapping[str, Any] | Config | None" = None) -> Any:
         raise BuildError(error.message) from None
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
+    """Import a public name when it is first used."""
     if name == "app":  # `serve build` takes an application, never a function that makes one
         return build()
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+    if name in _MODULE_OF_NAME:
+        module = import_module(_MODULE_OF_NAME[name])
+        return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,8 @@
 
 
 class ForedraftError(Exception):
+    """The base of the client's errors. `trace_id` is that of the request, if it got as far as having one."""
+
     def __init__(self, message: str, status: int | None = None, trace_id: str | None = None) -> None:
         super().__init__(message)
         self.status = status  # what the HTTP API would have answered
@@ -9,15 +11,15 @@ class ForedraftError(Exception):
 
 
 class RequestError(ForedraftError, ValueError):
-    """The request is wrong; sending it again will not help."""
+    """An error in the request itself. Sending it again will not help."""
 
 
 class UnavailableError(ForedraftError):
-    """The cluster or the application cannot be reached, or a target failed."""
+    """A failure to reach the cluster or the application, or the failure of a target."""
 
 
 class OverloadedError(UnavailableError):
-    """The queue is full. Send the request again in `retry_after` seconds."""
+    """A refusal because the queue is full. Send the request again in `retry_after` seconds."""
 
     def __init__(self, message: str, trace_id: str | None = None, retry_after: float = 1) -> None:
         super().__init__(message, 429, trace_id)

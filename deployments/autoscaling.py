@@ -1,99 +1,145 @@
-"""`cluster.scaling` as a Serve policy.
+"""The scaling policy of `cluster/policies/scaling.py`, in the form that Serve calls.
 
-It runs in Serve's controller, so it must be quick and may never raise. It leaves its reason in Ray's
-internal key-value store, since a policy has no other way to reach the gateway.
+Each replica reports a `Load` to Serve every few seconds, and Serve hands the policy those reports. The policy
+runs in Serve's controller, so it must be quick and may never raise. It leaves its latest decision in Ray's
+key-value store, since a policy has no other way to reach the gateway.
+
+Configs from `serve build` name `ScalingPolicy` by this import path, so it must stay here.
 """
 
 import contextlib
-import json
 import logging
 import math
 import time
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ray.experimental import internal_kv
 from ray.util.metrics import Counter, Gauge
 
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.scaling import Scaling, ScalingState, decide
-from foredraft.deployments.target.metrics import start_at_zero
+from foredraft.cluster.status import ScalingStatus
+from foredraft.deployments.ray_internals import add_to_counter, store_get, store_put
 
-REPORT_SECONDS = 2
-_STALE_SECONDS = 30
-_FIELDS = [field.name for field in fields(Load)]
+if TYPE_CHECKING:
+    from ray.serve.config import AutoscalingContext
+
+REPORT_SECONDS = 2  # between a replica's reports
+_STALE_SECONDS = 30  # after which a report is ignored
+_DECISION_SECONDS = 1  # Serve asks ten times a second, and nothing new is known most times
+_LOAD_FIELDS = [field.name for field in fields(Load)]
 
 logger = logging.getLogger("ray.serve")
 
 
-def _key(app: str, deployment: str) -> bytes:
-    return f"foredraft/scaling/{app}/{deployment}".encode()
+def _decision_key(app: str | None, deployment: str) -> str:
+    return f"foredraft/scaling/{app}/{deployment}"
 
 
-def last_decision(app: str, deployment: str) -> dict[str, Any] | None:
+def last_decision(app: str, deployment: str) -> ScalingStatus | None:
+    """Return the policy's latest decision for a deployment, or None if none can be read."""
     with contextlib.suppress(Exception):
-        return dict(json.loads(internal_kv._internal_kv_get(_key(app, deployment))))
+        record = store_get(_decision_key(app, deployment))
+        if record is not None:
+            return ScalingStatus.model_validate_json(record)
     return None
 
 
-def fresh_loads(metrics: Any, now: float) -> list[Load]:
-    """The last report of each replica, from Serve's series by metric and replica."""
-    columns, loads = [(metrics or {}).get(name, {}) for name in _FIELDS], []
-    for replica, series in columns[0].items():
-        if series and now - series[-1].timestamp < _STALE_SECONDS:
-            values = [points[-1].value if (points := column.get(replica)) else math.nan for column in columns]
-            if min(values) >= 0 and math.isfinite(sum(values)):
-                loads.append(Load(*values))
+def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
+    """Return the last report of each replica, leaving out those that are stale, incomplete or nonsense.
+
+    Serve keeps a time series for each field of `Load` and each replica.
+    """
+    metrics = context.raw_metrics or {}
+    columns = [metrics.get(name, {}) for name in _LOAD_FIELDS]
+    loads = []
+    for replica, first_series in columns[0].items():
+        is_fresh = bool(first_series) and now - first_series[-1].timestamp < _STALE_SECONDS
+        if not is_fresh:
+            continue
+        values = []
+        for column in columns:
+            series = column.get(replica)
+            values.append(series[-1].value if series else math.nan)
+        if min(values) >= 0 and math.isfinite(sum(values)):
+            loads.append(Load(*values))
     return loads
 
 
+class _ScalingMetrics:
+    """The Prometheus metrics of one deployment's replica count, as it is after Serve's delays."""
+
+    def __init__(self, context: "AutoscalingContext") -> None:
+        self._tags = {"application": context.app_name or "", "deployment": context.deployment_name}
+        self._wanted = context.target_num_replicas
+        tag_names = tuple(self._tags)
+        self._gauge = Gauge("foredraft_wanted_replicas", "The count in force.", tag_names)
+        self._changes = Counter(
+            "foredraft_scaling_decisions", "Changes of the count.", (*tag_names, "direction")
+        )
+        for direction in ("up", "down"):
+            add_to_counter(self._changes, 0, self._tags | {"direction": direction})
+
+    def record(self, wanted: int) -> None:
+        if wanted != self._wanted:
+            direction = "up" if wanted > self._wanted else "down"
+            self._changes.inc(1, self._tags | {"direction": direction})
+            self._wanted = wanted
+        self._gauge.set(wanted, self._tags)
+
+
 class ScalingPolicy:
+    """Serve's autoscaling policy for one pool. `attainment` is the share of requests to keep in the SLO."""
+
     def __init__(self, attainment: float) -> None:
         self._attainment = attainment
-        self._last = Scaling(0, "", ScalingState())
-        self._decided_at, self._wanted = -math.inf, -1
+        self._decision = Scaling(0, "", ScalingState())
+        self._decided_at = -math.inf
+        self._wanted: int | None = None  # the count that was in force at the last decision
+        self._metrics: _ScalingMetrics | None = None
 
-    def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
-        wanted, now = context.target_num_replicas, context.current_time or time.time()
-        # Serve asks ten times a second, and nothing new is known most times.
-        if not 0 <= now - self._decided_at < 1 or wanted != self._wanted:
-            self._count(context)
-            self._decided_at, self._wanted = now, wanted
-            try:
-                loads = fresh_loads(context.raw_metrics, now)
-                bounds = (context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas)
-                running = context.current_num_replicas
-                scaling = decide(loads, running, wanted, bounds, self._attainment, now, self._last.memory)
-            except Exception as error:
-                scaling = Scaling(wanted, f"holding: the policy failed with {error!r}", ScalingState())
-            if (scaling.replicas, scaling.reason) != (self._last.replicas, self._last.reason):
-                self._publish(context, scaling)
-            self._last = scaling
-        return self._last.replicas, {}
+    def __call__(self, context: "AutoscalingContext") -> tuple[int, dict[str, object]]:
+        """Return how many replicas the pool should have. The policy leaves no state with Serve."""
+        now = context.current_time or time.time()
+        is_recent = 0 <= now - self._decided_at < _DECISION_SECONDS
+        if not is_recent or context.target_num_replicas != self._wanted:
+            self._decided_at = now
+            self._wanted = context.target_num_replicas
+            self._record_metrics(context)
+            decision = self._decide(context, now)
+            self._publish(context, decision)
+            self._decision = decision
+        return self._decision.replicas, {}
 
-    def _count(self, context: Any) -> None:
-        """The changes that took effect, after Serve's delays."""
-        with contextlib.suppress(Exception):
-            tags, wanted = (
-                {"application": context.app_name, "deployment": context.deployment_name},
-                context.target_num_replicas,
+    def _decide(self, context: "AutoscalingContext", now: float) -> Scaling:
+        wanted = context.target_num_replicas
+        try:
+            return decide(
+                loads=fresh_loads(context, now),
+                running=context.current_num_replicas,
+                wanted=wanted,
+                bounds=(context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas),
+                attainment=self._attainment,
+                now=now,
+                memory=self._decision.memory,
             )
-            if self._wanted < 0:
-                self._gauge = Gauge("foredraft_wanted_replicas", "The count in force.", (*tags,))
-                self._changes = Counter(
-                    "foredraft_scaling_decisions", "Changes of the count.", (*tags, "direction")
-                )
-                for direction in ("up", "down"):
-                    start_at_zero(self._changes, **tags, direction=direction)
-            elif wanted != self._wanted:
-                self._changes.inc(1, tags | {"direction": "up" if wanted > self._wanted else "down"})
-            self._gauge.set(wanted, tags)
+        except Exception as error:
+            return Scaling(wanted, f"holding: the policy failed with {error!r}", ScalingState())
 
-    def _publish(self, context: Any, scaling: Scaling) -> None:
+    def _record_metrics(self, context: "AutoscalingContext") -> None:
         with contextlib.suppress(Exception):
-            if scaling.replicas != self._last.replicas:
-                logger.info(
-                    "%s wants %d replicas: %s.", context.deployment_name, scaling.replicas, scaling.reason
-                )
-            record = json.dumps({"replicas": scaling.replicas, "reason": scaling.reason})
-            internal_kv._internal_kv_put(_key(context.app_name, context.deployment_name), record)
+            if self._metrics is None:
+                self._metrics = _ScalingMetrics(context)
+            self._metrics.record(context.target_num_replicas)
+
+    def _publish(self, context: "AutoscalingContext", decision: Scaling) -> None:
+        """Store a decision that differs from the last, and log it if its count does."""
+        count_changed = decision.replicas != self._decision.replicas
+        if not count_changed and decision.reason == self._decision.reason:
+            return
+        with contextlib.suppress(Exception):
+            deployment = context.deployment_name
+            if count_changed:
+                logger.info("%s wants %d replicas: %s.", deployment, decision.replicas, decision.reason)
+            record = ScalingStatus(replicas=decision.replicas, reason=decision.reason)
+            store_put(_decision_key(context.app_name, deployment), record.model_dump_json().encode())

@@ -1,20 +1,35 @@
 """What the client, the gateway and the targets pass to each other over Ray.
 
-A reply is a stream: one `Head`, then the body, which the gateway passes on as bytes.
+A request is a `Call`. Its reply is a stream: one `Head`, then the body in pieces. A target sends each piece
+as a `Body`, and the gateway passes it on as plain bytes.
+
+Clients of earlier releases pickle `Call` and unpickle `Head`, so those two keep their place and their fields.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-GATEWAY = "Gateway"
-CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
+if TYPE_CHECKING:
+    from foredraft.cluster.policies.capacity import Speed
+
+GATEWAY = "Gateway"  # the name of its Serve deployment
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+MODELS = "/v1/models"
+
+BYTES_PER_MEGABYTE = 1e6
+
+_JSON_OBJECT = msgspec.json.Decoder(dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """One request to the OpenAI API, with what the gateway adds to it for the target."""
+
     path: str
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
@@ -22,31 +37,25 @@ class Call:
     neighbours: int = 0  # other requests in the same gateway
     refused: int = 0  # requests that the gateway has turned away since its last call
 
-    def fields(self, most_bytes: float) -> dict[str, Any]:
-        """Raises for a body that no target need see."""
+    def fields(self, most_bytes: float) -> dict[str, object]:
+        """Return the request's JSON fields, unchecked.
+
+        Raises `RefusalError` for a body that no target need see: one that is too large, or is no JSON object.
+        """
         if len(self.body) > most_bytes:
             raise too_large(most_bytes)
+        if self.path == MODELS:
+            return {}
         try:
-            return {} if self.path == MODELS else msgspec.json.decode(self.body, type=dict[str, Any])
+            return _JSON_OBJECT.decode(self.body)
         except (ValueError, RecursionError) as error:
             raise RefusalError(400, f"The request body is not a JSON object: {error}") from None
 
 
 @dataclass(frozen=True, slots=True)
-class Body:
-    """Part of a target's reply, with the tokens that another target would need to go on from it."""
-
-    data: bytes
-    tokens: Sequence[int] = ()
-    prompt_tokens: int = 0
-
-
-class Prefilled:
-    """From a target to the gateway only: the request's prompt no longer delays others."""
-
-
-@dataclass(frozen=True, slots=True)
 class Head:
+    """The HTTP status and headers of a reply."""
+
     status: int
     headers: dict[str, str]
 
@@ -55,29 +64,64 @@ class Head:
         return self.headers.get("content-type", "").startswith("text/event-stream")
 
 
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A piece of a target's reply, with the tokens that another target would need to go on from it."""
+
+    data: bytes
+    tokens: Sequence[int] = ()  # generated since the last piece
+    prompt_tokens: int = 0
+
+
+class Prefilled:
+    """A target's notice to the gateway that this request's prompt no longer delays others."""
+
+
 Part = Head | Prefilled | Body
 
 
+@dataclass(frozen=True, slots=True)
+class TargetLoad:
+    """What a Target replica tells the gateway's router."""
+
+    id: str
+    ongoing_requests: int  # from every gateway
+    max_batch: int
+    speed: "Speed | None"  # None until it has been measured
+
+
 class RefusalError(Exception):
-    """Answer with this error, and try no other target."""
+    """An error with which the gateway answers at once, trying no other target."""
 
     def __init__(self, status: int, message: str, retry_seconds: int = 0) -> None:
         super().__init__(message)
-        self.status, self.headers = status, {"retry-after": str(retry_seconds)} if retry_seconds else {}
+        self.status = status
+        self.headers: dict[str, str] = {}
+        if retry_seconds:
+            self.headers["retry-after"] = str(retry_seconds)
 
 
-def count_prompts(given: Any) -> int:
-    """In a request's field, where a list of token ids is one."""
-    return len(given) if isinstance(given, list) and given and not isinstance(given[0], int) else bool(given)
+def count_prompts(given: object) -> int:
+    """Return how many prompts a request's field holds. A list of token ids is one prompt."""
+    if not given:
+        return 0
+    if isinstance(given, list) and not isinstance(given[0], int):
+        return len(given)
+    return 1
 
 
 def too_large(most_bytes: float) -> RefusalError:
-    return RefusalError(413, f"The request body is over the limit of {most_bytes / 1e6:g} MB.")
+    """Return the refusal of a body that is over the size limit."""
+    megabytes = most_bytes / BYTES_PER_MEGABYTE
+    return RefusalError(413, f"The request body is over the limit of {megabytes:g} MB.")
 
 
 def error_body(status: int, message: str) -> dict[str, object]:
-    """OpenAI's error shape, as vLLM fills it in."""
-    kind = (
-        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    )
+    """Return an error in OpenAI's shape, as vLLM fills it in."""
+    if status == 429:
+        kind = "rate_limit_error"
+    elif status < 500:
+        kind = "invalid_request_error"
+    else:
+        kind = "server_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": status}}

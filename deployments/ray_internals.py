@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ray.actor import ActorHandle
     from ray.util.metrics import Counter
 
 # Ray gives this resource to the head node alone, so an actor that asks for some of it runs there.
@@ -113,16 +114,22 @@ def add_to_counter(counter: "Counter", amount: float, tags: dict[str, str] | Non
     counter._record(amount, tags)
 
 
+def _serve_controller() -> "ActorHandle[object]":
+    """Return Serve's controller. Relies on the private client keeping its handle, and raising without one."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client()
+    assert client is not None
+    return client._controller
+
+
 async def fetch_serve_details() -> Mapping[str, object]:
     """Return what Serve's controller knows of every application, as `ServeInstanceDetails` in a dictionary.
 
     The public `serve.status()` blocks, and has neither the replicas' nodes nor the HTTP address. Relies on
     the controller's `get_serve_instance_details`, which leaves out the fields that were never set.
     """
-    from ray.serve.context import _get_global_client
-
-    controller = _get_global_client()._controller
-    details: Mapping[str, object] = await controller.get_serve_instance_details.remote()
+    details: Mapping[str, object] = await _serve_controller().get_serve_instance_details.remote()
     return details
 
 
@@ -132,10 +139,7 @@ async def fetch_running_replicas(app_name: str) -> dict[str, list[RunningReplica
     Relies on the controller's `_all_running_replicas`. That is the state which handles follow, so it has the
     replicas even while Serve's details list no deployment.
     """
-    from ray.serve.context import _get_global_client
-
-    controller = _get_global_client()._controller
-    everywhere = await controller._all_running_replicas.remote()
+    everywhere = await _serve_controller()._all_running_replicas.remote()
     running: dict[str, list[RunningReplica]] = {}
     for deployment, replicas in everywhere.items():
         if deployment.app_name == app_name:

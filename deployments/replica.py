@@ -1,4 +1,7 @@
-"""Preparing a replica's process for vLLM, which reads much of its environment as it is imported."""
+"""What a Target and a Drafter replica both do before they load a model.
+
+vLLM reads much of its environment as it is imported, so all of this comes before that import.
+"""
 
 import logging
 import os
@@ -38,28 +41,43 @@ class Launch:
 
 
 def prepare_replica(launch: Launch) -> Pair:
-    """Set the environment, and raise if the models cannot be loaded here or do not fit each other."""
+    """Set this process's environment, and return the checked checkpoints of the target and the drafter.
+
+    Raises `DeployError` if the models do not fit each other, or cannot be loaded on this node.
+    """
+    # Our messages then reach the replica's log file, in Serve's format.
     logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
     _set_environment(launch)
-    spec, pair = launch.spec, Pair.open(launch.config, launch.base)
-    (findings := review(pair)).require()
+
+    pair = Pair.open(launch.config, launch.base)
+    findings = review(pair)
+    findings.require()
     for advice in findings.advice:
         logger.warning("%s", advice)
-    loaded = pair.loaded_by(spec.is_drafter)
+
+    checkpoints = pair.loaded_by(launch.spec.is_drafter)
     if launch.on_cpu:
-        preflight.check_memory(pair, [spec])
-        for checkpoint in loaded:
+        preflight.check_memory(pair, [launch.spec])
+        for checkpoint in checkpoints:
             checkpoint.read_ahead()
     else:
-        _require_gpu(spec)
-    where = f"{spec.hardware.name}{' (rehearsed on the CPU)' * (launch.on_cpu and spec.gpus > 0)}"
-    logger.info("Loading %s on %s.", " and ".join(each.location for each in loaded) or "the MTP head", where)
+        _require_gpus(launch.spec)
+
+    models = " and ".join(checkpoint.location for checkpoint in checkpoints)
+    logger.info("Loading %s on %s.", models or "the MTP head", _describe_hardware(launch))
     return pair
 
 
+def _describe_hardware(launch: Launch) -> str:
+    name = launch.spec.hardware.name
+    if launch.on_cpu and launch.spec.gpus > 0:
+        return f"{name} (rehearsed on the CPU)"
+    return name
+
+
 def _set_environment(launch: Launch) -> None:
-    for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}.items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.pop("VLLM_API_KEY", None)  # the gateway guards the routes
     if launch.cpu_threads is not None:
         os.environ.update(cpu_environment(launch.cpu_threads))
@@ -71,8 +89,11 @@ def _set_environment(launch: Launch) -> None:
     os.environ[SECRET_VARIABLE] = launch.secret.hex()
 
 
-def _require_gpu(spec: DeploymentSpec) -> None:
-    """Counts in another process, since HIP reads its environment once and vLLM has yet to finish that."""
+def _require_gpus(spec: DeploymentSpec) -> None:
+    """Raise unless PyTorch sees the GPUs that Ray gave this replica.
+
+    They are counted in another process, since HIP reads its environment once and vLLM has yet to finish that.
+    """
     counting = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True, check=True)
     visible = int(counting.stdout.split()[-1])
     if visible < max(spec.gpus, 1):

@@ -1,121 +1,196 @@
 """Go on with a stream whose target was lost.
 
 The next target is given the same request and the tokens so far, which it takes as its own output. So it says
-the whole reply again, with penalties, stops and split characters exactly as they were, and what the client
-already has is cut from that here.
+the whole reply again, with penalties, stops and split characters exactly as they were. A `Transcript` notes
+what the client has been sent, and cuts that from the new target's stream.
 """
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from foredraft.deployments.events import DONE_DATA, DONE_EVENT, EventReader, encode_event
 from foredraft.deployments.messages import count_prompts
 
-DONE = b"data: [DONE]\n\n"
-_NEED_STATE = ("tools", "functions", "structured_outputs", "echo", "use_beam_search", "prompt_embeds")
+# A request with any of these has state that its tokens alone would not bring back.
+_STATEFUL_FIELDS = ("tools", "functions", "structured_outputs", "echo", "use_beam_search", "prompt_embeds")
+_LOGPROB_FIELDS = ("logprobs", "prompt_logprobs")
+# Every chunk of one reply has the same values of these.
+_IDENTITY_FIELDS = ("id", "object", "created", "model")
+_DELTA_FIELDS = ("content", "reasoning")
 
 
 class DivergedError(Exception):
     """The new target's text does not begin with what was sent."""
 
 
-def can_continue(request: Mapping[str, Any]) -> bool:
-    """Whether the stream is one sequence of plain text."""
-    several, form = count_prompts(request.get("prompt")) > 1, request.get("response_format") or {}
-    scored = any(
-        request.get(key) is not None and request[key] is not False for key in ("logprobs", "prompt_logprobs")
-    )
-    plain = isinstance(form, dict) and form.get("type", "text") == "text"
-    return (
-        plain
-        and request.get("n") in (None, 1)
-        and not (several or scored or any(map(request.get, _NEED_STATE)))
-    )
+def can_continue(request: Mapping[str, object]) -> bool:
+    """Return whether another target could go on with this request's stream: one sequence of plain text."""
+    if request.get("n") not in (None, 1) or count_prompts(request.get("prompt")) > 1:
+        return False
+    if any(request.get(name) for name in _STATEFUL_FIELDS):
+        return False
+    for name in _LOGPROB_FIELDS:
+        value = request.get(name)
+        if value is not None and value is not False:  # 0 asks for the chosen token's logprob
+            return False
+    response_format = request.get("response_format") or {}
+    return isinstance(response_format, dict) and response_format.get("type", "text") == "text"
 
 
-def event(content: object) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None
 
 
-def _growing(choice: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-    """Where a chunk adds to the reply."""
-    delta = choice.get("delta") or {}
-    places = ((choice, "text"), (choice, "token_ids"), (delta, "content"), (delta, "reasoning"))
-    return [(holder, key) for holder, key in places if holder.get(key)]
+class _Choice(msgspec.Struct):
+    text: str | None = None  # of a completion
+    delta: _Delta | None = None  # of a chat
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+    def additions(self) -> dict[str, Sequence[str | int]]:
+        """Return the characters or token ids that this choice adds to the reply, by the field's name."""
+        added: dict[str, Sequence[str | int]] = {}
+        if self.text:
+            added["text"] = self.text
+        if self.token_ids:
+            added["token_ids"] = self.token_ids
+        if self.delta is not None:
+            if self.delta.content:
+                added["content"] = self.delta.content
+            if self.delta.reasoning:
+                added["reasoning"] = self.delta.reasoning
+        return added
+
+
+class _Chunk(msgspec.Struct):
+    """What a transcript needs of one event. An error event has no choices."""
+
+    choices: list[_Choice] | None = None
+    usage: dict[str, object] | None = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 class Transcript:
     """What a client has been sent of one stream."""
 
     def __init__(self) -> None:
-        self.tokens = list[int]()  # generated, which may be more than have been sent as text
+        self.tokens: list[int] = []  # generated, which may be more than have been sent as text
         self.prompt_tokens = 0
-        self.finished = self.done = self._has_usage = False
-        self._identity: dict[str, Any] = {}
-        self._sent: dict[str, list[Any]] = {}  # characters or token ids
-        self._repeated: dict[str, int] | None = None  # how much of those the present target has said again
+        self.finished = False  # the finish reason has been sent
+        self._sent_usage = False
+        self._sent_done = False
+        self._identity: dict[str, object] = {}
+        self._sent: dict[str, list[str | int]] = {}  # characters or token ids, by the field's name
+        self._reader = EventReader()
+        self._is_restarted = False
+        self._repeated: dict[str, int] = {}  # how much of each field the present target has said again
 
     def restart(self) -> None:
-        self._repeated = dict.fromkeys(self._sent, 0)
+        """Expect the reply from its start again, from another target."""
+        self._reader = EventReader()
+        self._is_restarted = True
+        self._repeated = {}
 
     def forward(self, data: bytes) -> bytes:
-        """What to send of these whole events."""
-        kept = []
-        for line in data.split(b"\n\n")[:-1]:
-            if line + b"\n\n" == DONE:
-                self.done = True
-            elif line.startswith(b"data: "):
-                chunk = msgspec.json.decode(line[6:])
-                if self._repeated is not None and "choices" in chunk:
-                    if not self._cut(chunk):
-                        continue
-                    line = event(chunk | self._identity)[:-2]
-                self._note(chunk)
-            kept.append(line + b"\n\n")
-        return b"".join(kept)
+        """Take whole events from the target, and return what the client should be sent of them.
 
-    def ending(self, request: Mapping[str, Any]) -> bytes:
-        """The events that follow the last token, for a target that was lost just then."""
-        usage = b""
-        with contextlib.suppress(KeyError, TypeError):
-            if request["stream_options"]["include_usage"] and not self._has_usage:
-                counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": len(self.tokens)}
-                usage = event(
-                    self._identity | {"choices": [], "usage": counts | {"total_tokens": sum(counts.values())}}
-                )
-        return usage + DONE
+        Raises `DivergedError` if a later target contradicts what the client has.
+        """
+        events = self._reader.feed(data)
+        if self._is_restarted and events:
+            return b"".join([self._forward_again(event) for event in events])
+        for event in events:
+            self._note(event)
+        return data
 
-    def _note(self, chunk: dict[str, Any]) -> None:
-        self._identity = self._identity or {
-            key: chunk[key] for key in ("id", "object", "created", "model") if key in chunk
+    def ending(self, request: Mapping[str, object]) -> bytes:
+        """Return the events that are still owed after the finish reason, for a target lost just then."""
+        if self._sent_done:
+            return b""
+        options = request.get("stream_options")
+        wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+        if self._sent_usage or not wants_usage:
+            return DONE_EVENT
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": len(self.tokens),
+            "total_tokens": self.prompt_tokens + len(self.tokens),
         }
-        self._has_usage = bool(chunk.get("usage")) and not chunk.get("choices")
-        for choice in chunk.get("choices", ()):
-            self.finished |= bool(choice.get("finish_reason"))
-            for holder, key in _growing(choice):
-                self._sent.setdefault(key, []).extend(holder[key])
-                if self._repeated is not None:
-                    self._repeated[key] = len(self._sent[key])
+        return encode_event(self._identity | {"choices": [], "usage": usage}) + DONE_EVENT
 
-    def _cut(self, chunk: dict[str, Any]) -> bool:
-        """Whether anything new is left of it."""
-        assert self._repeated is not None
-        chunk.pop("prompt_token_ids", None)
-        for choice in chunk["choices"]:
-            choice.pop("prompt_token_ids", None)
-            (choice.get("delta") or {}).pop("role", None)
-            for holder, key in _growing(choice):
-                at = self._repeated.get(key, 0)
-                known = self._sent.get(key, [])[at : at + len(holder[key])]
-                if list(holder[key][: len(known)]) != known:
-                    raise DivergedError
-                holder[key], self._repeated[key] = holder[key][len(known) :], at + len(known)
-            if choice.get("finish_reason") and any(
-                self._repeated.get(key, 0) < len(sent) for key, sent in self._sent.items()
-            ):
-                raise DivergedError
-        return not chunk["choices"] or any(
-            _growing(choice) or choice.get("finish_reason") for choice in chunk["choices"]
-        )
+    def _note(self, event: str) -> None:
+        """Record the data of an event that the client is being sent."""
+        if event == DONE_DATA:
+            self._sent_done = True
+            return
+        if not self._identity:
+            fields = msgspec.json.decode(event)
+            self._identity = {name: fields[name] for name in _IDENTITY_FIELDS if name in fields}
+        chunk = _CHUNK.decode(event)
+        self._sent_usage = bool(chunk.usage) and not chunk.choices
+        for choice in chunk.choices or ():
+            if choice.finish_reason:
+                self.finished = True
+            for name, added in choice.additions().items():
+                sent = self._sent.setdefault(name, [])
+                sent.extend(added)
+                self._repeated[name] = len(sent)
+
+    def _forward_again(self, event: str) -> bytes:
+        """Return a later target's event without what the client already has, which may leave nothing."""
+        new_part = event if event == DONE_DATA else self._cut_chunk(event)
+        if new_part is None:
+            return b""
+        self._note(new_part)
+        return f"data: {new_part}\n\n".encode()
+
+    def _cut_chunk(self, event: str) -> str | None:
+        """Return the new part of a chunk under the first target's identity, or None if nothing is new."""
+        choices = _CHUNK.decode(event).choices
+        if choices is None:
+            return event
+        # The edits are made in the whole JSON, so that the fields which `_Chunk` lacks are kept.
+        fields = msgspec.json.decode(event)
+        fields.pop("prompt_token_ids", None)
+        has_news = not choices  # the usage event
+        for choice, choice_fields in zip(choices, fields["choices"], strict=True):
+            if self._cut_choice(choice, choice_fields):
+                has_news = True
+        if not has_news:
+            return None
+        return msgspec.json.encode(fields | self._identity).decode()
+
+    def _cut_choice(self, choice: _Choice, fields: dict[str, Any]) -> bool:
+        """Remove from a choice's JSON what the client has, and return whether anything new is left."""
+        delta = fields.get("delta") or {}
+        fields.pop("prompt_token_ids", None)
+        delta.pop("role", None)
+        has_news = False
+        for name, added in choice.additions().items():
+            new = self._skip_repeated(name, added)
+            holder = delta if name in _DELTA_FIELDS else fields
+            holder[name] = new
+            if new:
+                has_news = True
+        if not choice.finish_reason:
+            return has_news
+        if not self._has_caught_up():
+            raise DivergedError
+        return True
+
+    def _skip_repeated(self, name: str, added: Sequence[str | int]) -> Sequence[str | int]:
+        """Return what is new of an addition to a field, having checked the rest against what was sent."""
+        start = self._repeated.get(name, 0)
+        known = self._sent.get(name, [])[start : start + len(added)]
+        if list(added[: len(known)]) != known:
+            raise DivergedError
+        self._repeated[name] = start + len(known)
+        return added[len(known) :]
+
+    def _has_caught_up(self) -> bool:
+        return all(self._repeated.get(name, 0) >= len(sent) for name, sent in self._sent.items())

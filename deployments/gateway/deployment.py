@@ -2,135 +2,133 @@
 
 import asyncio
 import contextlib
-import json
-import logging
 import os
-import time
-from collections.abc import AsyncGenerator
-from dataclasses import replace
-from typing import Any
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.gateway.admission import Admission, count_sequences
+from foredraft.deployments.gateway.announcer import Announcer
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, build_http_app, key_digest
 from foredraft.deployments.gateway.overview import Overview
+from foredraft.deployments.gateway.pools import TargetPool
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.gateway.routing import Router
-from foredraft.deployments.gateway.status import describe, failures, waiting_for
-from foredraft.deployments.messages import CHAT, MODELS, Call, Head, Part, Prefilled, RefusalError
-from foredraft.telemetry.context import start_trace
+from foredraft.deployments.gateway.status import StatusCollector
+from foredraft.deployments.messages import (
+    BYTES_PER_MEGABYTE,
+    MODELS,
+    Call,
+    Head,
+    Part,
+    Prefilled,
+    RefusalError,
+)
+from foredraft.telemetry.context import TraceContext, start_trace
 
-_PATIENCE_SECONDS = 15  # a replica that has a node still takes a moment to report it
 
-logger = logging.getLogger("ray.serve")
+@dataclass(frozen=True, slots=True)
+class _Arrival:
+    """A call that the gateway has read, and has either admitted or refused."""
+
+    request: Mapping[str, object]  # its JSON fields
+    sequences: int = 0  # that it holds in `Admission`; none if it was refused, or only lists the models
+    refusal: RefusalError | None = None
 
 
 @serve.ingress()
 class Gateway:
+    """The Serve replica that admits requests, routes each to a target, and relays its reply."""
+
     def __init__(
         self,
         config: Config,
         api_key_digest: bytes | None,
-        wanted: list[DeploymentSpec],
-        pools: dict[str, Any],
+        specs: list[DeploymentSpec],
+        handles: dict[str, DeploymentHandle[object]],
     ) -> None:
-        self._config, self._wanted, self._pools = config, wanted, pools
-        self._streams = {d.name: pools[d.name].options(stream=True) for d in wanted if not d.is_drafter}
-        self._overview = Overview()
-        self._router = Router({name: pools[name] for name in self._streams}, self._overview)
-        self._admission = Admission(config.limits)
+        """`api_key_digest` is of the builder's key. Without one, this node's own environment may set it."""
         local_key = os.environ.get(API_KEY_VARIABLE)
-        self._api_key_digest = api_key_digest or (key_digest(local_key) if local_key else None)
+        if not api_key_digest and local_key:
+            api_key_digest = key_digest(local_key)
+        self._api_key_digest = api_key_digest
+        self._config = config
+        self._most_body_bytes = config.limits.max_body_megabytes * BYTES_PER_MEGABYTE
 
-    async def __serve_build_asgi_app__(self) -> Any:
-        self._tasks = [asyncio.create_task(work) for work in (self._announce(), self._router.follow())]
-        return build_http_app(self, self._api_key_digest, self._config.limits.max_body_megabytes * 1e6)
+        self._pools = {spec.name: TargetPool(handles[spec.name]) for spec in specs if not spec.is_drafter}
+        self._overview = Overview(serve.get_replica_context().app_name)
+        self._admission = Admission(config.limits)
+        self._router = Router(self._pools, self._overview.application)
+        self._status = StatusCollector(config, specs, handles, self._overview)
+        self._announcer = Announcer(config.model, specs, self._overview, needs_key=bool(api_key_digest))
+
+    async def __serve_build_asgi_app__(self) -> Starlette:
+        """Start the background tasks, and return the HTTP app. Serve calls this once, on its event loop."""
+        self._tasks = [
+            asyncio.create_task(self._announcer.run()),
+            asyncio.create_task(self._router.keep_refreshing()),
+        ]
+        return build_http_app(self, self._api_key_digest, self._most_body_bytes)
 
     async def relay(self, call: Call) -> AsyncGenerator[Head | bytes]:
-        """A target's reply. If that cannot be had whole, the reply says so: it never just stops."""
-        context, limits = start_trace(call.headers, self._config.tracing.sample_ratio), self._config.limits
-        request, refusal, sequences, admission = dict[str, Any](), None, 0, self._admission
+        """Yield a target's reply. If that cannot be had whole, the reply says so: it never just stops."""
+        context = start_trace(call.headers, self._config.tracing.sample_ratio)
+        arrival = self._admit(call)
+        send = partial(self._send, arrival, context)
         try:
-            request = call.fields(limits.max_body_megabytes * 1e6)
-            if call.path != MODELS:
-                admission.enter(
-                    count := count_sequences(request), self._router.places, self._router.retry_seconds()
-                )
-                sequences = count
-        except RefusalError as error:
-            refusal = error
-
-        async def send(attempt: Call) -> AsyncGenerator[Part]:
-            if refusal:
-                raise refusal
-            async with self._router.ticket(request, limits.target_wait_s) as ticket:
-                if sequences:
-                    attempt = replace(
-                        attempt, neighbours=admission.requests - 1, refused=admission.take_refusals()
-                    )
-                response = self._streams[ticket.pool].handle.remote(attempt, context, replica=ticket.replica)
-                ticket.withdraw = response.cancel
-                try:
-                    async for part in response:
-                        ticket.withdraw = None
-                        if isinstance(part, Prefilled):
-                            ticket.prefilled()
-                        yield part
-                except BaseException:
-                    with contextlib.suppress(Exception):  # raises again whatever ended the call
-                        response.cancel()
-                    raise
-
-        try:
-            async with contextlib.aclosing(deliver(call, request, send, context.trace_id)) as parts:
+            async with contextlib.aclosing(deliver(call, arrival.request, send, context.trace_id)) as parts:
                 async for part in parts:
                     yield part
         finally:
-            if sequences:
-                admission.leave(sequences)
+            if arrival.sequences:
+                self._admission.leave(arrival.sequences)
 
     async def can_serve(self) -> bool:
-        return await self._overview.can_serve()
+        application = await self._overview.application()
+        return application.can_serve
 
-    async def status(self) -> dict[str, Any]:
-        picture = await describe(self._config, self._wanted, self._pools, self._overview)
-        return picture | {
-            "routing": self._router.status(),
-            "ongoing_requests": self._admission.requests,
-            "rejected_requests": self._admission.refused,
-        }
+    async def status(self) -> dict[str, object]:
+        """Return the application's `Status` as a plain dictionary, which clients of any release can read."""
+        status = await self._status.collect(self._router, self._admission)
+        return status.model_dump()
 
-    async def _announce(self) -> None:
-        """Say once when the application is ready, and say what stops it whenever that changes."""
-        announced, said, since = False, set[str](), dict[str, float]()
-        while True:
-            if not announced and await self.can_serve():
-                announced = True
-                await self._say_ready()
-            application, now = await self._overview.application(), time.monotonic()
-            since = {line: since.get(line, now) for line in waiting_for(application, self._wanted)}
-            stuck = {line for line, start in since.items() if now - start > _PATIENCE_SECONDS}
-            news = {f"{line}; `foredraft plan` shows what fits." for line in stuck} | {*failures(application)}
-            for line in sorted(news - said):
-                logger.warning(line)
-            said = news
-            await asyncio.sleep(5 if announced else 0.5)
+    def _admit(self, call: Call) -> _Arrival:
+        try:
+            request = call.fields(self._most_body_bytes)
+            if call.path == MODELS:
+                return _Arrival(request)
+            sequences = count_sequences(request)
+            self._admission.enter(sequences, self._router.places, self._router.retry_seconds())
+        except RefusalError as refusal:
+            return _Arrival(request={}, refusal=refusal)
+        return _Arrival(request, sequences)
 
-    async def _say_ready(self) -> None:
-        url = await self._overview.url()
-        if self._overview.is_exposed() and not self._api_key_digest:
-            logger.warning(
-                "The API is open to other machines and needs no key. Set %s in the nodes' environment.",
-                API_KEY_VARIABLE,
-            )
-        key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._api_key_digest else ""
-        question = {"role": "user", "content": "Why is the sky blue?"}
-        body = json.dumps({"messages": [question], "max_tokens": 64, "temperature": 0})
-        print(
-            f"Foredraft is ready at {url}/v1, serving {self._config.model}. Try:\n"
-            f"  curl {url}{CHAT}{key} -H 'Content-Type: application/json' -d '{body}'",
-            flush=True,
-        )
+    async def _send(self, arrival: _Arrival, context: TraceContext, call: Call) -> AsyncGenerator[Part]:
+        """Make one attempt: choose a target, and yield its reply.
+
+        A refusal is raised from here, so that `deliver` answers it as it does any other.
+        """
+        if arrival.refusal is not None:
+            raise arrival.refusal
+        async with self._router.assign(arrival.request, self._config.limits.target_wait_s) as assignment:
+            if arrival.sequences:
+                neighbours = self._admission.requests - 1
+                call = replace(call, neighbours=neighbours, refused=self._admission.take_refusals())
+            response = self._pools[assignment.pool].send(call, context, assignment.replica)
+            assignment.withdraw = response.cancel
+            try:
+                async for part in response:
+                    assignment.withdraw = None
+                    if isinstance(part, Prefilled):
+                        assignment.mark_prefilled()
+                    yield part
+            except BaseException:
+                with contextlib.suppress(Exception):  # it raises again whatever ended the call
+                    response.cancel()
+                raise

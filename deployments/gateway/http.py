@@ -2,9 +2,9 @@
 
 import hashlib
 import hmac
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, Protocol
+from typing import Protocol
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -21,17 +21,72 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Backend(Protocol):
+    """What the routes need of the gateway."""
+
     def relay(self, call: Call) -> AsyncGenerator[Head | bytes]: ...
-    async def status(self) -> dict[str, Any]: ...
+    async def status(self) -> Mapping[str, object]: ...
     async def can_serve(self) -> bool: ...
 
 
 def key_digest(key: str) -> bytes:
-    """Only the digest of an API key is passed around the cluster."""
+    """Return the digest of an API key. Only the digest is passed around the cluster."""
     return hashlib.sha256(key.strip().encode()).digest()
 
 
+def build_http_app(backend: Backend, api_key_digest: bytes | None, most_body_bytes: float) -> Starlette:
+    """Return the ASGI app. Only these routes exist, so vLLM's administrative ones cannot be reached."""
+
+    def guarded(endpoint: Endpoint) -> Endpoint:
+        async def check_key(request: Request) -> Response:
+            if api_key_digest and not _has_key(request, api_key_digest):
+                raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
+            return await endpoint(request)
+
+        return check_key
+
+    async def require_a_target() -> None:
+        if not await backend.can_serve():
+            raise HTTPException(503, "No target can serve yet.", {"retry-after": "5"})
+
+    async def forward(path: str, request: Request) -> Response:
+        headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
+        body = await _read_body(request, most_body_bytes)
+        return await _respond(backend.relay(Call(path, body, headers)))
+
+    async def chat(request: Request) -> Response:
+        return await forward(CHAT, request)
+
+    async def completions(request: Request) -> Response:
+        return await forward(COMPLETIONS, request)
+
+    async def models(request: Request) -> Response:
+        await require_a_target()
+        return await forward(MODELS, request)
+
+    async def health(request: Request) -> Response:
+        await require_a_target()
+        return JSONResponse({"status": "ok"})
+
+    async def status(request: Request) -> Response:
+        return JSONResponse(await backend.status())
+
+    routes = [
+        Route(CHAT, guarded(chat), methods=["POST"]),
+        Route(COMPLETIONS, guarded(completions), methods=["POST"]),
+        Route(MODELS, guarded(models)),
+        Route("/health", health),
+        Route("/foredraft/status", guarded(status)),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _openai_error})
+
+
+def _has_key(request: Request, api_key_digest: bytes) -> bool:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(key_digest(token), api_key_digest)
+
+
 async def _read_body(request: Request, most_bytes: float) -> bytes:
+    """Return the request's body, refusing it as soon as it passes the limit."""
     body = bytearray()
     async for piece in request.stream():
         body += piece
@@ -41,6 +96,7 @@ async def _read_body(request: Request, most_bytes: float) -> bytes:
 
 
 async def _respond(parts: AsyncGenerator[Head | bytes]) -> Response:
+    """Turn the parts of a reply into an HTTP response, which streams if the reply does."""
     head = await anext(parts)
     assert isinstance(head, Head)
 
@@ -52,51 +108,11 @@ async def _respond(parts: AsyncGenerator[Head | bytes]) -> Response:
 
     if head.is_event_stream:
         return StreamingResponse(body(), head.status, head.headers)
-    return Response(b"".join([piece async for piece in body()]), head.status, head.headers)
+    pieces = [piece async for piece in body()]
+    return Response(b"".join(pieces), head.status, head.headers)
 
 
-async def _refuse(request: Request, error: Any) -> Response:
+async def _openai_error(request: Request, error: Exception) -> Response:
+    """Answer an `HTTPException`, ours or Starlette's own, in OpenAI's error shape."""
+    assert isinstance(error, HTTPException)
     return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
-
-
-def build_http_app(backend: Backend, api_key_digest: bytes | None, most_body_bytes: float) -> Starlette:
-    """Only these routes exist, so vLLM's administrative ones cannot be reached."""
-
-    def guarded(endpoint: Endpoint) -> Endpoint:
-        async def check(request: Request) -> Response:
-            scheme, _, token = request.headers.get("authorization", "").partition(" ")
-            if api_key_digest and not (
-                scheme.lower() == "bearer" and hmac.compare_digest(key_digest(token), api_key_digest)
-            ):
-                raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
-            return await endpoint(request)
-
-        return check
-
-    def forward(path: str) -> Endpoint:
-        async def endpoint(request: Request) -> Response:
-            if path == MODELS:
-                await health(request)
-            headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
-            return await _respond(
-                backend.relay(Call(path, await _read_body(request, most_body_bytes), headers))
-            )
-
-        return guarded(endpoint)
-
-    async def health(request: Request) -> Response:
-        if not await backend.can_serve():
-            raise HTTPException(503, "No target can serve yet.", {"retry-after": "5"})
-        return JSONResponse({"status": "ok"})
-
-    async def status(request: Request) -> Response:
-        return JSONResponse(await backend.status())
-
-    routes = [
-        Route(CHAT, forward(CHAT), methods=["POST"]),
-        Route(COMPLETIONS, forward(COMPLETIONS), methods=["POST"]),
-        Route(MODELS, forward(MODELS)),
-        Route("/health", health),
-        Route("/foredraft/status", guarded(status)),
-    ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refuse})

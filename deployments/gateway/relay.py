@@ -1,79 +1,118 @@
-"""Carry one request to its end: the whole reply or a clear error, whatever becomes of its target."""
+"""Carry one request to its end: the whole reply or a clear error, whatever becomes of its target.
+
+A request whose target is lost is sent again. If the client has seen nothing yet, the new reply simply takes
+the place of the old. If a stream has begun, `continuation.py` joins the new stream to it.
+"""
 
 import logging
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
-from foredraft.deployments.gateway.continuation import DONE, DivergedError, Transcript, can_continue, event
+from foredraft.deployments.events import DONE_EVENT, encode_event
+from foredraft.deployments.gateway.continuation import DivergedError, Transcript, can_continue
 from foredraft.deployments.messages import Body, Call, Head, Part, RefusalError, error_body
 
-Send = Callable[[Call], AsyncGenerator[Part]]  # to some target; raises if that one is lost
+# Sends a call to some target and yields its reply. It raises if that target is lost.
+Send = Callable[[Call], AsyncGenerator[Part]]
+
 _ATTEMPTS = 3  # a request that is itself the cause of a loss must not go through the whole pool
+
+_TOO_MANY_LOSSES = "Its target failed several times before it finished the reply."
+_DIVERGED = "The target failed, and the next one could not continue the same text."
+_CANNOT_CONTINUE = "The target failed, and only a stream of one plain text can continue elsewhere."
 
 logger = logging.getLogger("ray.serve")
 
 
 async def deliver(
-    call: Call, request: Mapping[str, Any], send: Send, trace_id: str
+    call: Call, request: Mapping[str, object], send: Send, trace_id: str
 ) -> AsyncGenerator[Head | bytes]:
-    transcript, traced, began = Transcript(), {"x-trace-id": trace_id}, False
-    continues = can_continue(request)
-    failure = RefusalError(503, "Its target failed several times before it finished the reply.")
+    """Yield the reply to a call: one `Head`, then the body. `request` holds the call's JSON fields."""
+    reply = _ClientReply(can_continue(request), trace_id)
+    failure = RefusalError(503, _TOO_MANY_LOSSES)
     for _ in range(_ATTEMPTS):
-        head, whole, data = Head(0, {}), list[bytes](), b""
+        attempt = replace(call, resume=tuple(reply.transcript.tokens))
         try:
-            async with aclosing(send(replace(call, resume=tuple(transcript.tokens)))) as parts:
+            async with aclosing(reply.forward(send(attempt))) as parts:
                 async for part in parts:
-                    if isinstance(part, Head):
-                        head = Head(part.status, part.headers | traced)
-                    elif isinstance(part, Body) and not head.is_event_stream:
-                        whole.append(part.data)
-                    elif isinstance(part, Body):
-                        data = transcript.forward(part.data) if continues else part.data
-                        transcript.tokens += part.tokens
-                        transcript.prompt_tokens = part.prompt_tokens
-                        if not began:  # held until here, so that an earlier failure gets a status of its own
-                            began = True
-                            yield head
-                        if data:
-                            yield data
-            if head.is_event_stream:
-                if data.endswith(DONE):
-                    return
-                raise ConnectionError("the stream stopped short")
-            if not began:
-                yield head
-                yield b"".join(whole)
-                return
-            cause = msgspec.json.decode(b"".join(whole))["error"]["message"]
-            failure = RefusalError(503, f"The target failed, and the next one refused to continue: {cause}")
-            break
+                    yield part
+            return
         except RefusalError as refusal:
             failure = refusal
             break
         except DivergedError:
-            failure = RefusalError(
-                503, "The target failed, and the next one could not continue the same text."
-            )
+            failure = RefusalError(503, _DIVERGED)
             break
         except Exception as error:
             logger.warning("Trace %s lost its target: %s", trace_id, type(error).__name__)
-        if transcript.finished:
-            yield b"" if transcript.done else transcript.ending(request)
+
+        if reply.transcript.finished:
+            yield reply.transcript.ending(request)
             return
-        if began and not continues:
-            failure = RefusalError(
-                503, "The target failed, and only a stream of one plain text can continue elsewhere."
-            )
-            break
-        if began:
-            transcript.restart()
-    if began:
-        yield event(error_body(failure.status, str(failure))) + DONE
-    else:
-        yield Head(failure.status, {"content-type": "application/json", **failure.headers, **traced})
-        yield msgspec.json.encode(error_body(failure.status, str(failure)))
+        if reply.has_begun:
+            if not reply.can_continue:
+                failure = RefusalError(503, _CANNOT_CONTINUE)
+                break
+            reply.transcript.restart()
+
+    for part in reply.error_parts(failure):
+        yield part
+
+
+class _ClientReply:
+    """The reply as the client sees it, over all the targets that are tried."""
+
+    def __init__(self, can_continue: bool, trace_id: str) -> None:
+        self.can_continue = can_continue
+        self.has_begun = False  # the client has been sent the head of a stream
+        self.transcript = Transcript()
+        self._trace_header = {"x-trace-id": trace_id}
+
+    async def forward(self, parts: AsyncGenerator[Part]) -> AsyncGenerator[Head | bytes]:
+        """Yield what the client should get of one target's reply. Raises unless that reply is whole."""
+        head = Head(0, {})
+        unstreamed: list[bytes] = []
+        last_sent = b""
+        async with aclosing(parts):
+            async for part in parts:
+                if isinstance(part, Head):
+                    head = Head(part.status, part.headers | self._trace_header)
+                elif isinstance(part, Body) and not head.is_event_stream:
+                    unstreamed.append(part.data)
+                elif isinstance(part, Body):
+                    last_sent = self._take_events(part)
+                    # The head is held until here, so that an earlier failure gets a status of its own.
+                    if not self.has_begun:
+                        self.has_begun = True
+                        yield head
+                    if last_sent:
+                        yield last_sent
+
+        if head.is_event_stream:
+            if not last_sent.endswith(DONE_EVENT):
+                raise ConnectionError("the stream stopped short")
+            return
+        body = b"".join(unstreamed)
+        if self.has_begun:  # a later target has answered a stream with a plain error
+            cause = msgspec.json.decode(body)["error"]["message"]
+            raise RefusalError(503, f"The target failed, and the next one refused to continue: {cause}")
+        yield head
+        yield body
+
+    def error_parts(self, failure: RefusalError) -> list[Head | bytes]:
+        """Return the end of a failed reply: an `error` event in a stream that has begun, else a status."""
+        body = error_body(failure.status, str(failure))
+        if self.has_begun:
+            return [encode_event(body) + DONE_EVENT]
+        headers = {"content-type": "application/json", **failure.headers, **self._trace_header}
+        return [Head(failure.status, headers), msgspec.json.encode(body)]
+
+    def _take_events(self, piece: Body) -> bytes:
+        """Note a piece of a stream, and return the bytes of it that are new to the client."""
+        data = self.transcript.forward(piece.data) if self.can_continue else piece.data
+        self.transcript.tokens += piece.tokens
+        self.transcript.prompt_tokens = piece.prompt_tokens
+        return data

@@ -1,4 +1,9 @@
-"""The gateway's choice of a target across all pools, and the Serve router that carries it out."""
+"""The gateway's choice of a target for each request, across all pools.
+
+The policy, in `cluster/policies/routing.py`, picks the replica on which a request should finish soonest. The
+`Router` gives it live figures, and does what a pure function cannot: it waits while no target is up, shuns
+one that has just failed, and wakes a pool that has scaled to zero.
+"""
 
 import asyncio
 import contextlib
@@ -6,190 +11,237 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
-from foredraft.cluster.policies.capacity import Speed
-from foredraft.cluster.policies.routing import (
-    Backlog,
-    PrefixHomes,
-    candidates,
-    prefixes,
-    replace_stale_speeds,
-    route,
-    usual_speed,
-)
-from foredraft.deployments.broadcast import ask_replicas
-from foredraft.deployments.gateway.overview import Overview
+from foredraft.cluster.policies.routing import Backlog, PrefixHomes, Route, candidates, prefixes, route
+from foredraft.cluster.status import RoutingStatus
+from foredraft.deployments.gateway.directory import Pool, TargetDirectory
+from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.messages import RefusalError
 
 _POLL_SECONDS = 2
-_SUSPECT_SECONDS = 15  # longer than three failed health checks take
+_POLL_SECONDS_WITHOUT_TARGETS = 0.5
+_WAIT_SECONDS = 0.1  # between a waiting request's checks for a target
+_SHUN_SECONDS = 15  # longer than three failed health checks take
 _WAKE_SLOWDOWN = 2  # against an idle replica, at which a pool that has scaled to zero is woken
 _WAKE_SECONDS = 120  # that a woken pool gets to come up, before the next is tried
+_LONGEST_REPLY_SECONDS = 30  # as far as `Retry-After` is concerned
+_RETRY_SECONDS_WITHOUT_TARGETS = 10
+_MOST_MEDIA_BYTES = 4096  # media are long in characters and not in tokens, so they count for little
+_MOST_OUTPUT_TOKENS = 1 << 30
 
 
 @dataclass(eq=False)
-class Ticket:
+class Assignment:
+    """One request's place on the target that was chosen for it."""
+
     pool: str
     replica: str
     backlog: Backlog
-    prompt_tokens: float = 0
-    withdraw: Callable[[], None] | None = None  # its call, until a replica has answered that
+    prompt_tokens: float = 0  # what the request adds to the backlog, until it is prefilled
+    withdraw: Callable[[], None] | None = None  # cancels its call, until a replica has answered that
 
-    def prefilled(self) -> None:
-        self.backlog.prompt_tokens, self.prompt_tokens = self.backlog.prompt_tokens - self.prompt_tokens, 0
-
-
-def _prompt(body: Mapping[str, Any]) -> list[Any]:
-    prompt = body.get("messages") or body.get("prompt") or []
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
-        return [tuple(token for token in prompt if isinstance(token, int))]
-    parts = prompt if isinstance(prompt, list) else [prompt]
-    contents = (part.get("content") if isinstance(part, dict) else part for part in parts)
-    # Media are long in characters and not in tokens, so they count for little.
-    return [
-        part if isinstance(part, str) else msgspec.json.encode(part)[:4096].decode("latin-1")
-        for part in contents
-    ]
+    def mark_prefilled(self) -> None:
+        """Take the request's prompt out of the backlog, since it no longer delays others."""
+        self.backlog.prompt_tokens -= self.prompt_tokens
+        self.prompt_tokens = 0
 
 
 class Router:
-    """Speeds are polled. Backlogs are counted here, so that a burst does not pile up on one replica."""
+    """The chooser of targets in one gateway."""
 
-    def __init__(self, pools: Mapping[str, Any], overview: Overview) -> None:
-        self._pools, self._overview = pools, overview
-        self._backlogs: dict[str, Backlog] = {}
-        self._pool_of: dict[str, str] = {}
-        self._foreign: dict[str, int] = {}  # requests from other gateways
-        self._asleep, self._waking = list[str](), dict[str, float]()
-        self._tickets = set[Ticket]()
-        self._batches, self._suspects = dict[str, int](), dict[str, float]()
-        self._names, self._usual = list[str](), usual_speed(())
-        self._homes, self._reasons, self._last = PrefixHomes(), Counter[str](), ""
+    def __init__(
+        self,
+        pools: Mapping[str, Pool],
+        fetch_application: Callable[[], Awaitable[ApplicationDetails]],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._pools = pools
+        self._fetch_application = fetch_application
+        self._clock = clock
+        self._directory = TargetDirectory(pools, clock)
+        self._prefix_homes = PrefixHomes()
+        self._assignments: set[Assignment] = set()
+        self._shunned_until: dict[str, float] = {}  # by replica
+        self._waking_until: dict[str, float] = {}  # by pool
+        self._requests_by_reason: Counter[str] = Counter()
+        self._last_choice = ""
 
-    async def follow(self) -> None:
+    async def keep_refreshing(self) -> None:
+        """Poll the targets until cancelled. When a poll fails, routing goes on by what was last known."""
         while True:
-            with contextlib.suppress(Exception):  # it routes by what it last knew
-                await self._look()
-            await asyncio.sleep(_POLL_SECONDS if self._backlogs else 0.5)
+            with contextlib.suppress(Exception):
+                await self.refresh()
+            await asyncio.sleep(_POLL_SECONDS if self._directory.targets else _POLL_SECONDS_WITHOUT_TARGETS)
+
+    async def refresh(self) -> None:
+        """Learn which targets are running, and then how busy and how fast they are."""
+        self._directory.update_replicas(await self._fetch_application())
+        self._withdraw_stranded_calls()
+        for pool in self._directory.serving_pools:
+            self._waking_until.pop(pool, None)
+        await self._directory.update_loads()
+
+    @contextlib.asynccontextmanager
+    async def assign(self, request: Mapping[str, object], wait_seconds: float) -> AsyncIterator[Assignment]:
+        """Choose a target, and count the request in its backlog for the length of the `with` block.
+
+        If no target is up, this waits for one, and raises `RefusalError` after `wait_seconds`. If the block
+        raises, its target is shunned for long enough that Serve can judge its health.
+        """
+        replicas = await self._wait_for_replicas(wait_seconds)
+        assignment = self._choose(request, replicas)
+        backlog = assignment.backlog
+        backlog.requests += 1
+        backlog.prompt_tokens += assignment.prompt_tokens
+        self._assignments.add(assignment)
+        try:
+            yield assignment
+        except Exception:
+            self._shunned_until[assignment.replica] = self._clock() + _SHUN_SECONDS
+            raise
+        finally:
+            assignment.mark_prefilled()
+            backlog.requests -= 1
+            backlog.used_at = self._clock()
+            self._assignments.remove(assignment)
 
     @property
     def places(self) -> int:
-        """How many requests the running targets' batches hold."""
-        return sum(self._batches.values())
+        """How many sequences the running targets' batches hold."""
+        return self._directory.places
 
     def retry_seconds(self) -> int:
-        """About one reply's time, spread so that those refused together do not return together."""
-        return math.ceil(
-            min(self._usual.token_seconds * self._usual.output_tokens, 30) * random.uniform(1, 2)
-        )
+        """Return when a refused client should try again.
 
-    @contextlib.asynccontextmanager
-    async def ticket(self, body: Mapping[str, Any], patience: float) -> AsyncIterator[Ticket]:
-        """Waits for a target if none is up. One that fails its ticket is shunned until Serve judges it."""
-        deadline = time.monotonic() + patience
-        while not (names := self._trusted()):
-            if self._asleep:
-                self._wake()
-            if time.monotonic() > deadline:
-                raise RefusalError(503, f"No target has been able to serve for {patience:g} seconds.", 10)
-            await asyncio.sleep(0.1)
-        ticket = self._choose(body, names)
-        ticket.backlog.requests += 1
-        ticket.backlog.prompt_tokens += ticket.prompt_tokens
-        self._tickets.add(ticket)
-        try:
-            yield ticket
-        except Exception:
-            self._suspects[ticket.replica] = time.monotonic() + _SUSPECT_SECONDS
-            raise
-        finally:
-            ticket.prefilled()
-            ticket.backlog.requests -= 1
-            ticket.backlog.used_at = time.monotonic()
-            self._tickets.remove(ticket)
+        That is about one reply's time, spread so that those refused together do not return together.
+        """
+        speed = self._directory.usual_speed
+        reply_seconds = min(speed.token_seconds * speed.output_tokens, _LONGEST_REPLY_SECONDS)
+        return math.ceil(reply_seconds * random.uniform(1, 2))
 
-    def status(self) -> dict[str, Any]:
-        return {"requests_by_reason": dict(self._reasons), "last": self._last}
+    def status(self) -> RoutingStatus:
+        return RoutingStatus(requests_by_reason=dict(self._requests_by_reason), last=self._last_choice)
 
-    def _trusted(self) -> list[str]:
-        if self._suspects:
-            self._suspects = {name: end for name, end in self._suspects.items() if end > time.monotonic()}
-        return [name for name in self._names if name not in self._suspects] if self._suspects else self._names
+    async def _wait_for_replicas(self, wait_seconds: float) -> list[str]:
+        deadline = self._clock() + wait_seconds
+        while True:
+            replicas = self._usable_replicas()
+            if replicas:
+                return replicas
+            self._wake_a_pool()
+            if self._clock() > deadline:
+                message = f"No target has been able to serve for {wait_seconds:g} seconds."
+                raise RefusalError(503, message, _RETRY_SECONDS_WITHOUT_TARGETS)
+            await asyncio.sleep(_WAIT_SECONDS)
 
-    def _wake(self) -> None:
-        if (now := time.monotonic()) > max(self._waking.values(), default=0):
-            self._waking[pool := self._asleep.pop(0)] = now + _WAKE_SECONDS
-            self._pools[pool].load.remote()  # any call makes Serve start a replica
+    def _usable_replicas(self) -> list[str]:
+        """Return the ids of the running targets that are not shunned."""
+        running = self._directory.shuffled_ids
+        if not self._shunned_until:
+            return running
+        now = self._clock()
+        self._shunned_until = {replica: end for replica, end in self._shunned_until.items() if end > now}
+        return [replica for replica in running if replica not in self._shunned_until]
 
-    def _withdraw_stranded(self, listed: set[str]) -> None:
-        """Serve would hold a call to a pool that has lost its last replica for as long as it has none."""
-        serving = set(self._pool_of.values())
-        for ticket in self._tickets:
-            if ticket.withdraw and ticket.pool not in serving and ticket.replica not in listed:
-                ticket.withdraw()
+    def _choose(self, request: Mapping[str, object], replicas: list[str]) -> Assignment:
+        directory = self._directory
+        if len(directory.targets) == 1 and not directory.sleeping_pools:
+            self._record_choice("only replica", replicas[0])
+            return self._assignment(replicas[0], prompt_tokens=0)
 
-    def _choose(self, body: Mapping[str, Any], names: list[str]) -> Ticket:
-        backlogs = self._backlogs
-        if len(backlogs) == 1 and not self._asleep:
-            self._note("only replica", names[0])
-            return Ticket(self._pool_of[names[0]], names[0], backlogs[names[0]])
-        found = prefixes(_prompt(body), str(body.get("cache_salt")))
-        tokens = found[-1][1] if found else 0
-        cached = {
-            name: n
-            for name, n in self._homes.cached(found).items()
-            if name in backlogs and name not in self._suspects
+        # Requests with different salts cannot share a cached prefix.
+        prompt_prefixes = prefixes(_prompt_parts(request), str(request.get("cache_salt")))
+        prompt_tokens = 0
+        if prompt_prefixes:
+            _, prompt_tokens = prompt_prefixes[-1]
+        cached_tokens = {
+            replica: tokens
+            for replica, tokens in self._prefix_homes.cached(prompt_prefixes).items()
+            if replica in directory.targets and replica not in self._shunned_until
         }
-        most = body.get("max_completion_tokens") or body.get("max_tokens")
-        most = min(max(most, 1), 1 << 30) if isinstance(most, int) else math.inf
-        chosen = route(backlogs, candidates(names, random.random()), self._usual, tokens, most, cached)
-        backlog = backlogs[chosen.replica]
-        alone = route({"": Backlog(backlog.speed)}, [""], self._usual, tokens, most, {}).seconds
-        if self._asleep and chosen.seconds > _WAKE_SLOWDOWN * alone:
-            self._wake()
-        self._homes.remember(found, chosen.replica)
-        self._note(chosen.reason, f"{chosen.replica}, expecting {chosen.seconds:.2f} s")
-        return Ticket(
-            self._pool_of[chosen.replica], chosen.replica, backlog, tokens - cached.get(chosen.replica, 0)
+        max_tokens = _max_tokens(request)
+        chosen = route(
+            backlogs=directory.backlogs,
+            names=candidates(replicas, random.random()),
+            usual=directory.usual_speed,
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            cached=cached_tokens,
         )
+        if directory.sleeping_pools and self._is_much_delayed(chosen, prompt_tokens, max_tokens):
+            self._wake_a_pool()
+        self._prefix_homes.remember(prompt_prefixes, chosen.replica)
+        self._record_choice(chosen.reason, f"{chosen.replica}, expecting {chosen.seconds:.2f} s")
+        return self._assignment(chosen.replica, prompt_tokens - cached_tokens.get(chosen.replica, 0))
 
-    def _note(self, reason: str, where: str) -> None:
-        self._reasons[reason] += 1
-        self._last = f"{reason}: {where}"
+    def _assignment(self, replica: str, prompt_tokens: float) -> Assignment:
+        target = self._directory.targets[replica]
+        return Assignment(target.pool, replica, target.backlog, prompt_tokens)
 
-    async def _look(self) -> None:
-        deployments = (await self._overview.application()).get("deployments", {})
-        ours = {name: deployments[name] for name in self._pools if name in deployments}
-        self._asleep = [name for name, each in ours.items() if not each["target_num_replicas"]]
-        self._pool_of = {
-            replica["replica_id"]: name
-            for name, each in ours.items()
-            for replica in each["replicas"]
-            if replica["state"] == "RUNNING"
-        }
-        self._withdraw_stranded({r["replica_id"] for each in ours.values() for r in each["replicas"]})
-        self._waking = {pool: end for pool, end in self._waking.items() if pool not in self._pool_of.values()}
-        self._backlogs = {name: self._backlogs.get(name) or Backlog() for name in self._pool_of}
-        self._names = random.sample(list(self._pool_of), len(self._pool_of))
-        self._foreign = {name: self._foreign.get(name, 0) for name in self._pool_of}
-        self._batches = {name: batch for name, batch in self._batches.items() if name in self._pool_of}
-        pools = [ask_replicas(self._pools[name], "load") for name in set(self._pool_of.values())]
-        for answers in await asyncio.gather(*pools):
-            for name in answers.keys() & self._backlogs.keys():
-                backlog, report = self._backlogs[name], answers[name]
-                self._batches[name] = report["max_batch"]
-                backlog.speed = report["speed"] and Speed(**report["speed"])
-                foreign = max(report["ongoing"] - (backlog.requests - self._foreign[name]), 0)
-                backlog.requests, self._foreign[name] = (
-                    backlog.requests + foreign - self._foreign[name],
-                    foreign,
-                )
-        for pool in ours:
-            members = [self._backlogs[name] for name, its_pool in self._pool_of.items() if its_pool == pool]
-            replace_stale_speeds(members, time.monotonic())
-        self._usual = usual_speed(self._backlogs.values())
+    def _record_choice(self, reason: str, where: str) -> None:
+        self._requests_by_reason[reason] += 1
+        self._last_choice = f"{reason}: {where}"
+
+    def _is_much_delayed(self, chosen: Route, prompt_tokens: int, max_tokens: float) -> bool:
+        """Return whether the request will take far longer than it would if its target were idle."""
+        idle = Backlog(speed=self._directory.backlogs[chosen.replica].speed)
+        alone = route(
+            backlogs={chosen.replica: idle},
+            names=[chosen.replica],
+            usual=self._directory.usual_speed,
+            prompt_tokens=prompt_tokens,
+            max_tokens=max_tokens,
+            cached={},
+        )
+        return chosen.seconds > _WAKE_SLOWDOWN * alone.seconds
+
+    def _wake_a_pool(self) -> None:
+        """Wake the first pool that has scaled to zero, unless another is still coming up."""
+        now = self._clock()
+        is_waking = any(now <= end for end in self._waking_until.values())
+        if is_waking or not self._directory.sleeping_pools:
+            return
+        pool = self._directory.sleeping_pools.pop(0)
+        self._waking_until[pool] = now + _WAKE_SECONDS
+        self._pools[pool].wake()
+
+    def _withdraw_stranded_calls(self) -> None:
+        """Cancel the unanswered calls to a pool that has lost its last replica, so that they go elsewhere.
+
+        Serve would hold such a call for as long as the pool has no replica.
+        """
+        for assignment in self._assignments:
+            pool_is_empty = assignment.pool not in self._directory.serving_pools
+            replica_is_gone = assignment.replica not in self._directory.listed_ids
+            if assignment.withdraw and pool_is_empty and replica_is_gone:
+                assignment.withdraw()
+
+
+def _prompt_parts(request: Mapping[str, object]) -> list[str | tuple[int, ...]]:
+    """Return a request's messages or prompts as texts, or its token ids, for matching prefixes."""
+    prompt = request.get("messages") or request.get("prompt") or []
+    items: list[object] = prompt if isinstance(prompt, list) else [prompt]
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
+        token_ids = tuple(token for token in items if isinstance(token, int))
+        return [token_ids]
+    return [_text_of(item) for item in items]
+
+
+def _text_of(item: object) -> str:
+    """Return the text of a message or a prompt. Anything else is represented by the start of its JSON."""
+    content = item.get("content") if isinstance(item, dict) else item
+    if isinstance(content, str):
+        return content
+    return msgspec.json.encode(content)[:_MOST_MEDIA_BYTES].decode("latin-1")
+
+
+def _max_tokens(request: Mapping[str, object]) -> float:
+    """Return a request's limit on its output, which is infinite if it has no valid one."""
+    limit = request.get("max_completion_tokens") or request.get("max_tokens")
+    if not isinstance(limit, int):
+        return math.inf
+    return min(max(limit, 1), _MOST_OUTPUT_TOKENS)

@@ -1,90 +1,172 @@
-"""The live picture of an application: what `/foredraft/status` answers."""
+"""Gather the `Status` of an application, which `/foredraft/status` answers.
+
+It joins three sources: Serve's details of the replicas, what each replica says of itself, and the scaling
+policy's latest decisions.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Any
+
+from ray.serve.handle import DeploymentHandle
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.cluster.status import (
+    DrafterInfo,
+    DrafterStatus,
+    ReplicaStatus,
+    ScalingStatus,
+    Status,
+    TargetReport,
+    TargetStatus,
+)
 from foredraft.deployments.autoscaling import last_decision
-from foredraft.deployments.broadcast import ask_replicas
+from foredraft.deployments.broadcast import Answer, ask_replicas
+from foredraft.deployments.gateway.admission import Admission
 from foredraft.deployments.gateway.overview import Overview
+from foredraft.deployments.gateway.routing import Router
+from foredraft.deployments.gateway.serve_details import ApplicationDetails
 
 
-def _replicas(application: dict[str, Any], spec: DeploymentSpec) -> list[dict[str, Any]]:
-    replicas: list[dict[str, Any]] = application.get("deployments", {}).get(spec.name, {}).get("replicas", [])
-    return replicas
+class StatusCollector:
+    """The source of one application's `Status`. `handles` has a handle for each of `specs`, by its name."""
+
+    def __init__(
+        self,
+        config: Config,
+        specs: Sequence[DeploymentSpec],
+        handles: Mapping[str, DeploymentHandle[object]],
+        overview: Overview,
+    ) -> None:
+        self._config = config
+        self._specs = specs
+        self._handles = handles
+        self._overview = overview
+
+    async def collect(self, router: Router, admission: Admission) -> Status:
+        """Return the status now. The counts of requests are those of this gateway's router and admission."""
+        application = await self._overview.application()
+        target_specs = [spec for spec in self._specs if not spec.is_drafter]
+        drafter_specs = [spec for spec in self._specs if spec.is_drafter]
+        target_reports, drafter_reports = await asyncio.gather(
+            self._ask(application, target_specs, TargetReport),
+            self._ask(application, drafter_specs, DrafterInfo),
+        )
+        targets = _join(_replicas(application, target_specs), target_reports, TargetStatus)
+        drafters = _join(_replicas(application, drafter_specs), drafter_reports, DrafterStatus)
+        scaling = await asyncio.to_thread(self._scaling_decisions)
+        latest = await self._overview.application()  # a slow replica may have held up the answers
+
+        config = self._config
+        return Status(
+            app=self._overview.app_name,
+            ready=latest.can_serve,
+            model=config.model,
+            placement=config.placement,
+            rehearsal=config.rehearsal,
+            method=config.speculation.method,
+            drafter_model=config.speculation.checkpoint,
+            proposal_length=config.speculation.num_speculative_tokens,
+            targets=targets,
+            drafters=drafters,
+            scaling=scaling,
+            alarms=_alarms(targets),
+            waiting=describe_waiting(application, self._specs),
+            failures=describe_failures(application),
+            routing=router.status(),
+            ongoing_requests=admission.requests,
+            rejected_requests=admission.refused,
+        )
+
+    async def _ask(
+        self, application: ApplicationDetails, specs: Sequence[DeploymentSpec], report_type: type[Answer]
+    ) -> dict[str, Answer]:
+        """Return what the replicas of these deployments say of themselves, by their ids."""
+        running = [spec.name for spec in specs if application.deployment(spec.name).running]
+        questions = [ask_replicas(self._handles[name], "status", report_type) for name in running]
+        reports: dict[str, Answer] = {}
+        for answers in await asyncio.gather(*questions):
+            reports.update(answers)
+        return reports
+
+    def _scaling_decisions(self) -> dict[str, ScalingStatus]:
+        """Return the latest decision for each deployment that scales. It blocks on Ray's store."""
+        decisions = {}
+        for spec in self._specs:
+            if spec.pool.min_replicas < spec.pool.max_replicas:
+                decision = last_decision(self._overview.app_name, spec.name)
+                if decision is not None:
+                    decisions[spec.name] = decision
+        return decisions
 
 
-def waiting_for(application: dict[str, Any], wanted: Sequence[DeploymentSpec]) -> list[str]:
-    """A sentence for each deployment that has replicas to which Ray has given no node."""
+def _replicas(application: ApplicationDetails, specs: Sequence[DeploymentSpec]) -> list[ReplicaStatus]:
+    """Return what Serve knows of each replica of these deployments."""
+    return [
+        ReplicaStatus(
+            id=replica.replica_id,
+            deployment=spec.name,
+            state=replica.state,
+            hardware=spec.hardware.name,
+            gpus=spec.gpus,
+            node=replica.node_id,
+            host=replica.node_ip,
+            pid=replica.pid,
+        )
+        for spec in specs
+        for replica in application.deployment(spec.name).replicas
+    ]
+
+
+def _join(
+    replicas: list[ReplicaStatus],
+    reports: Mapping[str, TargetReport | DrafterInfo],
+    joined_type: type[TargetStatus | DrafterStatus],
+) -> list[ReplicaStatus]:
+    """Add to each replica its own report, if it gave one."""
+    joined = []
+    for replica in replicas:
+        report = reports.get(replica.id)
+        if report is None:
+            joined.append(replica)
+        else:
+            joined.append(joined_type.model_validate(replica.model_dump() | report.model_dump()))
+    return joined
+
+
+def _alarms(targets: list[ReplicaStatus]) -> list[str]:
+    answered = [target for target in targets if isinstance(target, TargetStatus)]
+    return [f"{target.id}: {target.alarm}" for target in answered if target.alarm]
+
+
+def describe_waiting(application: ApplicationDetails, specs: Sequence[DeploymentSpec]) -> list[str]:
+    """Return a sentence for each deployment that has replicas to which Ray has given no node."""
     lines = []
-    for spec in wanted:
-        if count := sum(
-            not r.get("node_id") and r["state"] == "STARTING" for r in _replicas(application, spec)
-        ):
-            lines.append(f"{spec.name}: {count} replica{'s' * (count > 1)} waiting for {spec.needs()}")
+    for spec in specs:
+        replicas = application.deployment(spec.name).replicas
+        unplaced = [replica for replica in replicas if replica.state == "STARTING" and not replica.node_id]
+        if unplaced:
+            noun = "replica" if len(unplaced) == 1 else "replicas"
+            lines.append(f"{spec.name}: {len(unplaced)} {noun} waiting for {spec.needs()}")
     return lines
 
 
-def failures(application: dict[str, Any]) -> list[str]:
-    """Each failed deployment's cause, without the traceback that Serve wraps around it."""
+def describe_failures(application: ApplicationDetails) -> list[str]:
+    """Return the cause of each failed deployment, and that of a config which could not be built."""
     lines = []
-    deployments = application.get("deployments", {})
-    has_own_failure = any(each["status"] == "DEPLOY_FAILED" for each in deployments.values())
-    if application.get("status") == "DEPLOY_FAILED" and not has_own_failure:
-        lines.append(f"The latest config was not deployed: {application['message'].strip()}")
-    for name, each in deployments.items():
-        if each["status"] in ("DEPLOY_FAILED", "UNHEALTHY") and (message := each["message"].strip()):
-            _, ours, cause = message.rpartition(f"{DeployError.__name__}: ")
-            lines.append(f"{name}: {cause if ours else message.splitlines()[-1]}")
+    deployments = application.deployments
+    has_failed_deployment = any(each.status == "DEPLOY_FAILED" for each in deployments.values())
+    if application.status == "DEPLOY_FAILED" and not has_failed_deployment:
+        lines.append(f"The latest config was not deployed: {application.message.strip()}")
+    for name, deployment in deployments.items():
+        message = deployment.message.strip()
+        if deployment.status in ("DEPLOY_FAILED", "UNHEALTHY") and message:
+            lines.append(f"{name}: {_without_traceback(message)}")
     return lines
 
 
-async def describe(
-    config: Config, wanted: Sequence[DeploymentSpec], pools: Mapping[str, Any], overview: Overview
-) -> dict[str, Any]:
-    application, running = await overview.application(), await overview.running()
-    answers = await asyncio.gather(*(ask_replicas(pools[d.name]) for d in wanted if running.get(d.name)))
-    reports = {name: report for pool in answers for name, report in pool.items()}
-
-    def rows(drafters: bool) -> list[dict[str, Any]]:
-        return [
-            {
-                "id": replica["replica_id"],
-                "deployment": spec.name,
-                "state": replica["state"],
-                "hardware": spec.hardware.name,
-                "gpus": spec.gpus,
-                "node": replica.get("node_id"),
-                "host": replica.get("node_ip"),
-                "pid": replica.get("pid"),
-                **reports.get(replica["replica_id"], {}),
-            }
-            for spec in wanted
-            if spec.is_drafter == drafters
-            for replica in _replicas(application, spec)
-        ]
-
-    scaled = [d.name for d in wanted if d.pool.min_replicas < d.pool.max_replicas]
-    decisions = await asyncio.to_thread(
-        lambda: {name: last_decision(overview.app_name, name) for name in scaled}
-    )
-    targets = rows(drafters=False)
-    return {
-        "app": overview.app_name,
-        "ready": await overview.can_serve(),
-        "model": config.model,
-        "placement": config.placement,
-        "rehearsal": config.rehearsal,
-        "method": config.speculation.method,
-        "drafter_model": config.speculation.checkpoint,
-        "proposal_length": config.speculation.num_speculative_tokens,
-        "targets": targets,
-        "drafters": rows(drafters=True),
-        "scaling": {name: decision for name, decision in decisions.items() if decision},
-        "alarms": [f"{target['id']}: {target['alarm']}" for target in targets if target.get("alarm")],
-        "waiting": waiting_for(application, wanted),
-        "failures": failures(application),
-    }
+def _without_traceback(message: str) -> str:
+    """Return the cause in one of Serve's messages: the text of a `DeployError`, or else the last line."""
+    _, marker, cause = message.rpartition(f"{DeployError.__name__}: ")
+    return cause if marker else message.splitlines()[-1]

@@ -1,33 +1,132 @@
-"""Call an ASGI app in this process, and stream its reply."""
+"""Call an ASGI app in this process, with no socket, and stream its reply.
+
+The app runs as a task of its own and puts its reply in a queue. `call_app` empties the queue, and yields all
+the bytes that have gathered there as one piece, since each piece costs a message between processes.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
-from typing import Any
 
 import msgspec
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp, Message, Scope
 
-from foredraft.cluster.config import Limits
+from foredraft.deployments.events import EventReader
 from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
 
 Piece = Head | Prefilled | bytes
-_GPU_MESSAGES, _CPU_MESSAGES = 600, 8  # a second
-_LONGEST_PAUSE = 0.5
+PieceQueue = asyncio.Queue[Piece | None]  # None follows the last piece
+
+_ERROR_EVENT_START = b'data: {"error"'
 
 
-def pause_for(streams: float, limits: Limits, on_cpu: bool) -> float:
-    """How long a stream gathers events between messages, each of which costs Ray a millisecond or two.
+async def call_app(
+    app: ASGIApp, call: Call, context: Context, queue: PieceQueue, pause: Callable[[], float]
+) -> AsyncGenerator[Piece]:
+    """Run the app on a call in `context`, and yield its reply.
 
-    Many streams would swamp the gateway, and on a CPU even one takes its time from the model.
+    The reply passes through `queue`, to which the caller may add pieces of its own. After each piece of the
+    body, more gathers for `pause()` seconds. The first bytes and the end never wait for that. Closing the
+    generator tells the app that its client has left.
     """
-    if on_cpu and not limits.stream_messages_per_second:
-        return min(streams / _CPU_MESSAGES, _LONGEST_PAUSE)
-    return min((streams - 1) / (limits.stream_messages_per_second or _GPU_MESSAGES), _LONGEST_PAUSE)
+    exchange = _Exchange(call, queue)
+    task = asyncio.create_task(exchange.run(app), context=context)
+    try:
+        has_ended = False
+        while not has_ended:
+            body: list[bytes] = []
+            for piece in await _take_all(queue):
+                if isinstance(piece, bytes):
+                    body.append(piece)
+                elif piece is None:
+                    has_ended = True
+                else:
+                    yield piece
+            data = b"".join(body)
+            if data:
+                yield data
+                seconds = pause()
+                if seconds:
+                    await asyncio.wait([task], timeout=seconds)
+        await task
+    finally:
+        exchange.disconnect()
 
 
-def _scope(call: Call) -> dict[str, Any]:
-    headers = {**call.headers, "content-type": "application/json", "content-length": str(len(call.body))}
+async def _take_all(queue: PieceQueue) -> list[Piece | None]:
+    """Wait for a piece, and return it with all the others that are in the queue."""
+    pieces = [await queue.get()]
+    for _ in range(queue.qsize()):
+        pieces.append(queue.get_nowait())
+    return pieces
+
+
+class _Exchange:
+    """The server's side of ASGI for one request."""
+
+    def __init__(self, call: Call, queue: PieceQueue) -> None:
+        self._call = call
+        self._queue = queue
+        self._is_request_read = False
+        self._held_head: Head | None = None  # until the first bytes show whether the stream is an error
+        self._is_answered = False
+        self._client_left = asyncio.Event()
+
+    async def run(self, app: ASGIApp) -> None:
+        try:
+            await app(_scope(self._call), self._receive, self._send)
+        except Exception:
+            # Starlette raises again after it has sent its error reply.
+            if not self._is_answered and not self._client_left.is_set():
+                raise
+        finally:
+            self._queue.put_nowait(None)
+
+    def disconnect(self) -> None:
+        self._client_left.set()
+
+    async def _receive(self) -> Message:
+        if not self._is_request_read:
+            self._is_request_read = True
+            return {"type": "http.request", "body": self._call.body, "more_body": False}
+        await self._client_left.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in message["headers"]}
+            self._held_head = Head(message["status"], headers)
+            return
+        if self._is_answered:
+            return
+        self._is_answered = not message.get("more_body")
+        body: bytes = message.get("body", b"")
+        if self._held_head is None:
+            self._queue.put_nowait(body)
+        else:
+            self._begin_reply(self._held_head, body)
+            self._held_head = None
+
+    def _begin_reply(self, head: Head, body: bytes) -> None:
+        """Queue the head and the first bytes.
+
+        vLLM checks much of a request only once its stream has begun. A stream that opens with an error is
+        therefore turned into a plain reply, which has the error's own status.
+        """
+        if head.is_event_stream and body.startswith(_ERROR_EVENT_START):
+            first_event = EventReader().feed(body)[0]
+            body = first_event.encode()
+            status = msgspec.json.decode(body)["error"]["code"]
+            head = Head(status, {"content-type": "application/json"})
+            self._is_answered = True
+        self._queue.put_nowait(head)
+        self._queue.put_nowait(body)
+
+
+def _scope(call: Call) -> Scope:
+    """Return ASGI's description of the HTTP request that a call stands for."""
+    headers = call.headers | {"content-type": "application/json", "content-length": str(len(call.body))}
+    encoded = [(name.encode("latin-1"), text.encode("latin-1", "replace")) for name, text in headers.items()]
     return {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
@@ -37,78 +136,5 @@ def _scope(call: Call) -> dict[str, Any]:
         "path": call.path,
         "root_path": "",
         "query_string": b"",
-        "headers": [
-            (name.encode("latin-1"), value.encode("latin-1", "replace")) for name, value in headers.items()
-        ],
+        "headers": encoded,
     }
-
-
-def _opening(head: Head, body: bytes) -> tuple[Head, bytes]:
-    """vLLM checks much of a request only once its stream has begun. Give such an error its own status."""
-    if head.is_event_stream and body.startswith(b'data: {"error"'):
-        body = body.partition(b"\n\n")[0].removeprefix(b"data: ")
-        head = Head(msgspec.json.decode(body)["error"]["code"], {"content-type": "application/json"})
-    return head, body
-
-
-async def call_app(
-    app: ASGIApp,
-    call: Call,
-    context: Context,
-    parts: "asyncio.Queue[Piece | None]",
-    pause: Callable[[], float],
-) -> AsyncGenerator[Piece]:
-    """Run the app in `context`. Closing the generator tells the app that its client has left.
-
-    The reply passes through `parts`, to which the caller may add its own. Its first bytes and its end never
-    wait for the `pause`.
-    """
-    requests = [{"type": "http.request", "body": call.body, "more_body": False}]
-    left = asyncio.Event()
-    held: list[Head] = []
-    answered = False
-
-    async def receive() -> Message:
-        if requests:
-            return requests.pop()
-        await left.wait()
-        return {"type": "http.disconnect"}
-
-    async def send(message: Message) -> None:
-        nonlocal answered
-        if message["type"] == "http.response.start":
-            headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in message["headers"]}
-            held.append(Head(message["status"], headers))
-        elif not answered:
-            answered, body = not message.get("more_body"), message.get("body", b"")
-            if held:
-                head, body = _opening(given := held.pop(), body)
-                answered |= head is not given
-                parts.put_nowait(head)
-            parts.put_nowait(body)
-
-    async def run() -> None:
-        try:
-            await app(_scope(call), receive, send)
-        except Exception:
-            if not (answered or left.is_set()):  # Starlette raises again after sending its error reply
-                raise
-        finally:
-            parts.put_nowait(None)
-
-    task = asyncio.create_task(run(), context=context)
-    try:
-        waiting: list[Piece | None] = []
-        while None not in waiting:
-            # Each item costs a message between processes, so send all the bytes that are waiting as one.
-            waiting = [await parts.get(), *(parts.get_nowait() for _ in range(parts.qsize()))]
-            for part in waiting:
-                if part is not None and not isinstance(part, bytes):
-                    yield part
-            if body := b"".join(piece for piece in waiting if isinstance(piece, bytes)):
-                yield body
-                if seconds := pause():
-                    await asyncio.wait([task], timeout=seconds)
-        await task
-    finally:
-        left.set()

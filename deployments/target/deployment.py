@@ -6,24 +6,31 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
+from foredraft.cluster.status import DrafterInfo, TargetReport
 from foredraft.deployments.autoscaling import REPORT_SECONDS
-from foredraft.deployments.messages import Call, Part
+from foredraft.deployments.broadcast import ask_replicas
+from foredraft.deployments.messages import Call, Part, TargetLoad
 from foredraft.deployments.replica import Launch, prepare_replica
-from foredraft.deployments.target.drafter_finder import DrafterFinder
+from foredraft.deployments.target.drafter_finder import DrafterFinder, connect_engine
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.deployments.target.metrics import TargetMetrics
 from foredraft.telemetry.context import TraceContext
+from foredraft.telemetry.tracing.spans import Attributes
 
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """To unpickle one of vLLM's, the gateway or Serve's controller would stop for as long as its import."""
+    """Raise every error as a built-in one.
+
+    To unpickle one of vLLM's, the gateway or Serve's controller would stop for as long as its import takes.
+    """
     try:
         yield
     except Exception as error:
@@ -31,73 +38,96 @@ def _plain_errors() -> Iterator[None]:
 
 
 class Target:
-    async def __init__(self, launch: Launch, drafters: Any) -> None:  # type: ignore[misc]  # Serve awaits it
-        self._resources = ExitStack()
-        self._id, node = (
-            serve.get_replica_context().replica_id.unique_id,
-            ray.get_runtime_context().get_node_id(),
-        )
-        pair = prepare_replica(launch)
-        private = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-")))
-        replica = {"service.instance.id": self._id, "host.name": socket.gethostname(), "host.id": node}
-        self._hosted = HostedTarget(
-            pair, {**replica, "foredraft.hardware": launch.spec.hardware.name}, private
-        )
-        self._resources.callback(self._hosted.close)
-        await self._hosted.start(launch.on_cpu)
-        self._finder = (
-            None if drafters is None else DrafterFinder(drafters, self._hosted.engine, self._id, node)
-        )
-        if self._finder:
-            await self._finder.start()
-            self._resources.callback(self._finder.stop)
-        self._hosted.observers.append(metrics := TargetMetrics())
-        reporting = asyncio.create_task(self._report(metrics))
-        self._resources.callback(lambda: reporting.get_loop().call_soon_threadsafe(reporting.cancel))
+    """A Serve replica that joins a `HostedTarget` to the gateway, the drafters and the scaling policy."""
 
-    async def _report(self, metrics: TargetMetrics) -> None:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, launch: Launch, drafters: DeploymentHandle[object] | None
+    ) -> None:
+        """`drafters` is the Drafter deployment, if the placement is disaggregated."""
+        self._resources = ExitStack()
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._node = ray.get_runtime_context().get_node_id()
+        self._hosted = await self._start_engine(launch)
+        self._finder: DrafterFinder | None = None
+        if drafters is not None:
+            self._finder = await self._start_finder(drafters)
+
+        metrics = TargetMetrics()
+        self._hosted.observers.append(metrics)
+        self._cancel_at_exit(asyncio.create_task(self._keep_reporting(metrics)))
+
+    async def _start_engine(self, launch: Launch) -> HostedTarget:
+        pair = prepare_replica(launch)
+        private_directory = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-"))
+        span_attributes: Attributes = {
+            "service.instance.id": self._id,
+            "host.name": socket.gethostname(),
+            "host.id": self._node,
+            "foredraft.hardware": launch.spec.hardware.name,
+        }
+        hosted = HostedTarget(pair, span_attributes, Path(private_directory))
+        self._resources.callback(hosted.close)
+        await hosted.start(launch.on_cpu)
+        return hosted
+
+    async def _start_finder(self, drafters: DeploymentHandle[object]) -> DrafterFinder:
+        finder = DrafterFinder(
+            replica=self._id,
+            node=self._node,
+            list_drafters=partial(ask_replicas, drafters, "status", DrafterInfo),
+            connect=partial(connect_engine, self._hosted.engine, self._id, self._node),
+        )
+        # If a drafter is up, the first request then has drafts. None has to be.
+        await finder.refresh()
+        self._cancel_at_exit(asyncio.create_task(finder.keep_refreshing()))
+        return finder
+
+    def _cancel_at_exit(self, task: asyncio.Task[None]) -> None:
+        """Keep a background task until `__del__`, which may run on another thread than the task's."""
+        loop = task.get_loop()
+        self._resources.callback(lambda: loop.call_soon_threadsafe(task.cancel))
+
+    async def _keep_reporting(self, metrics: TargetMetrics) -> None:
         while True:
-            metrics.report(
-                self._hosted.status().model_dump(), bool(self._finder.drafter) if self._finder else None
-            )
+            drafter_connected = None if self._finder is None else bool(self._finder.drafter)
+            metrics.report(self._hosted.status(), drafter_connected)
             await asyncio.sleep(REPORT_SECONDS)
 
     async def handle(
         self, call: Call, context: TraceContext, replica: str | None = None
     ) -> AsyncIterator[Part]:
-        """`replica` is for Serve's router, on the way here."""
+        """Yield the reply to a call. `replica` is read only by `NamedReplicaRouter`, on the way here."""
         with _plain_errors():
             async with aclosing(self._hosted.handle(call, context)) as parts:
                 async for part in parts:
                     yield part
 
-    async def status(self) -> dict[str, Any]:
-        return {
-            "id": self._id,
-            "drafter": self._finder and self._finder.drafter,
-            **self._hosted.status().model_dump(),
-        }
+    async def status(self) -> TargetReport:
+        """Return this replica's part of the application's status."""
+        drafter = None if self._finder is None else self._finder.drafter
+        return TargetReport(id=self._id, drafter=drafter, **self._hosted.status().model_dump())
 
-    async def load(self) -> dict[str, Any]:
-        """For the gateway's routing."""
+    async def load(self) -> TargetLoad:
+        """Return what the gateway's router needs to know of this replica."""
         self._hosted.measure()
-        hosted = self._hosted
-        config = hosted.engine.vllm_config
-        batch = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
-        return {
-            "id": self._id,
-            "ongoing": hosted.ongoing,
-            "max_batch": batch,
-            "speed": hosted.steering.speed(),
-        }
+        config = self._hosted.engine.vllm_config
+        return TargetLoad(
+            id=self._id,
+            ongoing_requests=self._hosted.ongoing,
+            max_batch=config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size,
+            speed=self._hosted.steering.measured_speed(),
+        )
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return asdict(load) if (load := self._hosted.measure()) else {}
+        """Return the fields of this replica's `Load`, which Serve passes to the scaling policy."""
+        load = self._hosted.measure()
+        return {} if load is None else asdict(load)
 
     async def check_health(self) -> None:
+        """Raise if the engine has died, so that Serve replaces the replica."""
         with _plain_errors():
             await self._hosted.engine.check_health()
 
     def __del__(self) -> None:
-        """Serve calls this once the replica has drained."""
+        """Stop everything. Serve calls this once the replica has drained."""
         self._resources.close()

@@ -1,30 +1,59 @@
-"""A target's Prometheus metrics, through Ray. They count every round, whatever the trace sampling.
+"""A target's Prometheus metrics, exported through Ray. They count every round, whatever the trace sampling.
 
-Relies on Ray's private `Counter._record`, the only way to export a counter that is still at zero.
+Times are observed as they happen. Counters and gauges are set from the target's status every few seconds, so
+that a round pays for none of them.
 """
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
+from pydantic import BaseModel
+
+from foredraft.cluster.status import EngineStatus
+from foredraft.deployments.ray_internals import add_to_counter
 from foredraft.telemetry.records import Step
 
-_SECONDS = [round(mantissa * 10.0**power, 5) for power in range(-4, 2) for mantissa in (1, 1.6, 2.5, 4, 6.3)]
-# By their keys in a target's status.
-_COUNTERS = {
-    "committed": ("committed_tokens", "Output tokens."),
-    "rounds": ("rounds", "Decoding rounds, one for each request in a step."),
-    "proposed": ("proposed_tokens", "Drafts that were verified."),
-    "accepted": ("accepted_tokens", "Drafts that were accepted."),
-    "drafter_timeouts": ("drafter_timeouts", "Steps whose drafts missed their deadline."),
-    "rounds_without_drafter": (
+if TYPE_CHECKING:
+    from ray.util.metrics import Counter as RayCounter
+
+_NANOSECONDS_PER_SECOND = 1e9
+# Five buckets a decade, from 0.1 ms to 63 s.
+_BUCKET_SECONDS = [
+    round(mantissa * 10.0**power, 5) for power in range(-4, 2) for mantissa in (1, 1.6, 2.5, 4, 6.3)
+]
+
+
+class _CounterSpec(NamedTuple):
+    status_field: str
+    name: str
+    description: str
+
+
+# Every name is exported with the prefix `foredraft_`.
+_COUNTERS = [
+    _CounterSpec("committed", "committed_tokens", "Output tokens."),
+    _CounterSpec("rounds", "rounds", "Decoding rounds, one for each request in a step."),
+    _CounterSpec("proposed", "proposed_tokens", "Drafts that were verified."),
+    _CounterSpec("accepted", "accepted_tokens", "Drafts that were accepted."),
+    _CounterSpec("drafter_timeouts", "drafter_timeouts", "Steps whose drafts missed their deadline."),
+    _CounterSpec(
+        "rounds_without_drafter",
         "rounds_without_drafter",
         "Rounds in which the remote drafter was late or away.",
     ),
-    "overlap_hits": ("overlap_hits", "Proposals that were drafted while the target verified the last."),
-    "overlap_misses": ("overlap_misses", "Proposals that had to be drafted in turn, although overlap is on."),
-    "dropped_spans": ("dropped_spans", "Spans that a full disk or an unreachable collector cost."),
-}
+    _CounterSpec(
+        "overlap_hits", "overlap_hits", "Proposals that were drafted while the target verified the last."
+    ),
+    _CounterSpec(
+        "overlap_misses",
+        "overlap_misses",
+        "Proposals that had to be drafted in turn, although overlap is on.",
+    ),
+    _CounterSpec(
+        "dropped_spans", "dropped_spans", "Spans that a full disk or an unreachable collector cost."
+    ),
+]
 _GAUGES = {
     "proposal_length": "At the latest batch size.",
     "mean_accepted_length": "Tokens a round since the last report, the target's own included.",
@@ -42,64 +71,115 @@ _HISTOGRAMS = {
 }
 
 
-def start_at_zero(counter: Any, **tags: str) -> Any:
-    counter._record(0, tags or None)
+class _ExportedCapacity(BaseModel):
+    tokens_per_second: float | None
+
+
+class _ExportedStatus(BaseModel):
+    """The fields of a status that become metrics. A mapping that is given to `report` needs only these."""
+
+    committed: float = 0
+    rounds: float = 0
+    proposed: float = 0
+    accepted: float = 0
+    drafter_timeouts: float = 0
+    rounds_without_drafter: float = 0
+    overlap_hits: float = 0
+    overlap_misses: float = 0
+    dropped_spans: float = 0
+    proposal_length: float | None = None
+    demand_tokens_per_second: float | None = None
+    capacity: _ExportedCapacity = _ExportedCapacity(tokens_per_second=None)
+    alarm: object = None
+
+
+def start_at_zero(counter: "RayCounter", **tags: str) -> "RayCounter":
+    """Export a counter before its first increase, so that Prometheus sees that increase, and return it."""
+    add_to_counter(counter, 0, tags or None)
     return counter
 
 
 class TargetMetrics:
+    """The metrics of one Target replica. It is an `Observer` of the engine's steps and of replies."""
+
     def __init__(self) -> None:
         from ray.serve import metrics
 
         self._counters = {
-            key: start_at_zero(metrics.Counter(f"foredraft_{name}", text))
-            for key, (name, text) in _COUNTERS.items()
+            spec.status_field: start_at_zero(metrics.Counter(f"foredraft_{spec.name}", spec.description))
+            for spec in _COUNTERS
         }
         self._gauges = {name: metrics.Gauge(f"foredraft_{name}", text) for name, text in _GAUGES.items()}
-        self._times = {
-            name: metrics.Histogram(f"foredraft_{name}_seconds", text, _SECONDS)
+        self._histograms = {
+            name: metrics.Histogram(f"foredraft_{name}_seconds", text, _BUCKET_SECONDS)
             for name, text in _HISTOGRAMS.items()
         }
-        self._positions = [
-            metrics.Counter(f"foredraft_position_{kind}", f"Drafts {kind} at each position.", ("position",))
-            for kind in ("proposed", "accepted")
-        ]
-        self._rounds, self._reported_rounds = Counter[tuple[int, int]](), Counter[tuple[int, int]]()
-        self._reported = dict.fromkeys(_COUNTERS, 0)
+        self._proposed_by_position = metrics.Counter(
+            "foredraft_position_proposed", "Drafts proposed at each position.", ("position",)
+        )
+        self._accepted_by_position = metrics.Counter(
+            "foredraft_position_accepted", "Drafts accepted at each position.", ("position",)
+        )
+        # How many rounds have had each outcome, (proposed, accepted).
+        self._outcomes: Counter[tuple[int, int]] = Counter()
+        self._reported_outcomes: Counter[tuple[int, int]] = Counter()
+        self._reported = _ExportedStatus()
 
     def on_step(self, step: Step) -> None:
-        self._rounds.update([(record.proposed, record.accepted) for record in step.decoding])
-        if not step.prefill_tokens:
-            self._times["verify"].observe((step.verify.end - step.verify.start) / 1e9)
-            if step.draft:
-                self._times["draft"].observe((step.draft.end - step.draft.start) / 1e9)
+        """Count a step's rounds, and observe its times unless a prefill has stretched them."""
+        self._outcomes.update([(record.proposed, record.accepted) for record in step.decoding])
+        if step.prefill_tokens:
+            return
+        self._histograms["verify"].observe((step.verify.end - step.verify.start) / _NANOSECONDS_PER_SECOND)
+        if step.draft:
+            self._histograms["draft"].observe((step.draft.end - step.draft.start) / _NANOSECONDS_PER_SECOND)
 
     def on_reply(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
-        self._times["ttft"].observe(ttft)
-        if tokens > sequences:
-            self._times["tpot"].observe(decoding * sequences / (tokens - sequences))
+        """Observe a reply's time to its first token, and its time for each later token of a sequence."""
+        self._histograms["ttft"].observe(ttft)
+        later_tokens = tokens - sequences
+        if later_tokens > 0:
+            self._histograms["tpot"].observe(decoding * sequences / later_tokens)
 
-    def report(self, status: Mapping[str, Any], drafter_connected: bool | None) -> None:
-        """Counters move here, every few seconds, so that a round pays for none of them."""
-        new = {key: status[key] - self._reported[key] for key in _COUNTERS}
-        for key, counter in self._counters.items():
-            self._reported[key] = status[key]
-            counter._record(new[key])
-        rounds = Counter(dict(self._rounds))
-        fresh, self._reported_rounds = rounds - self._reported_rounds, rounds
-        for position in range(1, max((proposed for proposed, _ in fresh), default=0) + 1):
-            for index, counter in enumerate(self._positions):
-                counter._record(
-                    sum(n for key, n in fresh.items() if key[index] >= position), {"position": str(position)}
-                )
-        values = {
-            **status,
-            "mean_accepted_length": 1 + new["accepted"] / new["rounds"] if new["rounds"] else None,
-            "acceptance_rate": new["accepted"] / new["proposed"] if new["proposed"] else None,
-            "capacity_tokens_per_second": status["capacity"]["tokens_per_second"],
-            "drafter_broken": bool(status["alarm"]),
-            "drafter_connected": drafter_connected,
-        }
-        for name, gauge in self._gauges.items():
-            if values[name] is not None:
-                gauge.set(float(values[name]))
+    def report(self, status: EngineStatus | Mapping[str, object], drafter_connected: bool | None) -> None:
+        """Bring the counters and gauges up to a status. `drafter_connected` is None unless disaggregated."""
+        current = _ExportedStatus.model_validate(status, from_attributes=True)
+        previous = self._reported
+        self._reported = current
+        for field, counter in self._counters.items():
+            add_to_counter(counter, getattr(current, field) - getattr(previous, field))
+        self._report_positions()
+
+        rounds = current.rounds - previous.rounds
+        proposed = current.proposed - previous.proposed
+        accepted = current.accepted - previous.accepted
+        if rounds:
+            self._set_gauge("mean_accepted_length", 1 + accepted / rounds)
+        if proposed:
+            self._set_gauge("acceptance_rate", accepted / proposed)
+        self._set_gauge("proposal_length", current.proposal_length)
+        self._set_gauge("demand_tokens_per_second", current.demand_tokens_per_second)
+        self._set_gauge("capacity_tokens_per_second", current.capacity.tokens_per_second)
+        self._set_gauge("drafter_broken", bool(current.alarm))
+        self._set_gauge("drafter_connected", drafter_connected)
+
+    def _set_gauge(self, name: str, value: float | None) -> None:
+        if value is not None:
+            self._gauges[name].set(float(value))
+
+    def _report_positions(self) -> None:
+        """Count the rounds since the last report that proposed, and that accepted, each position."""
+        outcomes = Counter(dict(self._outcomes))  # copied in one step, since another thread adds to it
+        new_outcomes = outcomes - self._reported_outcomes
+        self._reported_outcomes = outcomes
+        longest = max((proposed for proposed, _ in new_outcomes), default=0)
+        for position in range(1, longest + 1):
+            proposed_here = 0
+            accepted_here = 0
+            for (proposed, accepted), rounds in new_outcomes.items():
+                if proposed >= position:
+                    proposed_here += rounds
+                if accepted >= position:
+                    accepted_here += rounds
+            add_to_counter(self._proposed_by_position, proposed_here, {"position": str(position)})
+            add_to_counter(self._accepted_by_position, accepted_here, {"position": str(position)})

@@ -1,0 +1,30 @@
+"""A pool of Target replicas, as the gateway reaches it through Serve."""
+
+from typing import cast
+
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+
+from foredraft.deployments.broadcast import ask_replicas
+from foredraft.deployments.messages import Call, Part, TargetLoad
+from foredraft.telemetry.context import TraceContext
+
+
+class TargetPool:
+    """The typed calls that the gateway makes on one Target deployment."""
+
+    def __init__(self, handle: DeploymentHandle[object]) -> None:
+        self._handle = handle
+        self._streaming = handle.options(stream=True, method_name="handle")
+
+    def send(self, call: Call, context: TraceContext, replica: str) -> DeploymentResponseGenerator[Part]:
+        """Call `Target.handle` on the named replica, or on another of the pool if that one has gone."""
+        response = self._streaming.remote(call, context, replica=replica)
+        return cast("DeploymentResponseGenerator[Part]", response)
+
+    async def loads(self) -> dict[str, TargetLoad]:
+        """Return the load of each replica that answers, by its id."""
+        return await ask_replicas(self._handle, "load", TargetLoad)
+
+    def wake(self) -> None:
+        """Make Serve start a replica of a pool that has scaled to zero, which any call does."""
+        self._handle.options(method_name="load").remote()
