@@ -1,4 +1,7 @@
-"""A rehearsal on a Ray cluster of several nodes, which declare MI300X and MI355X GPUs in both ways."""
+"""A rehearsal on a Ray cluster of several nodes, which declare MI300X and MI355X GPUs in both ways.
+
+The tests share one deployment and run in this order, since the last two take a node and then the config away.
+"""
 
 import asyncio
 import contextlib
@@ -33,8 +36,12 @@ SMALL = {"engine_args": {"kv_cache_memory_bytes": "8M"}}
 
 
 class Fleet:
+    """The application `llm` on the cluster: a target on each kind of GPU, and one drafter that they share."""
+
     def __init__(self, cluster, folder):
-        self.cluster, self.folder, self.port = cluster, folder, free_port()
+        self.cluster = cluster
+        self.folder = folder
+        self.port = free_port()
         self.args = {
             "model": TRAINED["dspark"].target,
             "hardware": ["mi300x", "mi355x"],
@@ -47,32 +54,43 @@ class Fleet:
         }
 
     def deploy(self, changes=None, **others):
-        apps = [{"name": "llm", "args": self.args | (changes or {})}]
-        apps += [{"name": name, "args": args} for name, args in others.items()]
+        """Deploy `llm` with these changes to its arguments, and any other applications beside it."""
+        apps = {"llm": self.args | (changes or {}), **others}
         config = {
             "proxy_location": "HeadOnly",
             "http_options": {"host": "127.0.0.1", "port": self.port},
             "applications": [
-                {"import_path": "foredraft:build", "route_prefix": f"/{a['name']}", **a} for a in apps
+                {"name": name, "import_path": "foredraft:build", "route_prefix": f"/{name}", "args": args}
+                for name, args in apps.items()
             ],
         }
         (self.folder / "config.yaml").write_text(yaml.safe_dump(config))
         dashboard = f"http://{self.cluster.webui_url}"
         subprocess.run([BIN / "serve", "deploy", self.folder / "config.yaml", "-a", dashboard], check=True)
 
+    def url(self, app="llm"):
+        return f"http://127.0.0.1:{self.port}/{app}"
+
     def status(self, app="llm"):
+        """An application's status, which is empty while its gateway does not answer."""
         with contextlib.suppress(httpx.HTTPError):
-            url = f"http://127.0.0.1:{self.port}/{app}/foredraft/status"
-            return httpx.get(url, timeout=30).raise_for_status().json()
+            return httpx.get(f"{self.url(app)}/foredraft/status", timeout=30).raise_for_status().json()
         return {"targets": [], "waiting": [], "failures": []}
 
+    def target_on(self, hardware):
+        (target,) = [target for target in self.status()["targets"] if target["hardware"] == hardware]
+        return target
+
     def wait_for_pairs(self):
+        """Wait until both targets use the one drafter, and return that status."""
+
         def paired():
             status = self.status()
             assert not status["failures"]
             used = {target.get("drafter") for target in status["targets"]}
             running = {drafter["id"] for drafter in status.get("drafters", ())}
-            return len(status["targets"]) == 2 and used == running and len(used) == 1 and status
+            is_paired = len(status["targets"]) == 2 and len(used) == 1 and used == running
+            return status if is_paired else None
 
         return wait_for(paired, 500, "the targets to pair with the drafters", pause=2)
 
@@ -82,6 +100,8 @@ class Fleet:
         )
 
     def ask(self):
+        """Send a burst of requests, check that each is right and was drafted for, and return the replies."""
+
         async def together():
             client = foredraft.AsyncClient(app="llm")
             return await asyncio.gather(
@@ -119,10 +139,14 @@ def test_replicas_land_where_the_plan_says(fleet):
 
 
 def test_two_targets_behind_one_gateway_share_one_drafter(fleet):
+    def both_have_served():
+        if all(target["accepted"] for target in fleet.status()["targets"]):
+            return True
+        fleet.ask()
+        return False
+
     spans = read_trace(fleet.folder, fleet.ask()[0].trace_id)
-    wait_for(
-        lambda: all(t["accepted"] for t in fleet.status()["targets"]) or not fleet.ask(), 60, "both to serve"
-    )
+    wait_for(both_have_served, 60, "both to serve")
     status = fleet.status()
     (drafter,) = status["drafters"]
     assert drafter["targets"].keys() == {target["id"] for target in status["targets"] if target["accepted"]}
@@ -144,28 +168,31 @@ def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet)
         status = fleet.status()
         return {replica["id"] for replica in status["targets"] + status["drafters"]}
 
-    def serves_until(state):
+    def serves_and_is(state):
+        """Check that a request is answered, and return whether Serve has the application in this state."""
         answer = httpx.post(f"{url}/v1/completions", json=body, timeout=30).raise_for_status().json()
         assert "Aab" + answer["choices"][0]["text"] == language.continued("Aab", 5)
         assert httpx.get(f"{url}/health").is_success
         states.append(serve.status().applications["llm"].status)
         return states[-1] == state
 
-    url, body = f"http://127.0.0.1:{fleet.port}/llm", {"prompt": "Aab", "max_tokens": 5, "temperature": 0}
-    before, states = replicas(), []
+    url = fleet.url()
+    body = {"prompt": "Aab", "max_tokens": 5, "temperature": 0}
+    before = replicas()
+    states = []
     fleet.deploy({"target": fleet.args["target"] | {"engine_args": {"max_modl_len": 512}}})
-    wait_for(lambda: serves_until("DEPLOY_FAILED"), 120, "the refusal", pause=0.5)
+    wait_for(lambda: serves_and_is("DEPLOY_FAILED"), 120, "the refusal", pause=0.5)
     assert "DEPLOYING" in states
     cause = "target.engine_args: unknown option 'max_modl_len'; did you mean 'max_model_len'?"
     assert serve.status().applications["llm"].message.endswith(f"exception:\n{cause}")
     for _ in range(10):  # for longer than the gateway keeps what it last saw
-        assert serves_until("DEPLOY_FAILED")
+        assert serves_and_is("DEPLOY_FAILED")
         time.sleep(0.5)
     assert replicas() == before
     assert cause in fleet.status()["failures"][0]
 
     fleet.deploy()
-    wait_for(lambda: serves_until("RUNNING"), 120, "the running config to be back", pause=0.5)
+    wait_for(lambda: serves_and_is("RUNNING"), 120, "the running config to be back", pause=0.5)
     wait_for(lambda: not fleet.status()["failures"])
     assert replicas() == before
     # Its replacement comes from the latest build, and the targets from the first.
@@ -189,7 +216,7 @@ def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     assert wait_for(lambda: fleet.status("huge")["waiting"], 120, pause=1) == [
         "Target: 1 replica waiting for 8 GPUs on one mi300x node"
     ]
-    assert httpx.get(f"http://127.0.0.1:{fleet.port}/huge/v1/models").status_code == 503
+    assert httpx.get(fleet.url("huge") + "/v1/models").status_code == 503
     (failure,) = wait_for(lambda: fleet.status("real")["failures"], 120, pause=1)
     assert "set `rehearsal: true`" in failure
 
@@ -214,30 +241,27 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
         assert texts == [language.continued(prompt, 5)[3:] for prompt in prompts]
         return await streams
 
-    prompts, begun = [f"D{a}{b}" for a in "abcd" for b in "abcd"], set()
-    (doomed,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi355x")
-    raylet = psutil.Process(doomed["pid"]).parent()
+    prompts = [f"D{a}{b}" for a in "abcd" for b in "abcd"]
+    begun = set()
+    raylet = psutil.Process(fleet.target_on("mi355x")["pid"]).parent()
     family = [raylet, *raylet.children(recursive=True)]
-    served = sum(
-        target["committed"] for target in fleet.status()["targets"] if target["hardware"] == "mi300x"
-    )
+    committed_before = fleet.target_on("mi300x")["committed"]
     assert asyncio.run(lose_the_node()) == [language.continued(prompt, 150) for prompt in prompts]
-    (survivor,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi300x")
-    assert survivor["committed"] - served >= 150 * len(prompts)  # it finished the other's too
+    committed = fleet.target_on("mi300x")["committed"] - committed_before
+    assert committed >= 150 * len(prompts)  # the survivor finished the other's too
     wait_for(lambda: any("Target-mi355x" in line for line in fleet.status()["waiting"]), 90, pause=1)
 
 
 def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet):
     def stopping():
         pool = serve.status().applications["llm"].deployments.get("Target-mi300x")
-        return pool and "STOPPING" in pool.replica_states
+        return pool is not None and "STOPPING" in pool.replica_states
 
-    (old,) = (target for target in fleet.status()["targets"] if target["hardware"] == "mi300x")
-    engine = psutil.Process(old["pid"]).children(recursive=True)
+    engine = psutil.Process(fleet.target_on("mi300x")["pid"]).children(recursive=True)
     body = {"prompt": "Dab", "max_tokens": 150, "temperature": 0, "logprobs": 0, "stream": True}
-    url = f"http://127.0.0.1:{fleet.port}/llm/v1/completions"
-    with httpx.stream("POST", url, json=body, timeout=120) as response:
-        data = next(pieces := response.iter_bytes())
+    with httpx.stream("POST", f"{fleet.url()}/v1/completions", json=body, timeout=120) as response:
+        pieces = response.iter_bytes()
+        first_piece = next(pieces)
         for process in engine:  # so that the stream outlasts the deploy, on any machine
             process.suspend()
         fleet.args["slo"] = {"tpot_ms": 123}
@@ -246,5 +270,5 @@ def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet
         time.sleep(5)
         for process in engine:
             process.resume()
-        events = read_events(data + b"".join(pieces))
+        events = read_events(first_piece + b"".join(pieces))
     assert "Dab" + streamed_text(events) == language.continued("Dab", 150)

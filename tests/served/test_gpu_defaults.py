@@ -27,9 +27,8 @@ def test_it_starts_drafts_and_gives_the_targets_own_tokens(tmp_path):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("it needs 2 GPUs")
     port = free_port()
-    with ServeRun(
-        tmp_path, [write_config(tmp_path, port, {"llm": {"placement": "disaggregated"}})], port
-    ) as run:
+    config = write_config(tmp_path, port, {"llm": {"placement": "disaggregated"}})
+    with ServeRun(tmp_path, [config], port) as run:
         run.wait_until_ready("/llm", seconds=1800)
         http = httpx.Client(base_url=f"{run.url}/llm", timeout=600)
         wait_for(lambda: http.get("/foredraft/status").json()["targets"][0].get("drafter"), 1800, pause=2)
@@ -44,8 +43,10 @@ def test_it_starts_drafts_and_gives_the_targets_own_tokens(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET, revision=revision)
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_TARGET, revision=revision, dtype=torch.float32)
     for prompt, choice in zip(PROMPTS, choices, strict=True):
-        given, reply = tokenizer.encode(prompt), choice["token_ids"]
+        given = tokenizer.encode(prompt)
+        reply = choice["token_ids"]
         with torch.no_grad():
             logits = model(torch.tensor([given + reply])).logits[0, len(given) - 1 : -1]
+        # Zero wherever we chose transformers' token; anything else must be a near tie.
         shortfall = logits.max(1).values - logits[range(len(reply)), reply]
         assert shortfall.max() <= (NEAR_TIE if ON_GPU else 1e-3), prompt

@@ -24,7 +24,9 @@ SMALL_CACHE = "target.engine_args.kv_cache_memory_bytes=8M"
 
 @pytest.fixture
 def wheel_install(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    """The folder into which a wheel of this tree has been installed."""
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "traces", "*.egg-info"))
     subprocess.run([BIN / "uv", "build", "--quiet", "--wheel", "-p", sys.executable, source], check=True)
     (wheel,) = (source / "dist").glob("*.whl")
@@ -35,57 +37,61 @@ def wheel_install(tmp_path):
     return site
 
 
+def models_status(http):
+    """The HTTP status of the list of models, or None while nothing listens."""
+    with contextlib.suppress(httpx.TransportError):
+        return http.get("/v1/models").status_code
+    return None
+
+
+def addresses_serving_http(run):
+    port = httpx.URL(run.url).port
+    addresses = []
+    for process in psutil.Process(run.process.pid).children(recursive=True):
+        for connection in process.net_connections():
+            if connection.status == "LISTEN" and connection.laddr.port == port:
+                addresses.append(connection.laddr.ip)
+    return addresses
+
+
+def assert_routes_need_the_key(url):
+    for method, path in [("GET", "/v1/models"), ("GET", "/foredraft/status"), ("POST", "/v1/completions")]:
+        for headers in ({}, {"authorization": "Bearer wrong"}):
+            assert httpx.request(method, url + path, headers=headers).status_code == 401
+
+
 def test_a_wheel_serves_guards_its_routes_and_stops_cleanly(tmp_path, tiny, wheel_install):
     installed = {path.name for path in wheel_install.iterdir() if path.suffix != ".dist-info"}
     assert installed - {"bin", ".lock"} == {"foredraft"}
 
-    env = {"PYTHONPATH": str(wheel_install), "FOREDRAFT_API_KEY": "open-sesame"}
-    with collector() as (endpoint, received):
-        arguments = [
-            "foredraft:build",
-            f"model={tiny.target}",
-            SMALL_CACHE,
-            f"tracing.otlp_endpoint={endpoint}",
-        ]
-        with ServeRun(tmp_path, arguments, env=env) as run:
-            keyed = httpx.Client(
-                base_url=run.url, headers={"authorization": "Bearer open-sesame"}, timeout=60
-            )
+    key = "open-sesame"
+    env = {"PYTHONPATH": str(wheel_install), "FOREDRAFT_API_KEY": key}
+    arguments = ["foredraft:build", f"model={tiny.target}", SMALL_CACHE]
+    with (
+        collector() as (endpoint, received),
+        ServeRun(tmp_path, [*arguments, f"tracing.otlp_endpoint={endpoint}"], env=env) as run,
+    ):
+        http = httpx.Client(base_url=run.url, headers={"authorization": f"Bearer {key}"}, timeout=60)
+        wait_for(lambda: models_status(http) == 503, 120, "the gateway, before its target", pause=1)
+        run.wait_until_ready()
+        assert models_status(http) == 200
+        compiled_kernels = list((wheel_install / "foredraft/kernels").rglob("*.nbi"))
+        assert compiled_kernels, "the wheel's kernels did not run"
+        assert addresses_serving_http(run) == ["127.0.0.1"]
+        assert_routes_need_the_key(run.url)
 
-            def models():
-                with contextlib.suppress(httpx.TransportError):
-                    return keyed.get("/v1/models").status_code
+        response = http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 9})
+        survivors = run.interrupt()
+        assert survivors == []
 
-            wait_for(lambda: models() == 503, 120, "the gateway, before its target", pause=1)
-            run.wait_until_ready()
-            assert models() == 200
-            assert list((wheel_install / "foredraft/kernels").rglob("*.nbi")), (
-                "the wheel's kernels did not run"
-            )
-            family = psutil.Process(run.process.pid).children(recursive=True)
-            listeners = [
-                c.laddr for process in family for c in process.net_connections() if c.status == "LISTEN"
-            ]
-            assert [address.ip for address in listeners if f":{address.port}" in run.url] == ["127.0.0.1"]
-            for method, path in [
-                ("GET", "/v1/models"),
-                ("GET", "/foredraft/status"),
-                ("POST", "/v1/completions"),
-            ]:
-                for headers in ({}, {"authorization": "Bearer wrong"}):
-                    assert httpx.request(method, run.url + path, headers=headers).status_code == 401
-
-            trace_id = keyed.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 9}).headers[
-                "x-trace-id"
-            ]
-            assert run.interrupt() == []
-    spans = stored_spans(tmp_path / "traces", trace_id)
+    spans = stored_spans(tmp_path / "traces", response.headers["x-trace-id"])
     assert total(spans, "committed") == 9
     assert {span.span_id.hex() for span in received} == {span.id for span in spans}
-    assert "open-sesame" not in run.log
+    assert key not in run.log
 
 
 def refusal(tmp_path, *arguments):
+    """The one line with which `serve run` refuses these arguments."""
     with ServeRun(tmp_path, ["foredraft:build", *arguments], env={"HF_HUB_OFFLINE": "1"}) as run:
         assert run.process.wait(60) == 1
     _, message = run.log.splitlines()  # after Serve's own first line, and with no traceback
@@ -93,9 +99,8 @@ def refusal(tmp_path, *arguments):
 
 
 def test_a_wrong_model_name_ends_in_one_line(tmp_path):
-    assert refusal(tmp_path, "model=nobody/no-such-model").startswith(
-        "Error: model: 'nobody/no-such-model' is not a folder"
-    )
+    message = refusal(tmp_path, "model=nobody/no-such-model")
+    assert message.startswith("Error: model: 'nobody/no-such-model' is not a folder")
 
 
 def test_an_unknown_key_ends_in_one_line(tmp_path):
@@ -120,7 +125,6 @@ def test_serve_build_writes_a_valid_config(tmp_path, path, pools):
         "import foredraft\napp = foredraft.build({'placement': 'disaggregated'})\n"
     )
     subprocess.run([BIN / "serve", "build", path, "-o", "built.yaml"], cwd=tmp_path, check=True)
-    (app,) = ServeDeploySchema.model_validate(
-        yaml.safe_load((tmp_path / "built.yaml").read_text())
-    ).applications
+    built = yaml.safe_load((tmp_path / "built.yaml").read_text())
+    (app,) = ServeDeploySchema.model_validate(built).applications
     assert {deployment.name for deployment in app.deployments} == {"Gateway", *pools}

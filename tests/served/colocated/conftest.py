@@ -36,18 +36,22 @@ APPS = {
 
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("served"), free_port()
-    with ServeRun(folder, [write_config(folder, port, APPS)], port) as run:
+    folder = tmp_path_factory.mktemp("served")
+    port = free_port()
+    config = write_config(folder, port, APPS)
+    with ServeRun(folder, [config], port) as run:
         run.wait_until_ready(*(f"/{name}" for name in APPS))
         yield run
         ray.shutdown()
 
 
 @pytest.fixture
-def ours(cluster):
+def our_client(cluster):
+    """Makes Foredraft's client of an application, which reaches it over Ray."""
     return lambda app: foredraft.Client(cluster.ray_address, app)
 
 
 @pytest.fixture
-def official(cluster):
+def openai_client(cluster):
+    """Makes OpenAI's client of an application, which reaches it over HTTP."""
     return lambda app: openai.OpenAI(base_url=f"{cluster.url}/{app}/v1", api_key="unused", max_retries=0)

@@ -51,15 +51,17 @@ def test_concurrent_greedy_output_equals_plain_decoding(cluster, plain, method):
         return await asyncio.gather(*(client.chat(chat, **GREEDY) for chat in CHATS))
 
     replies = asyncio.run(ask_all())
-    assert [(r.token_ids, r.text, r.finish_reason) for r in replies] == [
-        (r.token_ids, r.text, r.finish_reason) for r in plain
-    ]
-    assert 0 < sum(r.acceptance.accepted for r in replies) < sum(r.acceptance.proposed for r in replies)
+    for reply, expected in zip(replies, plain, strict=True):
+        assert reply.token_ids == expected.token_ids
+        assert (reply.text, reply.finish_reason) == (expected.text, expected.finish_reason)
+    accepted = sum(reply.acceptance.accepted for reply in replies)
+    proposed = sum(reply.acceptance.proposed for reply in replies)
+    assert 0 < accepted < proposed
 
 
 @pytest.mark.parametrize("method", ["none", *METHODS])
-def test_the_official_client_streams_the_same_text(official, plain, method):
-    stream = official(method).chat.completions.create(
+def test_the_official_client_streams_the_same_text(openai_client, plain, method):
+    stream = openai_client(method).chat.completions.create(
         model=SMALL_TARGET, messages=CHATS[0], stream=True, **GREEDY
     )
     pieces = [chunk.choices[0].delta.content for chunk in stream if chunk.choices[0].delta.content]
@@ -68,36 +70,44 @@ def test_the_official_client_streams_the_same_text(official, plain, method):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_penalties_and_logprobs_mean_the_same_with_speculation(official, method):
+def test_penalties_and_logprobs_mean_the_same_with_speculation(openai_client, method):
     def ask(app):
-        options = {"frequency_penalty": 0.4, "logprobs": 2, "extra_body": {"repetition_penalty": 1.1}}
-        reply = official(app).completions.create(
-            model=SMALL_TARGET, prompt="1, 2, 3, 1, 2,", **options, **GREEDY | {"max_tokens": 16}
+        reply = openai_client(app).completions.create(
+            model=SMALL_TARGET,
+            prompt="1, 2, 3, 1, 2,",
+            max_tokens=16,
+            temperature=0,
+            frequency_penalty=0.4,
+            logprobs=2,
+            extra_body={"repetition_penalty": 1.1},
         )
         return reply.choices[0]
 
-    expected, choice = ask("none"), ask(method)
+    expected = ask("none")
+    choice = ask(method)
     assert choice.text == expected.text
     assert choice.logprobs.token_logprobs == expected.logprobs.token_logprobs  # to the last bit
 
 
-def test_a_seed_repeats_a_sample_and_another_seed_does_not(ours):
-    client = ours("draft_model")
-    texts = [
-        client.generate("Once", max_tokens=16, temperature=1.0, top_p=0.95, seed=seed).text
-        for seed in (1, 1, 2)
-    ]
-    assert texts[0] == texts[1] != texts[2]
+def test_a_seed_repeats_a_sample_and_another_seed_does_not(our_client):
+    client = our_client("draft_model")
+
+    def sample(seed):
+        return client.generate("Once", max_tokens=16, temperature=1.0, top_p=0.95, seed=seed).text
+
+    first = sample(seed=1)
+    assert sample(seed=1) == first
+    assert sample(seed=2) != first
 
 
-def test_structured_output_follows_its_schema(official):
+def test_structured_output_follows_its_schema(openai_client):
     schema = {
         "type": "object",
         "properties": {"blue": {"type": "boolean"}},
         "required": ["blue"],
         "additionalProperties": False,
     }
-    reply = official("draft_model").chat.completions.create(
+    reply = openai_client("draft_model").chat.completions.create(
         model=SMALL_TARGET,
         messages=[{"role": "user", "content": "Is the sky blue? Answer in JSON."}],
         response_format={"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}},

@@ -1,3 +1,5 @@
+"""The spans that a served request leaves agree with its reply."""
+
 import asyncio
 import time
 
@@ -13,46 +15,45 @@ REPETITIVE = "red green blue, " * 30  # more than one prefill chunk
 
 
 def complete(cluster, app, headers=None, **body):
+    """The reply to a completion request, and its spans."""
     body = {"prompt": REPETITIVE, "max_tokens": 14, "temperature": 0} | body
     response = httpx.post(f"{cluster.url}/{app}/v1/completions", json=body, headers=headers, timeout=60)
     return response.json(), read_trace(cluster.folder / "traces", response.headers["x-trace-id"])
+
+
+def assert_rounds_follow_in_order(spans, request, prefill):
+    """Each round is a draft and then a verify, and begins after the one before it has ended."""
+    previous = prefill
+    for span in spans:
+        if span.name != "round":
+            continue
+        draft, verify = [child for child in spans if child.parent == span.id]
+        assert (span.parent, draft.name, verify.name) == (request.id, "draft", "verify")
+        assert (span.start, span.end) == (draft.start, verify.end)
+        assert previous.end <= draft.start < draft.end <= verify.start < verify.end < request.end
+        previous = span
 
 
 @pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model"])
 def test_a_trace_counts_what_vllm_counts(cluster, method):
     began = time.time_ns()
     reply, spans = complete(cluster, method)
-    counts, rounds = (
-        reply["metrics"]["speculative_decoding"],
-        [span for span in spans if span.name == "round"],
-    )
+    counts = reply["metrics"]["speculative_decoding"]
+    rounds = [span for span in spans if span.name == "round"]
     assert total(spans, "committed") == reply["usage"]["completion_tokens"] == 14
     assert total(rounds, "proposed") == counts["num_draft_tokens"]
     accepted = [span.attributes["accepted"] for span in rounds]
-    assert [accepted.count(n) for n in range(counts["num_spec_tokens"] + 1)] == counts["acceptance_histogram"]
+    histogram = [accepted.count(length) for length in range(counts["num_spec_tokens"] + 1)]
+    assert histogram == counts["acceptance_histogram"]
     assert sum(accepted) > 0
 
     request, prefill = spans[:2]
-    assert (request.name, prefill.name, prefill.attributes["committed"]) == ("request", "prefill", 1)
-    assert prefill.attributes["chunks"] == 2
+    assert (request.name, prefill.name) == ("request", "prefill")
+    assert (prefill.attributes["committed"], prefill.attributes["chunks"]) == (1, 2)
     assert request.attributes["gen_ai.usage.input_tokens"] == reply["usage"]["prompt_tokens"]
     assert began < request.start < prefill.start < prefill.end
-    ended = prefill.end
-    for span in rounds:
-        draft, verify = (child for child in spans if child.parent == span.id)
-        assert (span.parent, draft.name, verify.name) == (request.id, "draft", "verify")
-        assert (
-            ended
-            <= span.start
-            == draft.start
-            < draft.end
-            <= verify.start
-            < verify.end
-            == span.end
-            < request.end
-        )
-        ended = span.end
-    assert "green" not in repr(spans)
+    assert_rounds_follow_in_order(spans, request, prefill)
+    assert "green" not in repr(spans)  # no text is captured by default
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
@@ -64,9 +65,8 @@ def test_a_trace_counts_what_vllm_counts(cluster, method):
 def test_committed_sums_to_the_completion_tokens(cluster, method, options):
     reply, spans = complete(cluster, method, **options)
     assert total(spans, "committed") == reply["usage"]["completion_tokens"] > 0
-    assert spans[0].attributes["gen_ai.response.finish_reasons"] == [
-        c["finish_reason"] for c in reply["choices"]
-    ]
+    finish_reasons = [choice["finish_reason"] for choice in reply["choices"]]
+    assert spans[0].attributes["gen_ai.response.finish_reasons"] == finish_reasons
 
 
 def test_an_incoming_traceparent_is_continued(cluster):

@@ -4,33 +4,59 @@ import math
 from dataclasses import asdict
 from types import SimpleNamespace
 
+import pytest
+
 from foredraft.cluster.policies.capacity import Load
+from foredraft.deployments.autoscaling import ScalingPolicy
+
+NOW = 100.0
+WANTED = 3
 
 
-def context(metrics, now=100.0):
-    bounds = {"capacity_adjusted_min_replicas": 1, "capacity_adjusted_max_replicas": 9}
+def stand_in_context(metrics, now=NOW):
     return SimpleNamespace(
-        raw_metrics=metrics, current_time=now, current_num_replicas=1, target_num_replicas=3, **bounds
+        raw_metrics=metrics,
+        current_time=now,
+        current_num_replicas=1,
+        target_num_replicas=WANTED,
+        capacity_adjusted_min_replicas=1,
+        capacity_adjusted_max_replicas=9,
     )
 
 
-def test_the_serve_policy_holds_on_stale_or_broken_statistics_and_never_raises():
-    from foredraft.deployments.autoscaling import ScalingPolicy
+def report(age=1, **load):
+    """One replica's load, as Serve's time series by metric and by replica."""
+    return {
+        name: {"replica": [SimpleNamespace(timestamp=NOW - age, value=value)]}
+        for name, value in asdict(Load(**load)).items()
+    }
 
-    def report(at=99, **values):
-        return {
-            name: {"r": [SimpleNamespace(timestamp=at, value=v)]}
-            for name, v in asdict(Load(**values)).items()
-        }
 
-    assert ScalingPolicy(0.95)(context(report(offered=4))) == (5, {})
-    for metrics in (
+def test_a_fresh_report_decides_the_count():
+    policy = ScalingPolicy(attainment=0.95)
+    assert policy(stand_in_context(report(offered=4))) == (5, {})
+
+
+def test_a_decision_stands_for_a_second():
+    policy = ScalingPolicy(attainment=0.95)
+    policy(stand_in_context(report(offered=4)))
+    assert policy(stand_in_context(report(offered=20), NOW + 0.5)) == (5, {})
+    assert policy(stand_in_context(report(offered=20), NOW + 1)) == (9, {})
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
         None,
         {},
         7,
-        report(1, offered=4),
+        report(age=99, offered=4),
         report(offered=math.nan),
         report(served="x"),
-        {"offered": {"r": []}},
-    ):
-        assert ScalingPolicy(0.95)(context(metrics)) == (3, {})
+        {"offered": {"replica": []}},
+    ],
+    ids=["none", "empty", "no mapping", "stale", "nan", "no number", "empty series"],
+)
+def test_it_holds_on_stale_or_broken_statistics_and_never_raises(metrics):
+    policy = ScalingPolicy(attainment=0.95)
+    assert policy(stand_in_context(metrics)) == (WANTED, {})

@@ -1,47 +1,36 @@
-"""The gateway's router by itself, told of replicas by stand-ins for Serve and for the pools."""
+"""The Serve router that carries out the gateway's choice, given stand-ins for Serve's replicas."""
 
 import asyncio
-import contextlib
-from collections import Counter
-from dataclasses import asdict, replace
 from types import SimpleNamespace
 
-from foredraft.cluster.policies.capacity import Speed
-from foredraft.deployments.gateway import routing
+from ray.serve.request_router import PendingRequest
 
-FAST = Speed(0.005, 0.0002, 1e-4, 200, 64)
-SLOW = replace(FAST, token_seconds=0.05)
+from foredraft.deployments.router import NamedReplicaRouter
 
 
-def test_a_replica_that_once_seemed_slow_is_tried_again_and_a_slow_pool_is_not(monkeypatch):
-    pools = {"Target": {"warm": FAST, "cold": SLOW}, "Target_cpu": {"slow": SLOW}}
-    clock = SimpleNamespace(monotonic=lambda: 0)
+def pending(**arguments):
+    return PendingRequest(args=[], kwargs=arguments, metadata=None, future=None)
 
-    async def application():
-        running = {
-            name: [{"replica_id": replica, "state": "RUNNING"} for replica in pool]
-            for name, pool in pools.items()
-        }
-        return {
-            "deployments": {
-                name: {"target_num_replicas": len(each), "replicas": each} for name, each in running.items()
-            }
-        }
 
-    async def ask_replicas(pool, method):
-        return {name: {"max_batch": 64, "ongoing": 0, "speed": asdict(speed)} for name, speed in pool.items()}
+def ranked_ids(replica_ids, request):
+    replicas = [SimpleNamespace(replica_id=SimpleNamespace(unique_id=each)) for each in replica_ids]
+    router = object.__new__(NamedReplicaRouter)  # Serve's constructor needs a cluster, and choosing does not
+    ranks = asyncio.run(router.choose_replicas(replicas, request))
+    return [[replica.replica_id.unique_id for replica in rank] for rank in ranks]
 
-    monkeypatch.setattr(routing, "ask_replicas", ask_replicas)
-    monkeypatch.setattr(routing, "time", clock)
-    router = routing.Router(pools, SimpleNamespace(application=application))
 
-    async def burst(seconds):
-        clock.monotonic = lambda: seconds
-        await router._look()
-        async with contextlib.AsyncExitStack() as held:
-            tickets = [await held.enter_async_context(router.ticket({}, patience=0)) for _ in range(4)]
-        return Counter(ticket.replica for ticket in tickets)
+def test_the_named_replica_is_tried_first_and_then_two_of_any():
+    request = pending(replica="c")
+    named, fallbacks = ranked_ids(["a", "b", "c", "d"], request)
+    assert named == ["c"]
+    assert len(set(fallbacks)) == 2
+    assert request.routing_context.should_backoff
 
-    assert asyncio.run(burst(5)) == {"warm": 4}
-    assert asyncio.run(burst(12)) == {"warm": 2, "cold": 2}
-    assert asyncio.run(burst(14)) == {"warm": 4}  # it has been measured again, and is still slow
+
+def test_a_call_for_a_replica_that_has_gone_goes_to_another():
+    assert ranked_ids(["a"], pending(replica="gone")) == [[], ["a"]]
+
+
+def test_a_call_that_names_no_replica_goes_to_any():
+    assert ranked_ids(["a"], pending()) == [[], ["a"]]
+    assert ranked_ids(["a"], None) == [[], ["a"]]

@@ -1,0 +1,52 @@
+"""What a process prints when it joins a running cluster."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.serving import BIN
+
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
+
+GENERATE = "import foredraft; foredraft.Client(app='none').generate('Hi', max_tokens=1)"
+
+
+def stderr_of(cluster, *command):
+    environment = os.environ | {"RAY_ADDRESS": cluster.ray_address}
+    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert process.returncode == 0, process.stderr
+    return process.stderr
+
+
+def test_the_client_prints_no_info_lines(cluster):
+    assert "INFO" not in stderr_of(cluster, sys.executable, "-c", GENERATE)
+
+
+def test_the_status_command_prints_no_info_lines(cluster):
+    assert "INFO" not in stderr_of(cluster, BIN / "foredraft", "status", "--app", "none")
+
+
+def test_a_program_that_joined_by_itself_keeps_rays_and_serves_lines(cluster):
+    printed = stderr_of(cluster, sys.executable, "-c", f"import ray; ray.init(); {GENERATE}")
+    assert "Using address" in printed
+    assert "Started <" in printed
+
+
+def test_serve_logs_warnings_during_a_connection_and_everything_after_it(cluster):
+    program = """
+import logging
+from foredraft.deployments.connecting import join_cluster
+
+logger = logging.getLogger("ray.serve")
+with join_cluster("auto"):
+    import ray.serve
+    logger.info("info while connected")
+    logger.warning("warning while connected")
+logger.info("info afterwards")
+"""
+    printed = stderr_of(cluster, sys.executable, "-c", program)
+    assert "info while connected" not in printed
+    assert "warning while connected" in printed
+    assert "info afterwards" in printed

@@ -1,0 +1,274 @@
+"""The gateway's router by itself, told of replicas by stand-ins for Serve and for the pools."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import replace
+from functools import partial, wraps
+
+import pytest
+
+from foredraft.cluster.policies.capacity import Speed
+from foredraft.deployments.gateway.routing import Router
+from foredraft.deployments.gateway.serve_details import ApplicationDetails, DeploymentDetails, ReplicaDetails
+from foredraft.deployments.messages import RefusalError, TargetLoad
+from tests.unit.deployments.stand_ins import StandInClock
+
+FAST = Speed(
+    token_seconds=0.005,
+    token_seconds_per_request=0.0002,
+    prefill_token_seconds=1e-4,
+    output_tokens=200,
+    max_batch=64,
+)
+SLOW = replace(FAST, token_seconds=0.05)
+LONG_PROMPT = {"prompt": "A long story. " * 200}
+
+
+class StandInPool:
+    """A pool whose running replicas have the given speeds. Without any, it has scaled to zero."""
+
+    def __init__(self, **speeds):
+        self.speeds = speeds
+        self.stopping = []
+        self.ongoing = Counter()  # what each replica reports
+        self.wanted = len(speeds)
+        self.wakes = 0
+
+    async def loads(self):
+        return {
+            replica: TargetLoad(replica, self.ongoing[replica], speed.max_batch, speed)
+            for replica, speed in self.speeds.items()
+        }
+
+    def wake(self):
+        self.wakes += 1
+
+    def details(self):
+        replicas = [ReplicaDetails(replica_id=replica, state="RUNNING") for replica in self.speeds]
+        replicas += [ReplicaDetails(replica_id=replica, state="STOPPING") for replica in self.stopping]
+        return DeploymentDetails(target_num_replicas=self.wanted, replicas=replicas)
+
+
+async def router_of(*pools, clock=None):
+    """A router that has polled these pools once."""
+    by_name = {f"Target-{index}": pool for index, pool in enumerate(pools)}
+
+    async def application():
+        return ApplicationDetails(deployments={name: pool.details() for name, pool in by_name.items()})
+
+    router = Router(by_name, application, clock or StandInClock())
+    await router.refresh()
+    return router
+
+
+@contextlib.asynccontextmanager
+async def holding(router, count, request=None):
+    """Keep this many requests in flight, and give their assignments."""
+    async with contextlib.AsyncExitStack() as held:
+        yield [await held.enter_async_context(router.assign(request or {}, 0)) for _ in range(count)]
+
+
+async def burst(router, count):
+    """How many of some simultaneous requests each replica gets."""
+    async with holding(router, count) as assignments:
+        return Counter(assignment.replica for assignment in assignments)
+
+
+async def choice(router, request=None):
+    async with router.assign(request or {}, 0) as assignment:
+        return assignment.replica
+
+
+async def lose(router, request):
+    """Send a request whose target fails, and return that target."""
+    with contextlib.suppress(ConnectionError):
+        async with router.assign(request, 0) as assignment:
+            raise ConnectionError
+    return assignment.replica
+
+
+def in_event_loop(test):
+    @wraps(test)
+    def run(**arguments):
+        asyncio.run(test(**arguments))
+
+    return run
+
+
+@in_event_loop
+async def test_a_lone_replica_gets_everything():
+    router = await router_of(StandInPool(only=FAST))
+    assert await burst(router, 3) == {"only": 3}
+    assert router.status().requests_by_reason == {"only replica": 3}
+
+
+@in_event_loop
+async def test_a_burst_is_spread_over_equal_replicas_and_spares_a_slow_pool():
+    router = await router_of(StandInPool(a=FAST, b=FAST), StandInPool(slow=SLOW))
+    assert await burst(router, 6) == {"a": 3, "b": 3}
+    assert router.places == 3 * 64
+
+
+@in_event_loop
+async def test_a_replica_that_once_seemed_slow_is_tried_again_and_a_slow_pool_is_not():
+    clock = StandInClock(5)
+    router = await router_of(StandInPool(warm=FAST, cold=SLOW), StandInPool(slow=SLOW), clock=clock)
+    assert await burst(router, 4) == {"warm": 4}
+    clock.now = 12
+    await router.refresh()
+    assert await burst(router, 4) == {"warm": 2, "cold": 2}
+    clock.now = 14
+    await router.refresh()
+    assert await burst(router, 4) == {"warm": 4}  # it has been measured again, and is still slow
+
+
+@in_event_loop
+async def test_a_prompt_follows_its_prefix_unless_its_cache_salt_differs():
+    pool = StandInPool(a=FAST, b=FAST)
+    router = await router_of(pool)
+    home = await choice(router, LONG_PROMPT)
+    pool.ongoing[home] = 1
+    await router.refresh()
+    assert await choice(router, {"prompt": LONG_PROMPT["prompt"] + "What then?"}) == home
+    assert router.status().last.startswith(f"cached prefix: {home}")
+    assert await choice(router, LONG_PROMPT | {"cache_salt": "mine"}) != home
+
+
+@in_event_loop
+async def test_a_prompt_leaves_its_prefix_for_a_much_shorter_wait():
+    pool = StandInPool(a=FAST, b=FAST)
+    router = await router_of(pool)
+    home = await choice(router, LONG_PROMPT)
+    pool.ongoing[home] = 30
+    await router.refresh()
+    assert await choice(router, LONG_PROMPT) != home
+
+
+@in_event_loop
+async def test_a_prompt_delays_others_only_until_it_is_prefilled():
+    router = await router_of(StandInPool(faster=replace(FAST, token_seconds=0.004), other=FAST))
+    async with router.assign({"prompt": list(range(10_000))}, 0) as assignment:
+        assert assignment.replica == "faster"
+        assert await choice(router) == "other"
+        assignment.mark_prefilled()
+        assert await choice(router) == "faster"
+
+
+@pytest.mark.parametrize(
+    "request_fields",
+    [
+        {"prompt": [1, "a", None], "max_tokens": -1},
+        {"prompt": {"a": 1}, "max_tokens": "many"},
+        {"messages": [{"content": [{"type": "image_url"}]}, 7, {}], "max_completion_tokens": 10**400},
+    ],
+)
+@in_event_loop
+async def test_a_malformed_request_is_routed_and_left_for_the_target_to_refuse(request_fields):
+    router = await router_of(StandInPool(a=FAST, b=FAST))
+    assert await choice(router, request_fields) in ("a", "b")
+
+
+@in_event_loop
+async def test_a_failed_target_is_shunned_for_a_while_even_by_its_cached_prompts():
+    clock = StandInClock()
+    router = await router_of(StandInPool(fast=FAST), StandInPool(slow=SLOW), clock=clock)
+    assert await lose(router, LONG_PROMPT) == "fast"
+    clock.now = 14
+    assert await choice(router, LONG_PROMPT) == "slow"
+    clock.now = 16
+    assert await choice(router) == "fast"
+
+
+@in_event_loop
+async def test_a_client_that_leaves_is_not_its_targets_fault():
+    router = await router_of(StandInPool(fast=FAST), StandInPool(slow=SLOW))
+    with contextlib.suppress(asyncio.CancelledError):
+        async with router.assign({}, 0):
+            raise asyncio.CancelledError
+    assert await choice(router) == "fast"
+
+
+@in_event_loop
+async def test_other_gateways_requests_count_and_our_own_count_once():
+    pool = StandInPool(a=FAST, b=FAST)
+    router = await router_of(pool)
+    async with holding(router, 2):  # one on each
+        pool.ongoing.update(a=1 + 4, b=1)
+        await router.refresh()
+        await router.refresh()
+    assert await burst(router, 6) == {"a": 1, "b": 5}
+
+    pool.ongoing.clear()
+    await router.refresh()
+    assert await burst(router, 6) == {"a": 3, "b": 3}
+
+
+@in_event_loop
+async def test_a_request_wakes_a_pool_at_zero_and_waits_for_its_replica():
+    pool = StandInPool()
+    router = await router_of(pool)
+    waiting = asyncio.create_task(choice(router))
+    await asyncio.sleep(0)
+    assert (pool.wakes, waiting.done()) == (1, False)
+    pool.speeds["woken"] = FAST
+    await router.refresh()
+    assert await waiting == "woken"
+
+
+@in_event_loop
+async def test_a_request_gives_up_waiting_with_a_503():
+    clock = StandInClock()
+    router = await router_of(StandInPool(), clock=clock)
+    waiting = asyncio.create_task(router.assign({}, wait_seconds=30).__aenter__())
+    await asyncio.sleep(0)
+    clock.now = 31
+    with pytest.raises(RefusalError, match="for 30 seconds") as caught:
+        await waiting
+    assert caught.value.status == 503
+
+
+@in_event_loop
+async def test_pools_at_zero_are_woken_one_at_a_time_and_only_under_load():
+    clock = StandInClock()
+    first = StandInPool()
+    second = StandInPool()
+    router = await router_of(StandInPool(only=FAST), first, second, clock=clock)
+    await burst(router, 4)
+    assert (first.wakes, second.wakes) == (0, 0)
+    await burst(router, 60)
+    assert (first.wakes, second.wakes) == (1, 0)
+
+    first.wanted = 1  # but no replica comes up
+    clock.now = 121
+    await router.refresh()
+    await burst(router, 60)
+    assert (first.wakes, second.wakes) == (1, 1)
+
+
+@in_event_loop
+async def test_an_unanswered_call_is_withdrawn_once_its_replica_is_gone_and_its_pool_is_empty():
+    pool = StandInPool(chosen=FAST, other=SLOW)
+    router = await router_of(pool)
+    withdrawn = []
+    async with holding(router, 2) as (unanswered, _):
+        unanswered.withdraw = partial(withdrawn.append, "unanswered")
+
+        pool.speeds = {"other": SLOW}  # Serve sends the call there
+        await router.refresh()
+        pool.speeds = {}
+        pool.stopping = ["chosen"]  # it may yet answer as it drains
+        await router.refresh()
+        assert withdrawn == []
+
+        pool.stopping = []
+        await router.refresh()
+        assert withdrawn == ["unanswered"]
+
+
+@in_event_loop
+async def test_a_refused_client_is_told_to_wait_one_or_two_replies():
+    router = await router_of(StandInPool(only=SLOW))  # 200 tokens take 10 seconds
+    delays = {router.retry_seconds() for _ in range(50)}
+    assert len(delays) > 1
+    assert all(10 <= delay <= 20 for delay in delays)
