@@ -120,7 +120,8 @@ def _serve_controller() -> "ActorHandle[object]":
 
     client = _get_global_client()
     assert client is not None
-    return client._controller
+    controller: ActorHandle[object] = client._controller
+    return controller
 
 
 async def fetch_serve_details() -> Mapping[str, object]:

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
 ENDLESS = {"prompt": "Once", "max_tokens": 1000, "ignore_eos": True}
 GREEDY = {"max_tokens": 12, "temperature": 0}
-# A target measures these anew each second, over a moving window. They change even while it is idle.
+# A target measures these anew each second, so they go on changing after its last request has ended.
 MEASURED_OVER_TIME = ("demand_tokens_per_second", "capacity")
 
 
