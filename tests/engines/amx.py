@@ -6,6 +6,8 @@ from tests.engines.worker import Worker
 
 
 class AmxWorker(Worker):
+    """A worker whose PyTorch says that the CPU has AMX."""
+
     def load_model(self, *args, **kwargs):
         torch.cpu._is_amx_tile_supported = lambda: True
         super().load_model(*args, **kwargs)

@@ -9,6 +9,7 @@ import random
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,22 +42,25 @@ ENGINE = DEVICE | {"kv_cache_memory_bytes": "8M", "max_num_batched_tokens": 48, 
 
 
 class Engine:
+    """A running target, which takes requests as it would from the gateway."""
+
     def __init__(self, hosted, runner, traces):
-        self.hosted, self.run, self.traces = hosted, runner.run, traces
+        self.hosted = hosted
+        self.run = runner.run  # runs a coroutine on the engine's event loop
+        self.traces = traces  # their directory
 
     def relay(self, call, send=None):
-        """As the gateway would pass the reply on."""
+        """The reply's parts, as the gateway would pass them on. `send` takes the place of the target."""
         context = start_trace({}, 1)
         self.last_trace = context.trace_id
-        return deliver(
-            call, call.fields(1e9), send or (lambda call: self.hosted.handle(call, context)), context.trace_id
-        )
+        if send is None:
+            send = partial(self.hosted.handle, context=context)
+        return deliver(call, call.fields(1e9), send, context.trace_id)
 
     async def ask(self, prompt, path=COMPLETIONS, **options):
+        key = "messages" if path == CHAT else "prompt"
         reply = Reply()
-        async for part in self.relay(
-            make_call(path, {"messages" if path == CHAT else "prompt": prompt}, options)
-        ):
+        async for part in self.relay(make_call(path, {key: prompt}, options)):
             reply.feed(part)
         return reply.generation()
 
@@ -64,9 +68,12 @@ class Engine:
         return await self.ask(messages, path=CHAT, **options)
 
     async def stream(self, prompt, **options):
+        if isinstance(prompt[0], dict):
+            call = make_call(CHAT, {"messages": prompt}, options, stream=True)
+        else:
+            call = make_call(COMPLETIONS, {"prompt": prompt}, options, stream=True)
         reply = Reply()
-        path, key = (CHAT, "messages") if isinstance(prompt[0], dict) else (COMPLETIONS, "prompt")
-        async for part in self.relay(make_call(path, {key: prompt}, options, stream=True)):
+        async for part in self.relay(call):
             for chunk in reply.feed(part):
                 yield chunk
         reply.end_stream()
@@ -75,9 +82,10 @@ class Engine:
         """The status, and the reply or the list of a stream's events."""
         call = Call(CHAT if "messages" in body else COMPLETIONS, json.dumps(body).encode())
         head, *parts = [part async for part in self.relay(call, send)]
-        return head.status, read_events(b"".join(parts)) if head.is_event_stream else json.loads(
-            b"".join(parts)
-        )
+        data = b"".join(parts)
+        if head.is_event_stream:
+            return head.status, read_events(data)
+        return head.status, json.loads(data)
 
     def together(self, coroutines):
         async def gather():
@@ -98,23 +106,31 @@ class Engine:
         return self.run(self.hosted.engine.collective_rpc(method, args=args))[0]
 
     def use(self, drafter):
-        deadline, address = time.monotonic() + 30, ("127.0.0.1", drafter.port, "target", "node")
+        """Connect to `drafter`, and wait until it answers."""
+        deadline = time.monotonic() + 30
+        address = ("127.0.0.1", drafter.port, "target", "node")
         while not any(self.run(self.hosted.engine.collective_rpc("use_drafter", args=address))):
             assert time.monotonic() < deadline
+
+    def set_length(self, length):
+        """Write one proposal length to the length table, for every batch size that the tests reach."""
+        self.hosted._plan[:64] = bytes([length]) * 64
 
 
 @contextlib.contextmanager
 def shuffled_lengths(engine, *lengths):
     """Take the controller's place, and change the length faster than the engine steps."""
-    rng, plan, done = random.Random(0), engine.hosted._plan, threading.Event()
+    rng = random.Random(0)
+    done = threading.Event()
     engine.hosted.observers.clear()
-    plan[:64] = bytes([lengths[-1]]) * 64
+    engine.set_length(lengths[-1])
 
     def shuffle():
         while not done.wait(0.002):
-            plan[:64] = bytes([rng.choice(lengths)]) * 64
+            engine.set_length(rng.choice(lengths))
 
-    (thread := threading.Thread(target=shuffle)).start()
+    thread = threading.Thread(target=shuffle)
+    thread.start()
     try:
         yield
     finally:
@@ -123,8 +139,12 @@ def shuffled_lengths(engine, *lengths):
 
 
 class Lab:
+    """Starts targets and drafters, on the tiny pair unless it is given another."""
+
     def __init__(self, tiny, private, traces):
-        self._tiny, self._private, self._traces = tiny, private, traces
+        self._tiny = tiny
+        self._private = private
+        self._traces = traces
 
     def config(
         self, placement, ranks=1, drafter=None, speculation=None, pair=None, tracing=None, **engine_args

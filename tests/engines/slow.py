@@ -6,18 +6,20 @@ from tests.engines.worker import Worker
 
 
 class SlowWorker(Worker):
-    """It leaves a tiny drafter time to spare."""
+    """A worker whose steps leave a tiny drafter time to spare."""
 
     def execute_model(self, scheduled, *args, **kwargs):
-        time.sleep(self.seconds(scheduled.total_num_scheduled_tokens))
+        rows = scheduled.total_num_scheduled_tokens
+        if rows:
+            time.sleep(self.seconds(rows))
         return super().execute_model(scheduled, *args, **kwargs)
 
     def seconds(self, rows):
-        return 0.06 * bool(rows)
+        return 0.06
 
 
 class RowBoundWorker(SlowWorker):
-    """Every draft has a price."""
+    """A worker on which every draft has a price."""
 
     def seconds(self, rows):
-        return (0.004 + 0.0007 * rows) * bool(rows)
+        return 0.004 + 0.0007 * rows

@@ -6,7 +6,10 @@ from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.engine
 
-PROMPT, SAMPLES, POSITIONS, BINS = [3, 1, 4, 1, 5], 1200, 6, 8
+PROMPT = [3, 1, 4, 1, 5]
+SAMPLES = 1200
+POSITIONS = 6
+BINS = 8
 SIGNIFICANCE = 1e-4
 
 

@@ -56,7 +56,8 @@ def speculating(lab, placement, pair=None, speculation=None, **engine_args):
 
 def assert_same(expected, found, bodies):
     for body, theirs, ours in zip(bodies, expected, found, strict=True):
-        (choices, usage), (plain_choices, plain_usage) = gist(*ours), gist(*theirs)
+        choices, usage = gist(*ours)
+        plain_choices, plain_usage = gist(*theirs)
         for own in choices.values():
             own["scores"] = own["scores"].expected
         assert (choices, usage) == (plain_choices, plain_usage), body
@@ -122,11 +123,10 @@ def test_stops_inside_an_accepted_run_and_every_option_mean_what_they_do_in_plai
     drafting = {"num_speculative_tokens": 4}
     with speculating(lab, placement, trained, drafting, async_scheduling=placement == "colocated") as engine:
         (run,) = engine.generate(["Aab"], max_tokens=6, temperature=0)
-        assert (run.acceptance.rounds, run.acceptance.accepted) == (
-            1,
-            4,
-        )  # so each stop above is inside one run
-        assert_same(plain, found := answers(engine, STOPS + OPTIONS), STOPS + OPTIONS)
+        # So each stop above is inside one run.
+        assert (run.acceptance.rounds, run.acceptance.accepted) == (1, 4)
+        found = answers(engine, STOPS + OPTIONS)
+        assert_same(plain, found, STOPS + OPTIONS)
     said, usage = gist(
         *found[
             STOPS.index({"prompt": "Aab", "stream": False, "max_tokens": 5, "stop_token_ids": [ID[TEXT[2]]]})
@@ -159,7 +159,7 @@ def roomy(lab):
 def test_a_short_drafter_a_repeated_prompt_and_a_cramped_cache(lab, tiny, roomy, placement, tmp_path):
     from vllm.v1.metrics.reader import get_metrics_snapshot
 
-    shutil.copytree(tiny.drafter, short := tmp_path / "short")
+    short = shutil.copytree(tiny.drafter, tmp_path / "short")
     config = json.loads((short / "config.json").read_text())
     (short / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 256}))
     with speculating(lab, placement, Pair(tiny.target, str(short)), **CRAMPED) as engine:

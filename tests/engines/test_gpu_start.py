@@ -42,7 +42,8 @@ def plain(lab):
 def pairs(tmp_path_factory):
     """The draft model is the target with a little noise."""
     noisy = shutil.copytree(TARGET, tmp_path_factory.mktemp("models") / "drafter")
-    weights, generator = load_file(noisy / "model.safetensors"), torch.Generator().manual_seed(0)
+    weights = load_file(noisy / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
     for weight in weights.values():
         weight += 0.02 * torch.randn(weight.shape, generator=generator)
     save_file(weights, noisy / "model.safetensors")
@@ -57,7 +58,8 @@ def started(lab, placement, method, pair, ranks=1, pool=None, **engine_args):
     pool = pool or {}
     with contextlib.ExitStack() as stack:
         target = lab.engine(placement, ranks, drafter=pool, async_scheduling=True, **options)
-        engine, drafter = stack.enter_context(target), None
+        engine = stack.enter_context(target)
+        drafter = None
         if placement == "disaggregated":
             options["kv_cache_memory_bytes"] = "8M"  # on a GPU too, a drafter's is set
             modes = {
@@ -178,12 +180,11 @@ def test_a_target_never_waits_while_its_drafter_skips_or_is_absent_and_then_tell
             pass
 
     async def resume():
-        plan[:64] = bytes([3]) * 64
+        engine.set_length(3)
 
     with lab.engine("plain", pair=Pair(TARGET, None)) as engine:
         (expected,) = engine.generate(["Dab"], max_tokens=500, temperature=0)
     with started(lab, "disaggregated", "draft_model", Pair(TARGET, TARGET)) as (engine, drafter):
-        plan = engine.hosted._plan
         engine.hosted.observers.clear()
         engine.run(resume())
         engine.call("watch_steps")
@@ -193,7 +194,7 @@ def test_a_target_never_waits_while_its_drafter_skips_or_is_absent_and_then_tell
         assert counts == sorted(counts)
         assert counts[-1] == 1
 
-        plan[:64] = bytes(64)
+        engine.set_length(0)
         engine.run(reply_with(resume))
         steps = engine.call("watch_steps")
         assert sum(is_skipped for is_skipped, _ in steps) > 15

@@ -27,8 +27,10 @@ PROMPTS = [
 
 @dataclass
 class Run:
+    """What an engine made of the prompts."""
+
     texts: list
-    length: float
+    length: float  # the mean accepted length
     rejected: int
     cached: list
     proposals: dict
@@ -37,10 +39,9 @@ class Run:
 def run(engine, **options):
     engine.call("take_proposals")
     replies = engine.generate(PROMPTS, **GREEDY, **options)
-    rounds, proposed, accepted = (
-        sum(getattr(reply.acceptance, name) for reply in replies)
-        for name in ("rounds", "proposed", "accepted")
-    )
+    rounds = sum(reply.acceptance.rounds for reply in replies)
+    proposed = sum(reply.acceptance.proposed for reply in replies)
+    accepted = sum(reply.acceptance.accepted for reply in replies)
     cached = [reply.raw["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
     texts = [reply.text for reply in replies]
     return Run(texts, 1 + accepted / rounds, proposed - accepted, cached, engine.call("take_proposals"))
@@ -71,7 +72,8 @@ def colocated(lab):
     @cache
     def runs(method):
         with spied(lab, "colocated", **setup_of(method)) as engine:
-            first, again = run(engine), run(engine)
+            first = run(engine)
+            again = run(engine)
             engine.call("misalign", 1)
             return first, again, run(engine, cache_salt="misaligned")
 
@@ -92,11 +94,13 @@ def test_colocated_drafts_are_mostly_accepted_and_change_nothing(colocated, plai
 
 @pytest.mark.parametrize(("method", "ranks"), [("mtp", 1), ("eagle3", 2), ("dflash", 1), ("dspark", 1)])
 def test_remote_proposals_equal_colocated_ones_token_for_token(lab, colocated, method, ranks):
-    expected, options = colocated(method)[0], setup_of(method)
+    expected = colocated(method)[0]
+    options = setup_of(method)
     with spied(lab, "disaggregated", ranks, **options) as engine:
         with lab.drafter(**options) as drafter:
             engine.use(drafter)
-            first, again = run(engine), run(engine)
+            first = run(engine)
+            again = run(engine)
             status = drafter.status()
             engine.call("misalign", 1)
             misaligned = run(engine, cache_salt="misaligned")
@@ -115,13 +119,15 @@ def test_remote_proposals_equal_colocated_ones_token_for_token(lab, colocated, m
 
 
 def test_eight_bit_features_under_the_asynchronous_scheduler(lab, colocated):
-    expected, options = colocated("dflash")[0], setup_of("dflash")
+    expected = colocated("dflash")[0]
+    options = setup_of("dflash")
     target = spied(
         lab, "disaggregated", drafter={"eight_bit_features": True}, async_scheduling=True, **options
     )
     with target as engine, lab.drafter(**options) as drafter:
         engine.use(drafter)
-        result, status = run(engine), drafter.status()
+        result = run(engine)
+        status = drafter.status()
     assert result.texts == expected.texts
     assert result.length == pytest.approx(expected.length, rel=0.05)
     assert status.feature_bytes == status.feature_rows * (64 + 4)
@@ -129,13 +135,15 @@ def test_eight_bit_features_under_the_asynchronous_scheduler(lab, colocated):
 
 def test_colocated_drafting_at_tensor_parallel_size_2(lab, colocated):
     with spied(lab, "colocated", 2, async_scheduling=True, **setup_of("dspark")) as engine:
-        result, expected = run(engine), colocated("dspark")[0]
+        result = run(engine)
+        expected = colocated("dspark")[0]
     assert (result.texts, result.length) == (expected.texts, pytest.approx(expected.length, rel=0.02))
 
 
 @pytest.mark.skipif(ON_GPU, reason="there vLLM shortens by its own budget, after the proposal")
 def test_dsparks_confidence_head_shortens_the_same_proposals_in_both_placements(lab, colocated):
-    whole, options = colocated("dspark")[0], setup_of("dspark", enable_adaptive_verification=True)
+    whole = colocated("dspark")[0]
+    options = setup_of("dspark", enable_adaptive_verification=True)
     with spied(lab, "colocated", **options) as engine:
         local = run(engine)
     with spied(lab, "disaggregated", **options) as engine, lab.drafter(**options) as drafter:
@@ -150,10 +158,8 @@ def test_dsparks_confidence_head_shortens_the_same_proposals_in_both_placements(
 def republish(method, folder):
     """The same weights as the method's own authors lay theirs out, where `speculators` has its own format."""
     source = Path(TRAINED[method].drafter)
-    stored, weights = (
-        json.loads((source / "config.json").read_text()),
-        load_file(source / "model.safetensors"),
-    )
+    stored = json.loads((source / "config.json").read_text())
+    weights = load_file(source / "model.safetensors")
     config = stored["transformer_layer_config"]
     if method == "eagle3":  # a pickle, without the embedding
         keys = ("draft_vocab_size", "eagle_aux_hidden_state_layer_ids", "norm_before_residual")

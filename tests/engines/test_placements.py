@@ -45,8 +45,9 @@ def lying_drafter(lies):
         while lies:
             with contextlib.closing(Connection(listener.accept()[0])) as connection:
                 connection.authenticate(SECRET, "drafter", "node", as_drafter=True)
-                while not (ask := connection.receive(60).message).updates:
-                    pass
+                ask = connection.receive(60).message
+                while not ask.updates:
+                    ask = connection.receive(60).message
                 connection.socket.send(lies.pop()(ask))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -112,7 +113,8 @@ def test_drafting_ahead_changes_no_proposal_and_no_token_and_shows_in_spans_and_
         assert sampled.token_ids == lab.expected_seeded[3]
         drafts = [span for span in read_trace(engine.traces, engine.last_trace) if span.name == "draft"]
         assert {span.attributes.get("overlap") for span in drafts} == {None, "hit", "miss"}
-        counts, status = ahead.status().overlap, engine.hosted.status()
+        counts = ahead.status().overlap
+        status = engine.hosted.status()
     assert (status.overlap_hits, status.overlap_misses) == (counts.hits, counts.misses)
     assert counts.hits >= 5
 
@@ -186,9 +188,8 @@ def test_a_real_pair_is_accepted_as_often_remotely_as_colocated(lab):
 
     def measure(engine):
         replies = engine.generate(prompts, **GREEDY)
-        accepted, rounds = (
-            sum(getattr(r.acceptance, name) for r in replies) for name in ("accepted", "rounds")
-        )
+        accepted = sum(reply.acceptance.accepted for reply in replies)
+        rounds = sum(reply.acceptance.rounds for reply in replies)
         return [reply.text for reply in replies], 1 + accepted / rounds
 
     with lab.engine("colocated", **sizes) as engine:

@@ -68,9 +68,9 @@ def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tm
     with lab.engine(
         "colocated", pair=TRAINED["dflash"], speculation=AUTO, worker_cls="tests.engines.slow.RowBoundWorker"
     ) as engine:
-        easy, hard, again = (
-            traffic(engine, topic, batches) for topic, batches in (("A", 4), ("D", 4), ("B", 12))
-        )
+        easy = traffic(engine, "A", batches=4)
+        hard = traffic(engine, "D", batches=4)
+        again = traffic(engine, "B", batches=12)
     assert easy["costs"]["survival"][0] > 0.9 > 0.35 > hard["costs"]["survival"][0]
     assert easy["proposal_length"] >= 3 <= again["proposal_length"]
     assert length_at_full_batch(hard) < length_at_full_batch(easy)
@@ -82,11 +82,10 @@ def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tm
 
 
 def test_a_broken_drafter_is_turned_off_with_an_alarm_even_at_a_fixed_length(lab, tmp_path):
-    shutil.copytree(TRAINED["eagle3"].drafter, broken := tmp_path / "eagle3")
+    broken = shutil.copytree(TRAINED["eagle3"].drafter, tmp_path / "eagle3")
     weights = load_file(broken / "model.safetensors")
-    save_file(
-        weights | {"d2t": torch.zeros_like(weights["d2t"])}, broken / "model.safetensors"
-    )  # the wrong tokens
+    weights["d2t"] = torch.zeros_like(weights["d2t"])  # maps its drafts to the wrong tokens
+    save_file(weights, broken / "model.safetensors")
     with lab.engine("colocated", pair=Pair(TRAINED["eagle3"].target, str(broken))) as engine:
         traffic(engine, "A", 1)
         assert "the drafter is broken" in wait_for(lambda: engine.hosted.status().alarm)

@@ -39,9 +39,8 @@ class DrafterProcess:
 
     def __init__(self, config):
         self._pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.get_context("spawn" if ON_GPU else "forkserver").Process(
-            target=_serve, args=(config, theirs)
-        )
+        context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
+        self.process = context.Process(target=_serve, args=(config, theirs))
         self.process.start()
         theirs.close()
         self.port = self._pipe.recv()
@@ -68,7 +67,10 @@ def continuation(tokens, length):
 
 
 class SumModel:
-    """Its paged cache holds the tokens themselves, so a wrong or shared block shows in its drafts."""
+    """A stand-in for a drafter's model, which needs no vLLM.
+
+    Its paged cache holds the tokens themselves, so a wrong or shared block shows in its drafts.
+    """
 
     device = torch.device("cpu")
 
@@ -83,7 +85,8 @@ class SumModel:
             "pass_tokens": 32,
         }
         self.capacity = Capacity(**sizes | limits)
-        self.passes, self.features = [], []
+        self.passes = []  # the tokens of each request, in each pass
+        self.features = []
         self.may_run = threading.Event()
         self.may_run.set()
         self._cache = {}
@@ -94,15 +97,16 @@ class SumModel:
         assert sum(count + 1 for _, count in work) <= self.capacity.pass_tokens
         drafts = []
         for request, count in work:
-            size, end = self.capacity.block_size, request.computed + count + 1
-            cells = [(block, offset) for block in request.blocks for offset in range(size)]
+            end = request.computed + count + 1
+            cells = self._cells_of(request)
             self._cache.update(
                 zip(cells[request.computed : end], request.tokens[request.computed : end], strict=True)
             )
             drafts.append(continuation([self._cache[cell] for cell in cells[:end]], length))
             self._cache.update(zip(cells[end : end + length], drafts[-1], strict=True))
             runs = [tensor[first : first + rows] for tensor, first, rows in request.features]
-            self.features += [torch.cat(runs)[:count]] if runs else []
+            if runs:
+                self.features.append(torch.cat(runs)[:count])
         return Drafts(drafts)
 
     def survey(self, work):
@@ -110,13 +114,15 @@ class SumModel:
         self.draft(work, 0)
         found = []
         for request, count in work:
-            cells = [
-                (block, offset) for block in request.blocks for offset in range(self.capacity.block_size)
-            ]
+            cells = self._cells_of(request)
             ends = range(request.computed + 2, request.computed + count + 2)
             best = [continuation([self._cache[cell] for cell in cells[:end]], 1)[0] for end in ends]
             found.append([{token: 0.6, (token + 1) % 97: 0.3, (token + 2) % 97: 0.1} for token in best])
         return found
+
+    def _cells_of(self, request):
+        """The place in the cache of each of a request's positions."""
+        return [(block, offset) for block in request.blocks for offset in range(self.capacity.block_size)]
 
     def copy_blocks(self, pairs):
         for source, copy in pairs:
@@ -125,6 +131,7 @@ class SumModel:
 
 @contextlib.contextmanager
 def serving(model, overlap=False):
+    """A draft server for `model`, on a thread of this process."""
     server = DraftServer(model, "127.0.0.1", SECRET, "drafter", "node", overlap)
     thread = threading.Thread(target=server.serve, daemon=True)
     thread.start()

@@ -12,15 +12,18 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 from foredraft.engine.cpu.attention import PagedBuilder
 
-captured, replayed = Counter(), Counter()  # by owner: "target" or "drafter"
+# Graphs by their owner, which is "target" or "drafter".
+captured = Counter()
+replayed = Counter()
 _capturing = []
 
 
 class Graph:
-    """Its call keeps the attention metadata and the sizes of the capture, as a real graph does."""
+    """A stored call. It keeps the attention metadata and the sizes of its capture, as a real graph does."""
 
     def record(self, owner, call):
-        self._owner, self._call = owner, call
+        self._owner = owner
+        self._call = call
         captured[owner] += 1
 
     def replay(self):
@@ -53,7 +56,8 @@ def _recording(capture):
 
 
 def install(fuses_draft_steps):
-    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, _capture_into
+    torch.cuda.CUDAGraph = Graph
+    torch.cuda.graph = _capture_into
     cudagraph_utils.CudaGraphManager.capture = _recording(cudagraph_utils.CudaGraphManager.capture)
     cudagraph_utils.graph_capture = lambda *_: contextlib.nullcontext(SimpleNamespace(stream=None))
     cudagraph_utils.current_stream = lambda: None

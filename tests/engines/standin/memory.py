@@ -1,5 +1,6 @@
 """A device of a fixed size, on which only the KV cache takes room."""
 
+import math
 import os
 from functools import partial
 
@@ -32,7 +33,7 @@ class HostBuffer:
         return len(self._granules) * GRANULE
 
     def ensure_committed_range(self, start, end):
-        self._granules.update(range(start // GRANULE, -(-end // GRANULE)))
+        self._granules.update(range(start // GRANULE, math.ceil(end / GRANULE)))
 
     def release_physical(self):
         self._granules.clear()
@@ -42,6 +43,8 @@ class HostBuffer:
 
 
 class HostTensor(extensible_tensor.ExtensibleTensor):
+    """vLLM's extensible tensor, on a `HostBuffer`."""
+
     def __init__(self, size, device, **options):
         super().__init__(size, "cuda:0", **options)
 

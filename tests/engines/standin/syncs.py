@@ -24,9 +24,11 @@ _step_thread = threading.current_thread()
 
 def _caller():
     frame = sys._getframe(1)
-    while (module := frame.f_globals.get("__name__", "")).startswith(("torch", __name__)):
+    while True:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("torch", __name__)):
+            return module
         frame = frame.f_back
-    return module
 
 
 def _mark(tensor, memory):
@@ -56,13 +58,14 @@ def _start_copy_to_host(destination, source):
 def _move(tensor, moved, args, kwargs):
     """`tensor.to(...)`. A runner's device is a `torch.device`, and the host is spelt "cpu"."""
     where = kwargs.get("device", args[0] if args else None)
-    memory, waits_not = _host_memory(tensor), kwargs.get("non_blocking")
+    memory = _host_memory(tensor)
+    non_blocking = kwargs.get("non_blocking")
     if isinstance(where, torch.device) and memory:
-        if not (waits_not and memory == "pinned"):
+        if not (non_blocking and memory == "pinned"):
             _wait("a copy to the device")
         return moved.clone()
     if where == "cpu" and not memory:
-        if waits_not:
+        if non_blocking:
             return _start_copy_to_host(_mark(moved.clone(), "pinned"), moved)
         _wait("a copy to the host")
         return _mark(moved.clone(), "pageable")
@@ -78,8 +81,12 @@ def _indexes_from_host(index):
 
 
 class Watch(TorchFunctionMode):
+    """While it is entered, tensor calls in Foredraft's code that would wait are added to `waits`."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs, name, caller = kwargs or {}, function.__name__, _caller()
+        kwargs = kwargs or {}
+        name = function.__name__
+        caller = _caller()
         if not caller.startswith("foredraft.") or caller.startswith(_DEVICE_CODE):
             return function(*args, **kwargs)
         if name in _READS and not _host_memory(args[0]):
@@ -105,6 +112,8 @@ class Watch(TorchFunctionMode):
 
 
 class Event:
+    """An event on the device's stream. It keeps the host's time, and a wait for it is counted."""
+
     def __init__(self, *args, **kwargs):
         self._at = 0.0
 
@@ -143,8 +152,11 @@ def install():
         stream.synchronize = lambda: _wait("a stream")
         return stream
 
-    torch.Event = torch.cuda.Event = Event
-    torch.cuda.current_stream = torch.accelerator.current_stream = watched_stream
-    torch.cuda.synchronize = torch.accelerator.synchronize = lambda device=None: _wait("the device")
+    torch.Event = Event
+    torch.cuda.Event = Event
+    for module in (torch.cuda, torch.accelerator):
+        module.current_stream = watched_stream
+        module.synchronize = lambda device=None: _wait("the device")
     torch.cuda.set_device = lambda device: None
-    torch.from_numpy, torch.frombuffer = _from_host(torch.from_numpy), _from_host(torch.frombuffer)
+    torch.from_numpy = _from_host(torch.from_numpy)
+    torch.frombuffer = _from_host(torch.frombuffer)

@@ -28,6 +28,8 @@ def _kind(value):
 
 
 class StandInWorker(CpuWorker):
+    """A CPU worker with the memory profiling, warm-up and graphs of a GPU's."""
+
     fuses_draft_steps = True  # into one graph, as TRITON_ATTN lets vLLM do
     determine_available_memory = gpu_worker.Worker.determine_available_memory
     compile_or_warm_up_model = gpu_worker.Worker.compile_or_warm_up_model
@@ -42,7 +44,9 @@ class StandInWorker(CpuWorker):
         # These compile and tune the GPU's own kernels, and watch its compiler.
         gpu_worker.kernel_warmup = lambda worker: None
         self._maybe_activate_jit_monitor = lambda: None
-        self._warm_up_requests, self._first_uses, self._steps = set(), [], []
+        self._warm_up_requests = set()
+        self._first_uses = []
+        self._steps = []
         self._is_watching = False
         for owner, name in SLOW_AT_FIRST:
             setattr(owner, name, self._noting_first_use(getattr(owner, name)))
@@ -71,7 +75,9 @@ class StandInWorker(CpuWorker):
 
     def watch_steps(self):
         """For each step since the last call: whether the drafter skipped it, and its waits."""
-        steps, self._steps, self._is_watching = self._steps, [], True
+        steps = self._steps
+        self._steps = []
+        self._is_watching = True
         return steps
 
     def report(self):
