@@ -7,7 +7,7 @@ up to the next captured size.
 Relies on the fields of `InputBatch`, and on captured graphs reading the runner's own input buffers.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any
@@ -108,36 +108,27 @@ def lay_out(
     """
     from vllm.v1.worker.gpu.input_batch import InputBatch  # after the worker has set its platform up
 
-    tokens, positions, next_tokens, dead_rows = _columns_of(work, row_counts)
     slots = np.array([request.slot for request, _ in work], np.intp)  # [requests]
     computed = np.array([request.computed for request, _ in work], np.int32)  # [requests]
     scheduled = np.array(row_counts, np.int32)  # [requests]
     is_prefilling = scheduled > decode_rows  # [requests]
     has_prefill = bool(is_prefilling.any())
 
-    requests = len(work)
-    rows = len(tokens)
+    rows = sum(row_counts)
     padded_requests, padded_rows = _padded_shape(row_counts, has_prefill, graphs)
-    extra_requests = padded_requests - requests
-    tokens += [0] * (padded_rows - rows)
-    positions += [0] * (padded_rows - rows)
+    extra_requests = padded_requests - len(work)
     starts = np.array([0, *accumulate(row_counts)] + [rows] * extra_requests, np.int32)  # [padded + 1]
     seq_lens = np.pad(computed + scheduled, (0, extra_requests))  # [padded requests]
+    host = _token_columns(work, row_counts, padded_rows)
 
-    (
-        device_tokens,
-        device_positions,
-        device_starts,
-        device_seq_lens,
-        device_slots,
-        device_next_tokens,
-        device_dead_rows,
-    ) = _in_one_copy([tokens, positions, starts, seq_lens, slots, next_tokens, dead_rows], buffers.device)
+    columns = (host.tokens, host.positions, starts, seq_lens, slots, host.next_tokens, host.dead_rows)
+    on_device = _in_one_copy(columns, buffers.device)
+    tokens, positions, device_starts, device_seq_lens, device_slots, next_tokens, dead_rows = on_device
     buffers.query_start_loc[len(starts) :] = rows
     buffers.seq_lens[padded_requests:] = 0
     batch = InputBatch(
         req_ids=[str(slot) for slot in slots],
-        num_reqs=requests,
+        num_reqs=len(work),
         num_reqs_after_padding=padded_requests,
         idx_mapping=device_slots.clone(),  # Triton compiles again for a view that is aligned otherwise
         idx_mapping_np=slots,
@@ -152,29 +143,38 @@ def lay_out(
         is_prefilling_np=is_prefilling,
         has_prefill=has_prefill,
         decode_graph_eligible=not has_prefill,
-        input_ids=buffers.input_ids[:padded_rows].copy_(device_tokens),
-        positions=buffers.positions[:padded_rows].copy_(device_positions),
+        input_ids=buffers.input_ids[:padded_rows].copy_(tokens),
+        positions=buffers.positions[:padded_rows].copy_(positions),
         num_draft_tokens=0,
         **_ONLY_FOR_SAMPLING,
     )
-    return PassInputs(batch, device_next_tokens, device_dead_rows.int())
+    return PassInputs(batch, next_tokens, dead_rows.int())
 
 
-def _columns_of(work: Work, row_counts: list[int]) -> tuple[list[int], list[int], list[int], list[int]]:
-    """Each row's token and position, then each request's next token and its number of dead rows."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    next_tokens: list[int] = []
-    dead_rows: list[int] = []
+@dataclass(slots=True)
+class _TokenColumns:
+    """The tokens of a pass, on the host."""
+
+    tokens: list[int]  # [padded rows]
+    positions: list[int]  # [padded rows]
+    next_tokens: list[int]  # [requests]
+    dead_rows: list[int]  # [requests]
+
+
+def _token_columns(work: Work, row_counts: list[int], padded_rows: int) -> _TokenColumns:
+    """Read each request's tokens. A row of padding gets token 0."""
+    columns = _TokenColumns(tokens=[], positions=[], next_tokens=[], dead_rows=[])
     for (request, count), row_count in zip(work, row_counts, strict=True):
         start = request.computed
-        dead = row_count - count
-        tokens += request.tokens[start : start + count]
-        tokens += [0] * dead
-        positions += range(start, start + row_count)
-        next_tokens.append(request.tokens[start + count])
-        dead_rows.append(dead)
-    return tokens, positions, next_tokens, dead_rows
+        dead_rows = row_count - count
+        columns.tokens += request.tokens[start : start + count] + [0] * dead_rows
+        columns.positions += range(start, start + row_count)
+        columns.next_tokens.append(request.tokens[start + count])
+        columns.dead_rows.append(dead_rows)
+    filler = [0] * (padded_rows - len(columns.tokens))
+    columns.tokens += filler
+    columns.positions += filler
+    return columns
 
 
 def _padded_shape(
@@ -197,7 +197,7 @@ def _padded_shape(
     return shape.num_reqs or requests, shape.num_tokens
 
 
-def _in_one_copy(columns: list[Collection[int]], device: torch.device) -> tuple[Tensor, ...]:
+def _in_one_copy(columns: Sequence[Collection[int]], device: torch.device) -> tuple[Tensor, ...]:
     """Copy all the columns to `device` at once, and return a view of each."""
     joined = np.fromiter(chain.from_iterable(columns), np.int64)
     on_device = torch.from_numpy(joined).to(device)
