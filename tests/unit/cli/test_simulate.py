@@ -119,6 +119,8 @@ class Setting(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """What one run of `simulate fleet` printed and put on its page."""
+
     result: dict  # what `--json` printed
     replicas: dict  # for each policy, the plotted number of replicas by second
     settings: list[Setting]
