@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from foredraft.cli.inputs.files import FileError as FileError
+from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.numbers import NumberError, parse_number
 
 _DELIMITERS = ",;\t|"

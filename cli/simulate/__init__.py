@@ -1,6 +1,6 @@
 """`foredraft simulate`: three commands that read files, run `foredraft.cluster.simulation` and report.
 
-Each imports the simulator only when it runs, so that NumPy and SimPy slow no other command's start.
+Each imports the simulator only when it runs, so that it slows no other command's start.
 """
 
 import typer
