@@ -4,8 +4,9 @@ Relies on unquantised layers calling `layer.cpu_linear(x, weight, bias)`, and on
 on the instance. Subclasses of the pointwise layers compute other things, so only exact types are changed.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from foredraft.kernels.cpu.linear import PackedLinear
 
 
 class NarrowLinearMethod(UnquantizedLinearMethod):
-    """Keeps a bfloat16 weight as it was loaded, for `accelerate` to pack.
+    """vLLM's unquantised linear method, but it leaves a bfloat16 weight as loaded, for `accelerate` to pack.
 
     On a CPU with AMX, vLLM would pack a small one itself, with a native operator that its wheel lacks.
     """
@@ -29,64 +30,88 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
         pass
 
 
-def is_plain_linear(layer: Any) -> bool:
+def accelerate(model: nn.Module) -> None:
+    """Make every layer that we have a kernel for use it. Linear layers give up their own weights."""
+    for layer in model.modules():
+        if is_plain_linear(layer) and weight_of(layer).numel() > 0:
+            override(layer, "cpu_linear", _Linear(weight_of(layer).data).apply)
+            layer.weight = nn.Parameter(torch.empty(0, 0), requires_grad=False)
+        elif _method_type(layer) is UnquantizedEmbeddingMethod:
+            override(layer, "cpu_linear", partial(_pack_and_project, layer))
+        elif _is_plain_norm(layer):
+            override(layer, "forward", partial(_norm, layer.weight.data, layer.variance_epsilon))
+        elif type(layer) is SiluAndMul:
+            override(layer, "forward", pointwise.swiglu)
+        elif _is_plain_rotary(layer):
+            cos_sin = layer.cos_sin_cache.float().contiguous()
+            override(layer, "forward", partial(_rotate, cos_sin, layer.head_size))
+
+
+def override(module: nn.Module, method: str, function: Callable[..., object]) -> None:
+    """Make one module call `function` for the named method. Others of its class are not affected."""
+    setattr(module, method, function)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
     """Whether the layer is unquantised and nothing but its own forward pass reads its weight."""
     return (
-        type(getattr(layer, "quant_method", None)) in (UnquantizedLinearMethod, NarrowLinearMethod)
-        and layer.weight.dim() == 2
+        _method_type(layer) in (UnquantizedLinearMethod, NarrowLinearMethod)
+        and weight_of(layer).dim() == 2
         and not getattr(layer, "_cpu_skip_gemm_dispatch", False)
     )
 
 
-def _is_plain_rotary(layer: Any) -> bool:
-    """Scaled variants count too, as long as they differ only in their table."""
-    return (
-        isinstance(layer, RotaryEmbedding)
-        and layer.is_neox_style
-        and all(
-            getattr(type(layer), name) is getattr(RotaryEmbedding, name)
-            for name in ("forward", "forward_native")
-        )
-    )
+def weight_of(layer: nn.Module) -> Tensor:
+    """A linear layer's weight [out_features, in_features], which its method adds after it is made."""
+    weight = layer.weight
+    assert isinstance(weight, Tensor)
+    return weight
+
+
+def _method_type(layer: nn.Module) -> type:
+    """The class that holds and applies a layer's weights in vLLM, or NoneType if the layer has none."""
+    return type(getattr(layer, "quant_method", None))
+
+
+def _is_plain_norm(layer: nn.Module) -> TypeGuard[RMSNorm]:
+    if type(layer) is not RMSNorm:
+        return False
+    return layer.variance_size_override is None and layer.weight.dtype == torch.float32
+
+
+def _is_plain_rotary(layer: nn.Module) -> TypeGuard[RotaryEmbedding]:
+    """Whether the layer is a NeoX-style rotary embedding, or a scaled one that differs only in its table."""
+    if not isinstance(layer, RotaryEmbedding) or not layer.is_neox_style:
+        return False
+    kind = type(layer)
+    return kind.forward is RotaryEmbedding.forward and kind.forward_native is RotaryEmbedding.forward_native
 
 
 class _Linear(PackedLinear):
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer in the form of `cpu_linear`, whose `weight` it has no use for."""
         return self(x, bias)
 
 
-def _project(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """An embedding's first use as an output head. Most embeddings never are one, so they pack late."""
+def _pack_and_project(embedding: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Serve an embedding's first use as an output head. Most embeddings never are one, so they pack late."""
     packed = _Linear(weight.data)
-    layer.cpu_linear = packed.apply
+    override(embedding, "cpu_linear", packed.apply)
     return packed(x, bias)
 
 
-def _norm(weight: Tensor, epsilon: float, x: Tensor, residual: Tensor | None = None) -> Any:
+def _norm(
+    weight: Tensor, epsilon: float, x: Tensor, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
     if residual is None:
         return pointwise.rms_norm(x, weight, epsilon)
     return pointwise.add_rms_norm(x, residual, weight, epsilon)
 
 
 def _rotate(
-    table: Tensor, head_size: int, positions: Tensor, query: Tensor, key: Tensor | None = None
-) -> Any:
-    query = pointwise.rotate(query, positions, table, head_size)
-    return query, None if key is None else pointwise.rotate(key, positions, table, head_size)
-
-
-def accelerate(model: nn.Module) -> None:
-    layer: Any
-    for layer in model.modules():
-        kind = type(layer)
-        if is_plain_linear(layer) and layer.weight.numel():
-            layer.cpu_linear = _Linear(layer.weight.data).apply
-            layer.weight = nn.Parameter(torch.empty(0, 0), requires_grad=False)
-        elif type(getattr(layer, "quant_method", None)) is UnquantizedEmbeddingMethod:
-            layer.cpu_linear = partial(_project, layer)
-        elif kind is RMSNorm and layer.variance_size_override is None and layer.weight.dtype == torch.float32:
-            layer.forward = partial(_norm, layer.weight.data, layer.variance_epsilon)
-        elif kind is SiluAndMul:
-            layer.forward = pointwise.swiglu
-        elif _is_plain_rotary(layer):
-            layer.forward = partial(_rotate, layer.cos_sin_cache.float().contiguous(), layer.head_size)
+    cos_sin: Tensor, head_size: int, positions: Tensor, query: Tensor, key: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    query = pointwise.rotate(query, positions, cos_sin, head_size)
+    if key is not None:
+        key = pointwise.rotate(key, positions, cos_sin, head_size)
+    return query, key

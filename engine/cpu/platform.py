@@ -1,7 +1,7 @@
-"""The platform class: vLLM's CPU platform without its native extension, which the official wheel lacks."""
+"""The platform class, through which vLLM finds everything else in this package."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
@@ -10,12 +10,17 @@ from foredraft.engine.startup import EXPECTED_ON_CPU, hide_warnings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
 
+_DEFAULT_BLOCK_SIZE = 32  # the smallest that the attention kernel takes
 
 hide_warnings(EXPECTED_ON_CPU)
 
 
 class ForedraftCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform without its native extension, which the official wheel lacks."""
+
     simple_compile_backend = "eager"  # Inductor would need a C++ compiler
 
     @property
@@ -37,7 +42,10 @@ class ForedraftCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(
-        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+        cls,
+        selected_backend: "AttentionBackendEnum",
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
     ) -> str:
         if attn_selector_config.use_mla or attn_selector_config.use_sparse or attn_selector_config.has_sink:
             raise ValueError(
@@ -56,16 +64,11 @@ class ForedraftCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Refuse what the kernels cannot compute, choose our worker, and turn compilation off."""
         from vllm.config import CompilationMode
 
-        model, parallel = vllm_config.model_config, vllm_config.parallel_config
-        if model is not None and model.dtype != torch.float32:
-            raise ValueError(
-                f"dtype: hardware cpu computes in float32, not {model.dtype}; leave dtype out, and "
-                "bfloat16 weights still stay bfloat16 in memory"
-            )
-        if vllm_config.cache_config.cache_dtype != "auto":
-            raise ValueError("kv_cache_dtype: hardware cpu keeps a float32 cache; leave kv_cache_dtype out")
+        _require_float32(vllm_config)
+        parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "foredraft.engine.cpu.worker.CpuWorker"
         vllm_config.compilation_config.mode = CompilationMode.NONE
@@ -73,15 +76,24 @@ class ForedraftCpuPlatform(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
 
         # The parent forces a worker process of its own and the synchronous scheduler. Neither is needed.
-        executor, overlapped = (
-            parallel.distributed_executor_backend,
-            vllm_config.scheduler_config.async_scheduling,
-        )
+        executor = parallel.distributed_executor_backend
+        async_scheduling = vllm_config.scheduler_config.async_scheduling
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = executor
-        vllm_config.scheduler_config.async_scheduling = overlapped
+        vllm_config.scheduler_config.async_scheduling = async_scheduling
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = 32
+            vllm_config.cache_config.block_size = _DEFAULT_BLOCK_SIZE
+
+
+def _require_float32(vllm_config: "VllmConfig") -> None:
+    model = vllm_config.model_config
+    if model is not None and model.dtype != torch.float32:
+        raise ValueError(
+            f"dtype: hardware cpu computes in float32, not {model.dtype}; leave dtype out, and "
+            "bfloat16 weights still stay bfloat16 in memory"
+        )
+    if vllm_config.cache_config.cache_dtype != "auto":
+        raise ValueError("kv_cache_dtype: hardware cpu keeps a float32 cache; leave kv_cache_dtype out")

@@ -1,15 +1,15 @@
 """Replay a model's forward pass for batch shapes that recur.
 
-Relies on the model runner keeping a step's inputs in fixed buffers, as it does for GPU graphs. The
-addresses are part of the key, so an input that moves is only a miss.
+Relies on the model runner keeping a step's inputs in fixed buffers, as it does for GPU graphs. Their
+addresses are part of a capture's key, so an input that moves is only a miss.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-import torch
+from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from foredraft.kernels.cpu.attention import PagedBatch
@@ -19,36 +19,25 @@ _LONGEST_QUERY = 18  # longer ones are prefills, whose shapes rarely come again
 _MOST_TOKENS = 96  # past this the arithmetic hides the interpreter
 _MOST_CAPTURES = 48
 
-
-def _place(tensor: torch.Tensor) -> Hashable:
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-def _key(inputs: dict[str, Any]) -> Hashable | None:
-    context = get_forward_context()
-    if not context.attn_metadata or not all(
-        v is None or isinstance(v, torch.Tensor) for v in inputs.values()
-    ):
-        return None
-    key: list[Hashable] = [(name, _place(value)) for name, value in inputs.items() if value is not None]
-    for batch in {id(batch): batch for batch in context.attn_metadata.values()}.values():
-        if not isinstance(batch, PagedBatch) or batch.longest_query > _LONGEST_QUERY:
-            return None
-        tensors = (batch.query_starts, batch.context_lengths, batch.block_table)
-        key += [batch.longest_query, batch.causal, *map(_place, tensors)]
-    key += map(_place, {id(slots): slots for slots in context.slot_mapping.values()}.values())
-    return tuple(key)
+_Item = TypeVar("_Item")
 
 
 class ReplayedForward:
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    """A model's `forward` that captures each small batch the first time, and replays it from then on.
+
+    It keeps the captures that were used most recently. Once one is not replayable, it only calls `forward`.
+    """
+
+    def __init__(self, forward: Callable[..., object]) -> None:
         self._forward = forward
-        self._captures: OrderedDict[Hashable, Capture] = OrderedDict()
+        self._captures: OrderedDict[Hashable, Capture[object]] = OrderedDict()
         self._replayable = True
 
-    def __call__(self, *args: Any, **inputs: Any) -> Any:
-        small = self._replayable and not args and inputs["positions"].shape[-1] <= _MOST_TOKENS
-        if not small or (key := _key(inputs)) is None:
+    def __call__(self, *args: object, **inputs: object) -> object:
+        key = None
+        if self._replayable and not args:
+            key = _capture_key(inputs)
+        if key is None:
             return self._forward(*args, **inputs)
         if key in self._captures:
             self._captures.move_to_end(key)
@@ -59,3 +48,42 @@ class ReplayedForward:
         if len(self._captures) > _MOST_CAPTURES:
             self._captures.popitem(last=False)
         return capture.result
+
+
+def _capture_key(inputs: Mapping[str, object]) -> Hashable | None:
+    """Everything that a replay takes as fixed, or None if this call should not be captured."""
+    positions = inputs["positions"]
+    if not isinstance(positions, Tensor) or positions.shape[-1] > _MOST_TOKENS:
+        return None
+    context = get_forward_context()
+    batch_by_layer = context.attn_metadata
+    slots_by_layer = context.slot_mapping
+    if not batch_by_layer or isinstance(batch_by_layer, list) or isinstance(slots_by_layer, list):
+        return None  # a profiling run, or a batch that is split into micro-batches
+
+    key: list[Hashable] = []
+    for name, value in inputs.items():
+        if isinstance(value, Tensor):
+            key.append((name, _layout(value)))
+        elif value is not None:
+            return None
+    for batch in _distinct(batch_by_layer.values()):
+        if not isinstance(batch, PagedBatch) or batch.longest_query > _LONGEST_QUERY:
+            return None
+        key.append(batch.longest_query)
+        key.append(batch.causal)
+        key.append(_layout(batch.query_starts))
+        key.append(_layout(batch.context_lengths))
+        key.append(_layout(batch.block_table))
+    for slots in _distinct(slots_by_layer.values()):
+        key.append(_layout(slots))
+    return tuple(key)
+
+
+def _layout(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _distinct(items: Iterable[_Item]) -> Iterable[_Item]:
+    """Each object once, by identity. Most layers share theirs with all the others."""
+    return {id(item): item for item in items}.values()

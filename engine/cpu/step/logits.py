@@ -1,26 +1,31 @@
-"""The sampling options that pass over the whole vocabulary. All edit logits [tokens, vocab] in place."""
+"""The sampling options that pass over the whole vocabulary.
 
-from typing import Any
+`logits` is always [logits, vocab], and the options edit it in place. `expanded_idx_mapping` [logits] has the
+slot of each row's request, and the options' settings are [slots].
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from foredraft.engine.cpu.step.registry import RUNNER, arrays, replaces, replaces_kernel
+from foredraft.engine.cpu.step.registry import RUNNER, Bools, Floats, Grid, Ints, replaces, replaces_kernel
 
 
-def _bits(words: Any, size: int) -> Any:
-    return np.unpackbits(words.view(np.uint8), count=size, bitorder="little").view(bool)
+def _unpack_bits(words: Ints, vocab_size: int) -> Bools:
+    """Expand a mask that has 32 tokens a word to [vocab]."""
+    return np.unpackbits(words.view(np.uint8), count=vocab_size, bitorder="little").view(np.bool_)
 
 
 @replaces(f"{RUNNER}.sample.gumbel.apply_temperature")
 def divide_by_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
+    """Divide each row by its temperature. A greedy row, whose temperature is 0, stays as it is."""
     divisor = temperature[expanded_idx_mapping, None]
     logits.div_(divisor.where(divisor != 0, 1))
 
 
 @replaces(f"{RUNNER}.sample.min_p.apply_min_p")
 def keep_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
+    """Mask the tokens whose probability is less than `min_p` times the highest."""
     floor = logits.amax(-1, keepdim=True) + min_p[expanded_idx_mapping, None].log()
     logits.masked_fill_(logits < floor, -torch.inf)
 
@@ -28,60 +33,105 @@ def keep_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> N
 @replaces("vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton")
 def keep_top(
     logits: Tensor,
-    k: Tensor | None,
-    p: Tensor | None,
+    k: Tensor | None,  # [logits]
+    p: Tensor | None,  # [logits]
     mask_value: float = -np.inf,
     has_topp_only_rows: bool = True,
 ) -> Tensor:
-    vocab = logits.shape[1]
+    """Keep each row's `k` likeliest tokens, and of those the fewest that hold `p` of their probability."""
+    vocab_size = logits.shape[1]
     for index, row in enumerate(logits.numpy()):
-        keep = vocab if k is None else min(int(k[index]), vocab)
+        keep = vocab_size if k is None else min(int(k[index]), vocab_size)
         mass = 1.0 if p is None else float(p[index])
-        if keep == vocab and mass >= 1:
+        if keep == vocab_size and mass >= 1:
             continue
-        best = np.sort(row)[::-1][:keep]
+        descending = np.sort(row)[::-1][:keep]
         if mass < 1:
-            cumulative = np.exp(best - best[0]).cumsum(dtype=np.float64)
-            keep = min(keep, int(cumulative.searchsorted(mass * cumulative[-1])) + 1)
-        cut = best[keep - 1]
-        surplus_ties = np.flatnonzero(row == cut)[keep - np.count_nonzero(row > cut) :]
-        row[row < cut] = mask_value
+            cumulative = np.exp(descending - descending[0]).cumsum(dtype=np.float64)
+            enough = int(cumulative.searchsorted(mass * cumulative[-1])) + 1
+            keep = min(keep, enough)
+        lowest_kept = descending[keep - 1]
+        ties_kept = keep - np.count_nonzero(row > lowest_kept)
+        surplus_ties = np.flatnonzero(row == lowest_kept)[ties_kept:]
+        row[row < lowest_kept] = mask_value
         row[surplus_ties] = mask_value
     return logits
 
 
 @replaces(f"{RUNNER}.sample.penalties.apply_penalties")
-def penalise(logits: Tensor, *state: Tensor) -> None:
-    slots, inputs, offsets, repetition, frequency, presence, prompt_bits, output_counts = arrays(*state)
+def penalise(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    token_ids: Tensor,  # [logits]: each request's last token, and then its drafts
+    expanded_local_pos: Tensor,  # [logits]: each row's offset among its request's rows
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Tensor,  # [slots, vocab / 32]: a bit for each token in the prompt
+    output_bin_counts: Tensor,  # [slots, vocab]
+) -> None:
+    """Apply the repetition, frequency and presence penalties. The drafts before a row count as output."""
+    slots = expanded_idx_mapping.numpy()
+    inputs = token_ids.numpy()
+    offsets = expanded_local_pos.numpy()
+    repetition = repetition_penalty.numpy()
+    frequency = frequency_penalty.numpy()
+    presence = presence_penalty.numpy()
+    prompt_bits = prompt_bin_mask.numpy()
+    output_counts = output_bin_counts.numpy()
+    vocab_size = logits.shape[1]
     for index, row in enumerate(logits.numpy()):
         slot = slots[index]
-        if (repetition[slot], frequency[slot], presence[slot]) == (1, 0, 0):
+        if repetition[slot] == 1 and frequency[slot] == 0 and presence[slot] == 0:
             continue
-        counts = output_counts[slot, : len(row)].astype(np.float32)
-        proposed = inputs[
-            index - offsets[index] + 1 : index + 1
-        ]  # the drafts before this row count as output
-        np.add.at(counts, proposed[proposed >= 0], 1)
-        seen = np.flatnonzero(_bits(prompt_bits[slot], len(row)) | (counts > 0))
+        counts = output_counts[slot, :vocab_size].astype(np.float32)
+        first_row = index - offsets[index]
+        drafts = inputs[first_row + 1 : index + 1]
+        np.add.at(counts, drafts[drafts >= 0], 1)
+        in_output = counts > 0
+        seen = np.flatnonzero(_unpack_bits(prompt_bits[slot], vocab_size) | in_output)
         row[seen] *= np.where(row[seen] > 0, 1 / repetition[slot], repetition[slot])
         row -= frequency[slot] * counts
-        row -= presence[slot] * (counts > 0)
+        row[in_output] -= presence[slot]
 
 
 @replaces_kernel(f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel")
-def follow_grammar(grid: Any, *arguments: Any, MASK_STRIDE: int) -> None:
-    logits, _, places, starts, bitmask, _, vocab = arguments
-    for place, allowed in zip(places.tolist(), bitmask, strict=True):
-        request, offset = divmod(place, MASK_STRIDE)
-        if starts[request] + offset < starts[request + 1]:
-            logits[starts[request] + offset, ~_bits(allowed, vocab)] = -np.inf
+def follow_grammar(
+    grid: Grid,
+    logits: Floats,
+    logits_stride: int,
+    logits_indices: Ints,  # [masks]: a request's row times MASK_STRIDE, plus an offset among its logits
+    cu_num_logits: Ints,  # [requests + 1]
+    bitmask: Ints,  # [masks, vocab / 32]: a bit for each token that is allowed
+    bitmask_stride: int,
+    vocab_size: int,
+    *,
+    MASK_STRIDE: int,
+) -> None:
+    """Mask the tokens that a request's grammar forbids."""
+    for place, allowed_bits in zip(logits_indices.tolist(), bitmask, strict=True):
+        row, offset = divmod(place, MASK_STRIDE)
+        index = cu_num_logits[row] + offset
+        if index < cu_num_logits[row + 1]:
+            logits[index, ~_unpack_bits(allowed_bits, vocab_size)] = -np.inf
 
 
 @replaces(f"{RUNNER}.sample.logprob.compute_token_logprobs")
 def logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """The log probabilities of `token_ids` [logits, count]."""
     return logits.float().log_softmax(-1).gather(-1, token_ids.long())
 
 
 @replaces_kernel(f"{RUNNER}.sample.logprob._ranks_kernel")
-def rank(grid: Any, ranks: Any, logits: Any, stride: int, tokens: Any, vocab: int, **constants: Any) -> None:
-    ranks[:] = (logits >= np.take_along_axis(logits, tokens.reshape(-1, 1), 1)).sum(1)
+def rank(
+    grid: Grid,
+    output: Ints,  # [logits]
+    logits: Floats,
+    logits_stride: int,
+    token_ids: Ints,  # [logits]
+    vocab_size: int,
+    **constants: object,
+) -> None:
+    """Write the rank of each row's token, where the likeliest has rank 1."""
+    token_logits = np.take_along_axis(logits, token_ids.reshape(-1, 1), axis=1)
+    output[:] = (logits >= token_logits).sum(axis=1)
