@@ -1,32 +1,39 @@
-"""What sending features in 8 bits costs in acceptance, on the trained test checkpoints."""
+"""What sending features in 8 bits costs in mean accepted length, on the trained test checkpoints."""
 
 import random
-from typing import Any
 
 from foredraft.cli.output.terminal import print_json
-from tests.engines.lab import open_lab
+from tests.engines.lab import Lab, open_lab
 from tests.support import language
 from tests.support.models import TRAINED
 
-PROMPTS, TOKENS = 192, 96
+METHODS = ("mtp", "eagle3", "dflash", "dspark")
+PROMPTS = 192
+TOKENS = 96
+
+
+def mean_accepted_length(lab: Lab, method: str, prompts: list[str], eight_bit: bool) -> float:
+    """Decode the prompts greedily with a remote drafter. The target's own token counts."""
+    options = {"pair": TRAINED[method], "speculation": {"method": method}}
+    target = lab.engine("disaggregated", drafter={"eight_bit_features": eight_bit}, **options)
+    with target as engine, lab.drafter(**options) as drafter:
+        engine.use(drafter)
+        replies = engine.generate(prompts, max_tokens=TOKENS, temperature=0)
+    accepted: int = sum(reply.acceptance.accepted for reply in replies)
+    rounds: int = sum(reply.acceptance.rounds for reply in replies)
+    return 1 + accepted / rounds
 
 
 def main() -> None:
-    rng, results = random.Random(0), []
+    rng = random.Random(0)
     prompts = [language.sample("ABC", rng.randint(8, 60), rng) for _ in range(PROMPTS)]
+    results = []
     with open_lab(None, None) as lab:
-        for method in ("mtp", "eagle3", "dflash", "dspark"):
-            options = {"pair": TRAINED[method], "speculation": {"method": method}}
-            row: dict[str, Any] = {"method": method}
-            for name, eight_bit in (("float32", False), ("eight_bit", True)):
-                target = lab.engine("disaggregated", drafter={"eight_bit_features": eight_bit}, **options)
-                with target as engine, lab.drafter(**options) as drafter:
-                    engine.use(drafter)
-                    counts = [
-                        r.acceptance for r in engine.generate(prompts, max_tokens=TOKENS, temperature=0)
-                    ]
-                row[name] = 1 + sum(c.accepted for c in counts) / sum(c.rounds for c in counts)
-            results.append(row | {"change": row["eight_bit"] / row["float32"] - 1})
+        for method in METHODS:
+            float32 = mean_accepted_length(lab, method, prompts, eight_bit=False)
+            eight_bit = mean_accepted_length(lab, method, prompts, eight_bit=True)
+            change = eight_bit / float32 - 1
+            results.append({"method": method, "float32": float32, "eight_bit": eight_bit, "change": change})
     print_json(results)
 
 
