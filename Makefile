@@ -43,7 +43,7 @@ else
 endif
 
 test-quick: install
-	$(BIN)/pytest -m "not engine" $(ARGS)
+	$(BIN)/pytest -m "not engine" --numprocesses 2 --dist loadfile $(ARGS)
 
 # In the environment that has the GPU's vLLM, such as the image of infra/Dockerfile, and not in .venv.
 test-gpu:
@@ -66,8 +66,9 @@ format: install
 	$(BIN)/ruff format .
 
 # For example: make bench ONLY=peer PEER=http://127.0.0.1:8080 PROMPTS="chat.jsonl code.jsonl"
-WITH_PROMPTS := speed peer overlap steering bare gpu_start
-ONLY ?= $(filter-out $(if $(PEER),,peer),$(WITH_PROMPTS)) gateway step_loop transport scaling traces eight_bit
+WITH_PROMPTS := speed peer overlap steering bare gpu_start release
+# `release` and `gpu_kernels` run only when they are named.
+ONLY ?= $(filter-out release $(if $(PEER),,peer),$(WITH_PROMPTS)) gateway step_loop transport scaling traces eight_bit
 bench: $(addprefix bench-,$(ONLY))
 .NOTPARALLEL:
 

@@ -22,7 +22,7 @@ from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT
 from foredraft.cluster.policies.costs import guess_for_cpu
 from foredraft.cluster.policies.length import LengthController, ladder
 from foredraft.engine.launch.steering import Steering
-from foredraft.engine.length_table import open_plan
+from foredraft.engine.length_table import open_length_table
 from tests.engines.lab import open_lab
 from tests.support.models import Pair
 
@@ -72,7 +72,7 @@ class SteeredEngine:
     def _put_in_charge(self, length: int | None) -> None:
         if length not in self._steerings:
             controller = LengthController(self._lengths, MAX_BATCH, fixed=length, guess=guess_for_cpu)
-            self._steerings[length] = Steering(controller, Slo(), open_plan(), has_model=True)
+            self._steerings[length] = Steering(controller, Slo(), open_length_table(), has_model=True)
         steering = self._steerings[length]
         self._engine.hosted.steering = steering
         self._engine.hosted.observers[0] = steering

@@ -18,9 +18,9 @@ import psutil
 import torch
 
 from foredraft.cli.output.terminal import print_json
-from foredraft.drafters.service.model import Work
+from foredraft.drafters.service.model import PassWork
 from foredraft.drafters.service.server import DraftServer
-from foredraft.drafters.service.state import Capacity
+from foredraft.drafters.service.state import DrafterCapacity
 from foredraft.drafters.wire.dialer import Address, Dialer
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.features import pack_rows
@@ -88,7 +88,7 @@ class InstantModel:
     device = DEVICE
 
     def __init__(self, feature_width: int) -> None:
-        self.capacity = Capacity(
+        self.capacity = DrafterCapacity(
             slots=640,
             blocks=1 << 18,
             block_size=16,
@@ -99,7 +99,7 @@ class InstantModel:
             feature_width=feature_width,
         )
 
-    def draft(self, work: Work, length: int) -> Drafts:
+    def draft(self, work: PassWork, length: int) -> Drafts:
         return Drafts([[VOCAB - 1] * length for _ in work])
 
 

@@ -85,7 +85,7 @@ def take_turns(
             with contextlib.ExitStack() as pauses:
                 for other in rivals.values():
                     if other.pid not in (None, rival.pid, rival.beside_pid):
-                        pauses.enter_context(_paused(other.pid))
+                        pauses.enter_context(paused(other.pid))
                 figures = _bench(rival.url, prompts, concurrency=concurrency, tokens=tokens)
             history[name].append(figures)
             err.print(f"{name} at {concurrency}: {figures.output_tokens_per_second:.2f} tokens/s")
@@ -98,7 +98,7 @@ def scores_as_json(scores: Mapping[str, Score]) -> dict[str, dict]:
 
 
 @contextlib.contextmanager
-def _paused(pid: int) -> Iterator[None]:
+def paused(pid: int) -> Iterator[None]:
     """Pause a process and its descendants. Even an idle Ray takes time, which its rivals must not pay."""
     root = psutil.Process(pid)
     family = [root, *root.children(recursive=True)]

@@ -14,14 +14,14 @@ UNSET = 255  # leaves the length to vLLM
 _TABLE_BYTES = 1 << 16
 
 
-def create_plan(path: Path) -> mmap.mmap:
+def create_length_table(path: Path) -> mmap.mmap:
     """Create a table at `path` with no length set, for the engine that this process starts next."""
     path.write_bytes(bytes([UNSET]) * _TABLE_BYTES)
     os.environ[TABLE_VARIABLE] = str(path)
-    return open_plan()
+    return open_length_table()
 
 
-def open_plan() -> mmap.mmap:
+def open_length_table() -> mmap.mmap:
     """Map the table that the replica has created."""
     path = Path(os.environ[TABLE_VARIABLE])
     with path.open("r+b") as file:

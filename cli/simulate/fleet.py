@@ -45,7 +45,7 @@ def fleet(
     as_json: JsonFlag = False,
 ) -> None:
     """Autoscale a fleet with Foredraft's policy, and with Serve's default at its best setting."""
-    from foredraft.cli.simulate.fleet_report import Outcome, build_page, build_report
+    from foredraft.cli.simulate.fleet_report import FleetComparison, build_page, build_report
     from foredraft.cli.simulate.fleet_setup import FleetOptions, set_up
     from foredraft.cluster.simulation.comparison import compare
 
@@ -73,7 +73,7 @@ def fleet(
 
     with err.status(f"Simulating {len(setup.requests):,} requests nine times"):
         acceptance_aware, search = compare(setup.scenario, setup.requests, setup.full_batch)
-    outcome = Outcome(acceptance_aware, search)
+    outcome = FleetComparison(acceptance_aware, search)
 
     report = build_report(options, setup, outcome)
     report.show(as_json)

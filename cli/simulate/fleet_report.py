@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from foredraft.cli.output.pages import Page, PlotlyObject
 from foredraft.cli.simulate.fleet_setup import FleetOptions, FleetSetup
-from foredraft.cli.simulate.report import Report
+from foredraft.cli.simulate.report import SimulationReport
 from foredraft.cluster.simulation.fleet import FleetRun
 
 _MINUTE_AXIS = {"title": {"text": "minute"}}
@@ -13,7 +13,7 @@ _SAMPLES_A_MINUTE = 30  # in a run's timeline
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FleetComparison:
     """The runs of both policies."""
 
     acceptance_aware: FleetRun  # Foredraft's policy
@@ -30,13 +30,13 @@ class Outcome:
         return {"acceptance_aware": self.acceptance_aware, "request_count": self.request_count}
 
 
-def build_report(options: FleetOptions, setup: FleetSetup, outcome: Outcome) -> Report:
+def build_report(options: FleetOptions, setup: FleetSetup, outcome: FleetComparison) -> SimulationReport:
     """Return the comparison of the two policies."""
     ours = outcome.acceptance_aware
     theirs = outcome.request_count
     saved = 1 - ours.gpu_hours / theirs.gpu_hours
     fewer_or_more = "fewer" if saved >= 0 else "more"
-    return Report(
+    return SimulationReport(
         verdict=(
             f"{abs(saved):.1%} {fewer_or_more} GPU-hours than "
             f"target_ongoing_requests = {theirs.target_ongoing_requests:g}"
@@ -59,7 +59,7 @@ def build_report(options: FleetOptions, setup: FleetSetup, outcome: Outcome) -> 
     )
 
 
-def _assumptions(options: FleetOptions, setup: FleetSetup, outcome: Outcome) -> list[str]:
+def _assumptions(options: FleetOptions, setup: FleetSetup, outcome: FleetComparison) -> list[str]:
     scenario = setup.scenario
     easy, hard = scenario.workloads
     prefill_tokens_per_second = 1 / scenario.costs.prefill_token_seconds
@@ -85,7 +85,7 @@ def _assumptions(options: FleetOptions, setup: FleetSetup, outcome: Outcome) -> 
     ]
 
 
-def build_page(report: Report, outcome: Outcome) -> Page:
+def build_page(report: SimulationReport, outcome: FleetComparison) -> Page:
     """Return a page that plots both policies over time, and lists the settings tried for Serve's."""
     page = report.start_page("Autoscaling, simulated")
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from foredraft.cli.inputs.files import FileError
 from foredraft.cli.output.pages import Page, label
 from foredraft.cli.output.terminal import JsonFlag, fail, track
-from foredraft.cli.simulate.report import HtmlOption, NoiseOption, Report, SeedOption
+from foredraft.cli.simulate.report import HtmlOption, NoiseOption, SeedOption, SimulationReport
 
 if TYPE_CHECKING:
     from foredraft.cluster.simulation.lengths import LengthRun
@@ -57,7 +57,7 @@ def _assumptions(rounds: int, batch: int, noise: float) -> list[str]:
     ]
 
 
-def _report(runs: list["LengthRun"], assumptions: list[str]) -> Report:
+def _report(runs: list["LengthRun"], assumptions: list[str]) -> SimulationReport:
     mean_share = fmean(run.share_of_best for run in runs)
     worst_share = min(run.share_of_best for run in runs)
     sweeps = [
@@ -70,7 +70,7 @@ def _report(runs: list["LengthRun"], assumptions: list[str]) -> Report:
         }
         for run in runs
     ]
-    return Report(
+    return SimulationReport(
         verdict=f"Share of the best fixed length: mean {mean_share:.4f}, worst {worst_share:.4f}",
         assumptions=assumptions,
         figures={"mean_share_of_best": mean_share, "worst_share_of_best": worst_share, "sweeps": sweeps},
@@ -82,7 +82,7 @@ def _report(runs: list["LengthRun"], assumptions: list[str]) -> Report:
     )
 
 
-def _page(report: Report, runs: list["LengthRun"]) -> Page:
+def _page(report: SimulationReport, runs: list["LengthRun"]) -> Page:
     page = report.start_page("Proposal length, simulated")
 
     dots = {

@@ -1,7 +1,6 @@
 """`foredraft simulate replica`: the throughput that one target's measured costs predict."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +11,7 @@ from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.status import read_costs
 from foredraft.cli.output.pages import Page
 from foredraft.cli.output.terminal import JsonFlag, fail
-from foredraft.cli.simulate.report import HtmlOption, Report, SeedOption
+from foredraft.cli.simulate.report import HtmlOption, SeedOption, SimulationReport
 from foredraft.cluster.status import MeasuredCosts
 
 
@@ -37,7 +36,7 @@ def replica(
     levels = _plotted_levels(concurrency) if html else [concurrency]
     throughputs = {level: predict_at(level) for level in levels}
 
-    report = Report(
+    report = SimulationReport(
         verdict=f"{throughputs[concurrency]:,.2f} output tokens a second",
         assumptions=[
             f"{requests} requests of {prompt_tokens} + {output_tokens} tokens, {concurrency} at a time, with "
@@ -54,14 +53,14 @@ def replica(
 
 
 def predict(
-    costs: MeasuredCosts | Mapping[str, object],
+    costs: MeasuredCosts,
     concurrency: int,
     requests: int,
     prompt: int,
     output: int,
     seed: int = 0,
 ) -> float:
-    """Return a target's output tokens a second, from the `costs` in its status, parsed or as JSON has them.
+    """Return a target's output tokens a second, from the `costs` in its status.
 
     Each request has `prompt` and `output` tokens. Every round uses the proposal length that the target has
     chosen for a batch of `concurrency`.
@@ -72,23 +71,22 @@ def predict(
     from foredraft.cluster.simulation.sweeps import Point
     from foredraft.cluster.simulation.traffic import rounds_needed
 
-    measured = MeasuredCosts.model_validate(costs)
-    max_batch = measured.batches[-1]
-    tier = bisect_left(measured.batches, min(concurrency, max_batch))
-    length = measured.chosen[tier]
-    column = measured.lengths.index(length)
-    seconds_by_tier = [row[column] for row in measured.round_seconds]
+    max_batch = costs.batches[-1]
+    tier = bisect_left(costs.batches, min(concurrency, max_batch))
+    length = costs.chosen[tier]
+    column = costs.lengths.index(length)
+    seconds_by_tier = [row[column] for row in costs.round_seconds]
 
     def round_seconds(batch: int) -> float:
-        return float(np.interp(batch, measured.batches, seconds_by_tier))
+        return float(np.interp(batch, costs.batches, seconds_by_tier))
 
-    acceptance = Point(tokens_per_second=0, survival=tuple(measured.survival[:length]))
+    acceptance = Point(tokens_per_second=0, survival=tuple(costs.survival[:length]))
     tokens_after_first = np.full(requests, output - 1.0)  # [requests]; the prefill gives the first
     rounds = rounds_needed(tokens_after_first, acceptance, np.random.default_rng(seed))  # [requests]
     traffic = [
         Request(arrived=0, prompt_tokens=prompt, output_tokens=output, rounds=int(count)) for count in rounds
     ]
-    replica_costs = Costs(round_seconds, measured.prefill_token_seconds, max_batch)
+    replica_costs = Costs(round_seconds, costs.prefill_token_seconds, max_batch)
     return closed_loop_throughput(replica_costs, concurrency, traffic)
 
 
@@ -98,7 +96,7 @@ def _plotted_levels(concurrency: int) -> list[int]:
     return sorted(powers_of_two | {concurrency})
 
 
-def _page(report: Report, throughputs: dict[int, float]) -> Page:
+def _page(report: SimulationReport, throughputs: dict[int, float]) -> Page:
     page = report.start_page("One target's throughput, simulated")
     page.figure(
         [{"x": list(throughputs), "y": list(throughputs.values())}],

@@ -20,7 +20,7 @@ _PREFACE = "Simulated, not measured. It assumes:"
 
 
 @dataclass(frozen=True)
-class Report:
+class SimulationReport:
     """The result of a simulation. Every form of it is labelled as simulated, and lists the assumptions."""
 
     verdict: str  # the result in one line, without a full stop

@@ -28,7 +28,7 @@ from foredraft.cli.output.terminal import (
 from foredraft.cli.sweep.deploying import ray_deployer
 from foredraft.cli.sweep.measuring import Experiment
 from foredraft.cli.sweep.page import sweep_page
-from foredraft.cli.sweep.report import HEADINGS, Report
+from foredraft.cli.sweep.report import HEADINGS, SweepReport
 from foredraft.cli.sweep.settings import Setting, list_settings, without_secrets
 from foredraft.cli.sweep.store import Result, Store
 from foredraft.cluster.config import Config
@@ -82,7 +82,7 @@ def sweep(
     except (DeployError, FileError, ForedraftError, ConnectionError) as error:
         fail(error)
 
-    _present(Report(parsed_config.model, results), parsed_config, output, as_json=as_json)
+    _present(SweepReport(parsed_config.model, results), parsed_config, output, as_json=as_json)
     _fail_if_output_changed(results)
 
 
@@ -119,7 +119,7 @@ def _run_with_progress(experiment: Experiment, output: Path, address: str | None
     return results
 
 
-def _present(report: Report, config: Config, output: Path, as_json: bool) -> None:
+def _present(report: SweepReport, config: Config, output: Path, as_json: bool) -> None:
     """Write the CSV file and the page, and print the results with the config of the fastest setting."""
     fastest, speed_up = report.best()
     verdict = f"The fastest is {fastest}, at {speed_up:.2f}x on average."

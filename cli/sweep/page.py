@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from foredraft.cli.output.pages import Page, label
-from foredraft.cli.sweep.report import HEADINGS, Report
+from foredraft.cli.sweep.report import HEADINGS, SweepReport
 from foredraft.cli.sweep.settings import PLAIN
 from foredraft.cli.sweep.store import Result
 
@@ -15,7 +15,7 @@ _RED_TO_GREEN = [[0, "#dc2626"], [0.5, "#f8fafc"], [1, "#059669"]]
 _WHITE_TO_BLUE = [[0, "#f8fafc"], [1, "#2563eb"]]
 
 
-def sweep_page(report: Report, verdict: str, config_text: str) -> Page:
+def sweep_page(report: SweepReport, verdict: str, config_text: str) -> Page:
     """Return the page of a sweep. `verdict` names the fastest setting, and `config_text` deploys it."""
     page = Page(f"Sweep of {report.model}")
     page.add("p", f"Measured on {report.results[0].hardware}, greedy, with prefill included. {verdict}")
@@ -34,7 +34,7 @@ def sweep_page(report: Report, verdict: str, config_text: str) -> Page:
     return page
 
 
-def _plot_drafter(page: Page, report: Report, results: list[Result]) -> None:
+def _plot_drafter(page: Page, report: SweepReport, results: list[Result]) -> None:
     """Add one drafter's figures. Each has a series for every workload and concurrency."""
     lengths = sorted({result.setting.length for result in results})
     speed_ups: dict[str, list[float]] = defaultdict(list)  # by series, one for each of `lengths`

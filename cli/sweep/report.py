@@ -11,7 +11,7 @@ from foredraft.cli.sweep.store import Result
 HEADINGS = ("setting", "workload", "clients", "tokens/s", "/round", "speed-up", "TPOT ms", "output")
 
 
-class Report:
+class SweepReport:
     """The results of a whole sweep, which include plain decoding's on each workload and concurrency."""
 
     def __init__(self, model: str, results: list[Result]) -> None:

@@ -135,7 +135,7 @@ def choose(requests: Sequence[Sequence[tuple[float, Outcome]]], most: int) -> li
     return chosen if math.prod(hit_chances) >= _LEAST_BATCH_CHANCE else []
 
 
-def follow(estimate: float | None, seconds: float) -> float:
+def track_seconds(estimate: float | None, seconds: float) -> float:
     """Update the estimate of a time that is now and then far longer: it falls at once, and rises slowly."""
     if estimate is None:
         return seconds
@@ -167,7 +167,7 @@ class GuessCost:
 
     def observe_answer(self, length: int, seconds: float) -> None:
         """Learn from a pass that drafted `length` tokens in answer to a target."""
-        self._step_seconds = follow(self._step_seconds, seconds / length)
+        self._step_seconds = track_seconds(self._step_seconds, seconds / length)
 
     def observe_survey(self, seconds: float) -> None:
         """Learn from a survey."""

@@ -2,7 +2,7 @@
 
 `expected_seconds` predicts a request's time on one replica, from that replica's measured speed and the work
 that it already has. `route` compares replicas by it, and favours one that has the prompt's prefix in its
-cache. `prefixes` and `PrefixHomes` keep track of which replicas those are.
+cache. `prefixes` and `PrefixIndex` keep track of which replicas those are.
 """
 
 import math
@@ -173,7 +173,7 @@ def prefixes(parts: Sequence[str | tuple[int, ...]], scope: str = "") -> list[Pr
     return found
 
 
-class PrefixHomes:
+class PrefixIndex:
     """A record of which replicas were lately sent each prefix. It keeps digests, and no text."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.gateway.announcer import Announcer
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, build_http_app, key_digest
 from foredraft.deployments.gateway.overview import Overview
-from foredraft.deployments.gateway.pools import TargetPool
+from foredraft.deployments.gateway.pools import PoolHandle
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.status import StatusCollector
@@ -61,7 +61,7 @@ class Gateway:
         self._config = config
         self._most_body_bytes = config.limits.max_body_megabytes * BYTES_PER_MEGABYTE
 
-        self._pools = {spec.name: TargetPool(handles[spec.name]) for spec in specs if not spec.is_drafter}
+        self._pools = {spec.name: PoolHandle(handles[spec.name]) for spec in specs if not spec.is_drafter}
         self._overview = Overview(serve.get_replica_context().app_name)
         self._admission = Admission(config.limits)
         self._router = Router(self._pools, self._overview.application)

@@ -15,8 +15,8 @@ from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.messages import TargetLoad
 
 
-class Pool(Protocol):
-    """What routing needs of a pool of targets. `pools.TargetPool` is the real one."""
+class RoutablePool(Protocol):
+    """What routing needs of a pool of targets. `pools.PoolHandle` is the real one."""
 
     async def loads(self) -> dict[str, TargetLoad]: ...
     def wake(self) -> None: ...
@@ -42,7 +42,7 @@ class KnownTarget:
 class TargetDirectory:
     """The running targets of all pools. Replicas are known by their ids, and pools by their names."""
 
-    def __init__(self, pools: Mapping[str, Pool], clock: Callable[[], float]) -> None:
+    def __init__(self, pools: Mapping[str, RoutablePool], clock: Callable[[], float]) -> None:
         self._pools = pools
         self._clock = clock
         self.targets: dict[str, KnownTarget] = {}

@@ -9,7 +9,7 @@ from foredraft.deployments.messages import Call, Part, TargetLoad
 from foredraft.telemetry.context import TraceContext
 
 
-class TargetPool:
+class PoolHandle:
     """The typed calls that the gateway makes on one Target deployment."""
 
     def __init__(self, handle: DeploymentHandle[object]) -> None:

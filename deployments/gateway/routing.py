@@ -16,9 +16,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from foredraft.cluster.policies.routing import Backlog, PrefixHomes, Route, candidates, prefixes, route
+from foredraft.cluster.policies.routing import Backlog, PrefixIndex, Route, candidates, prefixes, route
 from foredraft.cluster.status import RoutingStatus
-from foredraft.deployments.gateway.directory import Pool, TargetDirectory
+from foredraft.deployments.gateway.directory import RoutablePool, TargetDirectory
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.messages import RefusalError
 
@@ -55,7 +55,7 @@ class Router:
 
     def __init__(
         self,
-        pools: Mapping[str, Pool],
+        pools: Mapping[str, RoutablePool],
         fetch_application: Callable[[], Awaitable[ApplicationDetails]],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -63,7 +63,7 @@ class Router:
         self._fetch_application = fetch_application
         self._clock = clock
         self._directory = TargetDirectory(pools, clock)
-        self._prefix_homes = PrefixHomes()
+        self._prefix_homes = PrefixIndex()
         self._assignments: set[Assignment] = set()
         self._shunned_until: dict[str, float] = {}  # by replica
         self._waking_until: dict[str, float] = {}  # by pool

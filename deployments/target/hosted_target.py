@@ -27,7 +27,7 @@ from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
 from foredraft.engine.launch.steering import steering_for
-from foredraft.engine.length_table import create_plan
+from foredraft.engine.length_table import create_length_table
 from foredraft.engine.startup import without_collection
 from foredraft.telemetry.channel import ADDRESS_VARIABLE, RoundReader
 from foredraft.telemetry.context import TraceContext, start_trace
@@ -66,7 +66,7 @@ class HostedTarget:
         # The engine's processes inherit the environment, and find these three by it.
         os.environ[ADDRESS_VARIABLE] = reader.address
         os.environ[failures.FILE_VARIABLE] = str(private_directory / "failure")
-        self._plan = create_plan(private_directory / "plan")
+        self._length_table = create_length_table(private_directory / "lengths")
 
     async def start(self, on_cpu: bool) -> None:
         """Load the models and serve a first request. Raises `DeployError` with the first cause of failure."""
@@ -74,7 +74,7 @@ class HostedTarget:
         try:
             with without_collection():
                 await self._start_engine()
-                self.steering = steering_for(self._pair, self.engine.vllm_config, self._plan)
+                self.steering = steering_for(self._pair, self.engine.vllm_config, self._length_table)
                 await self._warm_up()
                 self.observers.append(self.steering)
                 self._timer = RequestTimer(self.steering.arrive, self.observers)

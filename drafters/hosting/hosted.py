@@ -21,8 +21,8 @@ from foredraft.cluster.policies.overlap import CANDIDATES, Candidates
 from foredraft.drafters.hosting.layout import GraphLimits, gather_features, lay_out
 from foredraft.drafters.hosting.vllm_types import draft_model_of, dtype_of
 from foredraft.drafters.hosting.warm_up import ONE_TOKEN, FeatureFormat, made_up_work, warm_up_shapes
-from foredraft.drafters.service.model import Work
-from foredraft.drafters.service.state import Capacity
+from foredraft.drafters.service.model import PassWork
+from foredraft.drafters.service.state import DrafterCapacity
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.projection import is_projected
 
@@ -57,7 +57,7 @@ class HostedSpeculator:
         # Several layers' hidden states are combined into one here, unless the target has done that already.
         self._combines_features = speculation.uses_aux_hidden_states and not is_projected(vllm_config)
         self._features = self._feature_format() if speculation.uses_target_hidden_states else None
-        self.capacity = Capacity(
+        self.capacity = DrafterCapacity(
             slots=vllm_config.scheduler_config.max_num_active_seqs or runner.max_num_reqs,
             blocks=runner.kv_cache_config.num_blocks - 1,  # block 0 holds nothing
             block_size=block_size,
@@ -97,7 +97,7 @@ class HostedSpeculator:
             self.survey(made_up_work(ONE_TOKEN, self.capacity, self._features, self.device))
             self.copy_blocks([(0, 1)])
 
-    def draft(self, work: Work, length: int) -> Drafts:
+    def draft(self, work: PassWork, length: int) -> Drafts:
         """Compute the work, then draft `length` tokens after each request's next token."""
         # Shortest first: some attention backends give their fast path only to the decodes that open a batch.
         token_counts = [count for _, count in work]
@@ -111,7 +111,7 @@ class HostedSpeculator:
         return Drafts(tokens, [drafts.confidences[place] for place in places])
 
     @torch.inference_mode()
-    def survey(self, work: Work) -> list[list[Candidates]]:
+    def survey(self, work: PassWork) -> list[list[Candidates]]:
         """Compute the work and each next token, and say what may follow each of them but the first."""
         self._run_pass(work, 1)
 
@@ -151,7 +151,7 @@ class HostedSpeculator:
         copy_kv_cache_blocks_inplace(self._runner.kv_caches, self._runner.kv_cache_config.num_blocks, copies)
 
     @torch.inference_mode()
-    def _run_pass(self, work: Work, length: int) -> Drafts:
+    def _run_pass(self, work: PassWork, length: int) -> Drafts:
         """Hand the work to vLLM's speculator, as if a target had just verified it."""
         runner = self._runner
         limits = self._graph_limits
@@ -185,7 +185,7 @@ class HostedSpeculator:
         confidences = self._speculator.draft_token_confidence_probs[: len(work), :length]
         return Drafts(tokens, confidences.nan_to_num().clamp(0, 1).tolist())
 
-    def _map_blocks(self, work: Work, batch: "InputBatch") -> None:
+    def _map_blocks(self, work: PassWork, batch: "InputBatch") -> None:
         """Add each request's new blocks to the runner's block tables, and gather the tables of `batch`."""
         tables = self._runner.block_tables
         for request, _ in work:
@@ -200,7 +200,7 @@ class HostedSpeculator:
                 batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
             )
 
-    def _hidden_states(self, work: Work, row_counts: list[int], padded_rows: int) -> Tensor | None:
+    def _hidden_states(self, work: PassWork, row_counts: list[int], padded_rows: int) -> Tensor | None:
         """What the drafter takes from the target, [padded rows, its width]. None if it takes only tokens."""
         if self._features is None:
             return None

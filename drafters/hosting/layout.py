@@ -18,7 +18,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens
 
-from foredraft.drafters.service.model import Work
+from foredraft.drafters.service.model import PassWork
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
@@ -69,7 +69,7 @@ class GraphLimits:
             most_rows=decode_cudagraph_capture_max_tokens(compilation),
         )
 
-    def row_counts(self, work: Work) -> list[int]:
+    def row_counts(self, work: PassWork) -> list[int]:
         """How many rows each request gets.
 
         Graphs exist for batches in which each request has a whole proposal. So where there is a graph, each
@@ -95,7 +95,7 @@ class PassInputs:
 
 
 def lay_out(
-    work: Work,
+    work: PassWork,
     row_counts: list[int],
     decode_rows: int,
     buffers: "InputBuffers",
@@ -161,7 +161,7 @@ class _TokenColumns:
     dead_rows: list[int]  # [requests]
 
 
-def _token_columns(work: Work, row_counts: list[int], padded_rows: int) -> _TokenColumns:
+def _token_columns(work: PassWork, row_counts: list[int], padded_rows: int) -> _TokenColumns:
     """Read each request's tokens. A row of padding gets token 0."""
     columns = _TokenColumns(tokens=[], positions=[], next_tokens=[], dead_rows=[])
     for (request, count), row_count in zip(work, row_counts, strict=True):
@@ -204,7 +204,7 @@ def _in_one_copy(columns: Sequence[Collection[int]], device: torch.device) -> tu
     return on_device.split_with_sizes([len(column) for column in columns])
 
 
-def gather_features(work: Work, row_counts: list[int], padded_rows: int, device: torch.device) -> Tensor:
+def gather_features(work: PassWork, row_counts: list[int], padded_rows: int, device: torch.device) -> Tensor:
     """The target's features for each row of a pass, [padded rows, feature width].
 
     A request's features are runs of rows in the tensors of the frames that brought them. Those tensors are

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, cast
 
 import torch
 
 from foredraft.drafters.hosting.layout import GraphLimits
-from foredraft.drafters.service.model import Work
-from foredraft.drafters.service.state import Capacity, DraftRequest, Rows
-from foredraft.drafters.wire.features import from_payload
+from foredraft.drafters.service.model import PassWork
+from foredraft.drafters.service.state import DrafterCapacity, DraftRequest, FeatureRows
+from foredraft.drafters.wire.features import dtype_name, from_payload
 from foredraft.drafters.wire.protocol import Features
 from foredraft.kernels.gpu.transfer import packed_row_bytes
 
@@ -23,7 +22,7 @@ class PassShape:
     requests: int
     tokens_each: int
 
-    def fits(self, capacity: Capacity) -> bool:
+    def fits(self, capacity: DrafterCapacity) -> bool:
         """Whether a drafter of this `capacity` can run it."""
         return (
             self.tokens_each + capacity.length + _SPARE_POSITIONS <= capacity.context
@@ -45,7 +44,7 @@ class FeatureFormat:
     eight_bit: bool
 
 
-def warm_up_shapes(capacity: Capacity, limits: GraphLimits, device: torch.device) -> list[PassShape]:
+def warm_up_shapes(capacity: DrafterCapacity, limits: GraphLimits, device: torch.device) -> list[PassShape]:
     """Passes that, between them, use every variant of a kernel that a real pass can."""
     shapes = [ONE_TOKEN]
     if device.type != "cpu":
@@ -59,8 +58,8 @@ def warm_up_shapes(capacity: Capacity, limits: GraphLimits, device: torch.device
 
 
 def made_up_work(
-    shape: PassShape, capacity: Capacity, features: FeatureFormat | None, device: torch.device
-) -> Work:
+    shape: PassShape, capacity: DrafterCapacity, features: FeatureFormat | None, device: torch.device
+) -> PassWork:
     """A pass of this `shape`. Its requests live in block 0, which holds nothing of any real request."""
     tokens = shape.tokens_each
     block_count = math.ceil((tokens + capacity.length + _SPARE_POSITIONS) / capacity.block_size)
@@ -75,11 +74,10 @@ def made_up_work(
     return work
 
 
-def _made_up_features(features: FeatureFormat, tokens: int, device: torch.device) -> Rows:
+def _made_up_features(features: FeatureFormat, tokens: int, device: torch.device) -> FeatureRows:
     """Zeros that are unpacked from a payload, as a target's features would be."""
-    dtype_name = cast("Literal['float32', 'float16', 'bfloat16']", str(features.dtype).removeprefix("torch."))
-    layout = Features(features.sources, features.width, dtype_name, features.eight_bit)
+    layout = Features(features.sources, features.width, dtype_name(features.dtype), features.eight_bit)
     row_bytes = packed_row_bytes(features.sources, features.width, features.dtype, features.eight_bit)
     unpacked = from_payload(layout, memoryview(bytearray(tokens * row_bytes)), tokens, device)
     assert unpacked is not None
-    return Rows(unpacked, 0, tokens)
+    return FeatureRows(unpacked, 0, tokens)

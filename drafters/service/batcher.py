@@ -12,9 +12,9 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from foredraft.cluster.placement.memory import BACKLOG_PASSES
-from foredraft.drafters.service.model import Model, Work
+from foredraft.drafters.service.model import HostedModel, PassWork
 from foredraft.drafters.service.overlap import Guesser
-from foredraft.drafters.service.state import Capacity, DraftRequest, DraftState, Rows
+from foredraft.drafters.service.state import DrafterCapacity, DraftRequest, DraftState, FeatureRows
 from foredraft.drafters.wire.connection import Frame
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.features import from_payload
@@ -50,7 +50,7 @@ class Batcher(Generic[TargetT]):
     They catch up in the room that later passes leave, or while the targets are verifying.
     """
 
-    def __init__(self, model: Model, overlap: bool = False) -> None:
+    def __init__(self, model: HostedModel, overlap: bool = False) -> None:
         self.state = DraftState(model.capacity)
         self.guesser = Guesser(model, self.state) if overlap else None
         self.passes = 0
@@ -143,7 +143,7 @@ class Batcher(Generic[TargetT]):
             key = (target, update.request)
             rows = None
             if features is not None:
-                rows = Rows(features, next_row, update.feature_rows)
+                rows = FeatureRows(features, next_row, update.feature_rows)
                 next_row += update.feature_rows
             if refuses_prefills and not update.wants_drafts:
                 state.release(key)
@@ -174,7 +174,7 @@ class Batcher(Generic[TargetT]):
             del pending.waiting[furthest_behind]
             pending.pass_tokens -= furthest_behind.backlog + 1
 
-    def _schedule(self) -> tuple[list[_PendingAsk], Work]:
+    def _schedule(self) -> tuple[list[_PendingAsk], PassWork]:
         """The asks that the next pass serves, and its work.
 
         Awaited requests come first, in the order of their asks. Others catch up only if every ask fits.
@@ -196,7 +196,7 @@ class Batcher(Generic[TargetT]):
             work += self._catch_up_work(min(room, _CATCH_UP_TOKENS))
         return served, work
 
-    def _catch_up_work(self, room: int) -> Work:
+    def _catch_up_work(self, room: int) -> PassWork:
         """As much of the backlog that no target is waiting for as fits in `room` rows."""
         work: list[tuple[DraftRequest, int]] = []
         for request in self.state.behind:
@@ -206,7 +206,7 @@ class Batcher(Generic[TargetT]):
                 room -= count + 1
         return work
 
-    def _draft(self, work: Work, length: int) -> Drafts:
+    def _draft(self, work: PassWork, length: int) -> Drafts:
         """Run the model. With overlap, also time it, which tells the guesser what a drafting step costs."""
         guesser = self.guesser
         if guesser is None or length == 0:
@@ -217,7 +217,7 @@ class Batcher(Generic[TargetT]):
         return drafts
 
 
-def _check_ask(ask: Ask, feature_rows: int, capacity: Capacity) -> None:
+def _check_ask(ask: Ask, feature_rows: int, capacity: DrafterCapacity) -> None:
     """Raise for an ask that would corrupt the state or fault the model."""
     updates = ask.updates
     if not updates:

@@ -6,24 +6,24 @@ from typing import Protocol
 import torch
 
 from foredraft.cluster.policies.overlap import Candidates
-from foredraft.drafters.service.state import Capacity, DraftRequest
+from foredraft.drafters.service.state import DrafterCapacity, DraftRequest
 from foredraft.drafters.wire.drafts import Drafts
 
 # The contents of one forward pass: each request, and how many tokens of its backlog the pass computes. The
 # token after those is the request's next token, which takes one more row of the pass.
-Work = Sequence[tuple[DraftRequest, int]]
+PassWork = Sequence[tuple[DraftRequest, int]]
 
 
-class Model(Protocol):
+class HostedModel(Protocol):
     """A draft model with a paged KV cache. It computes, and leaves the choice of blocks to `DraftState`."""
 
-    capacity: Capacity
+    capacity: DrafterCapacity
     device: torch.device
 
-    def draft(self, work: Work, length: int) -> Drafts:
+    def draft(self, work: PassWork, length: int) -> Drafts:
         """Compute the work, then draft `length` tokens after each request's next token."""
 
-    def survey(self, work: Work) -> list[list[Candidates]]:
+    def survey(self, work: PassWork) -> list[list[Candidates]]:
         """Compute the work and each next token, and say what may follow each of them but the first."""
 
     def copy_blocks(self, pairs: Sequence[tuple[int, int]]) -> None:

@@ -22,10 +22,10 @@ from foredraft.cluster.policies.overlap import (
     HitRates,
     Outcome,
     choose,
-    follow,
     likely_outcomes,
+    track_seconds,
 )
-from foredraft.drafters.service.model import Model
+from foredraft.drafters.service.model import HostedModel
 from foredraft.drafters.service.state import DraftRequest, DraftState, Fork
 from foredraft.drafters.wire.protocol import Update
 
@@ -72,7 +72,9 @@ class _Branch(NamedTuple):
 class Guesser:
     """Overlap's bookkeeping: it follows every target's rounds, and runs passes while the drafter is idle."""
 
-    def __init__(self, model: Model, state: DraftState, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, model: HostedModel, state: DraftState, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.clock = clock
         self.cost = GuessCost()
         self.hits = 0
@@ -89,7 +91,7 @@ class Guesser:
         if round_.answered_at is None:
             return
         idle_seconds = max(self.clock() - waited - round_.answered_at, _SHORTEST_IDLE_SECONDS)
-        round_.idle_seconds = follow(round_.idle_seconds, idle_seconds)
+        round_.idle_seconds = track_seconds(round_.idle_seconds, idle_seconds)
         round_.answered_at = None
         if not round_.is_drafted:
             self.fan_out = 0

@@ -9,7 +9,7 @@ import time
 from foredraft.cluster.status import DraftServerStatus, OverlapStatus
 from foredraft.drafters.service.batcher import Batcher
 from foredraft.drafters.service.listener import Listener
-from foredraft.drafters.service.model import Model
+from foredraft.drafters.service.model import HostedModel
 from foredraft.drafters.wire.connection import Connection
 from foredraft.drafters.wire.protocol import ProtocolError
 
@@ -24,7 +24,7 @@ class DraftServer:
     """
 
     def __init__(
-        self, model: Model, host: str, secret: bytes, replica: str, node: str, overlap: bool = False
+        self, model: HostedModel, host: str, secret: bytes, replica: str, node: str, overlap: bool = False
     ) -> None:
         self._batcher: Batcher[Connection] = Batcher(model, overlap)
         self._targets: list[Connection] = []

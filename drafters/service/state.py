@@ -24,7 +24,7 @@ IDLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Capacity:
+class DrafterCapacity:
     """The limits of a draft model, which are fixed when it is loaded."""
 
     slots: int  # requests at one time
@@ -41,12 +41,12 @@ class Capacity:
         return (tokens + self.block_size - 1) // self.block_size
 
 
-class Rows(NamedTuple):
-    """The features of consecutive tokens: `count` rows of `tensor`, from `first` on."""
+class FeatureRows(NamedTuple):
+    """The features of consecutive tokens: `length` rows of `tensor`, from `first` on."""
 
     tensor: Tensor  # [rows of one ask, feature_width]
     first: int
-    count: int  # type: ignore[assignment]  # it hides `tuple.count`
+    length: int
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +66,7 @@ class DraftRequest:
     backlog: int = 0  # the tokens after the computed ones, but for the last
     blocks: list[int] = field(default_factory=list)
     blocks_mapped: int = 0  # how many of them the model's block table already has
-    features: list[Rows] = field(default_factory=list)  # of the backlog
+    features: list[FeatureRows] = field(default_factory=list)  # of the backlog
     cut_out: int = 0  # tokens, by which the target's positions are ahead of ours
     frozen: int = 0  # no rollback may reach before this: the end of the sealed blocks, or the last cut
     digest: int = 0  # of its scope and of `tokens[:frozen]`, until tokens are cut out
@@ -96,7 +96,7 @@ class DraftState:
     would only make its target send it again, at the cost of another prefill.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: DrafterCapacity) -> None:
         self.capacity = capacity
         self.requests: OrderedDict[Key, DraftRequest] = OrderedDict()  # the least recently updated first
         self.behind: dict[DraftRequest, None] = {}  # those with a backlog, as a set in order of arrival
@@ -111,7 +111,7 @@ class DraftState:
         return self.capacity.blocks - self._pool.free
 
     def apply(
-        self, key: Key, update: Update, now: float, rows: Rows | None = None
+        self, key: Key, update: Update, now: float, rows: FeatureRows | None = None
     ) -> DraftRequest | DropReason:
         """Apply an update and its features. Returns the request, or why it has been dropped."""
         if update.start == 0:
@@ -205,14 +205,14 @@ class DraftState:
         self.requests[key] = request
         return request
 
-    def _extend(self, request: DraftRequest, update: Update, rows: Rows | None) -> None:
+    def _extend(self, request: DraftRequest, update: Update, rows: FeatureRows | None) -> None:
         """Write the update over the request's tokens, which rolls back whatever was computed from there."""
         start = update.start - request.cut_out
         request.tokens[start:] = update.tokens
         if start < request.computed:
             request.computed = start
         # The rows belong to the last tokens that the target computed.
-        features_start = start if rows is None else len(request.tokens) - 1 - rows.count
+        features_start = start if rows is None else len(request.tokens) - 1 - rows.length
         if update.start == 0:
             self._share_prefix(request, features_start)
             start = request.computed
@@ -271,22 +271,22 @@ class DraftState:
         return True
 
 
-def _add_features(request: DraftRequest, rows: Rows, start: int, features_start: int) -> None:
+def _add_features(request: DraftRequest, rows: FeatureRows, start: int, features_start: int) -> None:
     """Put `rows`, which begin at position `features_start`, over the backlog's features from `start` on."""
     features = _slice_rows(request.features, 0, start - request.computed) if request.features else []
     cached = max(start - features_start, 0)  # rows whose tokens were found in the prefix cache
-    features.append(Rows(rows.tensor, rows.first + cached, rows.count - cached))
+    features.append(FeatureRows(rows.tensor, rows.first + cached, rows.length - cached))
     request.features = features
 
 
-def _slice_rows(runs: list[Rows], start: int, end: int) -> list[Rows]:
+def _slice_rows(runs: list[FeatureRows], start: int, end: int) -> list[FeatureRows]:
     """Rows `start` to `end` of these runs, counted across them."""
-    kept: list[Rows] = []
+    kept: list[FeatureRows] = []
     rows_before = 0
     for run in runs:
         start_in_run = max(start - rows_before, 0)
-        end_in_run = min(end - rows_before, run.count)
+        end_in_run = min(end - rows_before, run.length)
         if end_in_run > start_in_run:
-            kept.append(Rows(run.tensor, run.first + start_in_run, end_in_run - start_in_run))
-        rows_before += run.count
+            kept.append(FeatureRows(run.tensor, run.first + start_in_run, end_in_run - start_in_run))
+        rows_before += run.length
     return kept

@@ -24,7 +24,7 @@ from vllm.v1.request import Request
 from foredraft.cluster.engine_settings import EngineSettings
 from foredraft.engine.core.resuming import Resumptions
 from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
-from foredraft.engine.length_table import UNSET, open_plan
+from foredraft.engine.length_table import UNSET, open_length_table
 from foredraft.engine.marks import StepMarks, attach_marks, marks_of
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import ENGINE_SHIFT, StepCounts
@@ -43,7 +43,7 @@ class RecordingScheduler(Scheduler):
         self._writer = StepWriter()
         self._step_numbers = count(os.getpid() << ENGINE_SHIFT)
         self._resumptions = Resumptions()
-        self._length_table = open_plan()
+        self._length_table = open_length_table()
         self._skip_tracker = SkipTracker(EngineSettings.of(self.vllm_config).drafter_skips)
 
     def add_request(self, request: Request) -> None:

@@ -6,7 +6,7 @@ The thread that reads the records calls `on_step`, and the replica's event loop 
 import mmap
 import threading
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from foredraft.cluster.config import Slo
@@ -142,10 +142,6 @@ class Steering:
     def measured_speed(self) -> Speed | None:
         """How fast this target prefills and decodes, for routing. None until that has been measured."""
         return self._meter.speed
-
-    def speed(self) -> dict[str, float] | None:
-        """`measured_speed`, as a dictionary."""
-        return asdict(self._meter.speed) if self._meter.speed else None
 
     def status(self) -> SteeringStatus:
         """What the policies have decided, and why."""

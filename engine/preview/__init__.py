@@ -1,6 +1,6 @@
 """Ask vLLM what it makes of a configuration on given hardware, on any machine and before anything loads.
 
-`preview` takes a `Question` for each deployment and returns an `Answer` for each. vLLM settles on one
+`preview` takes a `Question` for each deployment and returns a `Preview` for each. vLLM settles on one
 platform for each process, so each kind of hardware gets a process of its own. This module starts those
 processes and imports no vLLM. The rest of the package runs inside them:
 
@@ -78,19 +78,19 @@ class Question:
 
 
 @dataclass
-class Answer:
+class Preview:
     """What vLLM made of one deployment."""
 
     findings: Review = field(default_factory=Review)
     graphs: GraphCount | None = None  # None if vLLM built no configuration
 
 
-def preview(questions: Sequence[Question]) -> list[Answer]:
+def preview(questions: Sequence[Question]) -> list[Preview]:
     """Return an answer for each question, in their order.
 
     Questions that need the same environment share a process, since importing vLLM takes most of the time.
     """
-    answers = [Answer() for _ in questions]
+    answers = [Preview() for _ in questions]
     indices_by_environment: dict[_Environment, list[int]] = defaultdict(list)
     for index, question in enumerate(questions):
         if question.hardware.name in NAMED:
@@ -99,7 +99,7 @@ def preview(questions: Sequence[Question]) -> list[Answer]:
             reason = "Foredraft has no description of this kind of GPU"
             answers[index].findings.skipped[CONFIGURATION_CHECK] = reason
 
-    processes: dict[_Environment, Future[list[Answer]]] = {}
+    processes: dict[_Environment, Future[list[Preview]]] = {}
     with ThreadPoolExecutor(_MOST_PROCESSES) as executor:
         for environment, indices in indices_by_environment.items():
             its_questions = [questions[index] for index in indices]
@@ -122,7 +122,7 @@ def _environment_for(question: Question) -> _Environment:
     return frozenset(variables.items())
 
 
-def _ask_in_a_process(questions: list[Question], environment: _Environment) -> list[Answer]:
+def _ask_in_a_process(questions: list[Question], environment: _Environment) -> list[Preview]:
     """Run `__main__.py` on these questions. If it gives no answers, each is recorded as a crash."""
     with tempfile.TemporaryDirectory(prefix="foredraft-") as folder:
         variables = os.environ | dict(environment) | {"TMPDIR": folder}
@@ -144,12 +144,12 @@ def _ask_in_a_process(questions: list[Question], environment: _Environment) -> l
             return _crashes(questions, f"vLLM gave no answer in {_TIMEOUT_SECONDS} seconds")
 
         if answers_file.exists():
-            answers: list[Answer] = pickle.loads(answers_file.read_bytes())
+            answers: list[Preview] = pickle.loads(answers_file.read_bytes())
             return answers
 
     output_lines = process.stdout.decode(errors="replace").strip().split("\n")
     return _crashes(questions, f"its process ended with code {process.returncode}: {output_lines[-1]}")
 
 
-def _crashes(questions: list[Question], cause: str) -> list[Answer]:
-    return [Answer(Review(crashed={CONFIGURATION_CHECK: cause})) for _ in questions]
+def _crashes(questions: list[Question], cause: str) -> list[Preview]:
+    return [Preview(Review(crashed={CONFIGURATION_CHECK: cause})) for _ in questions]

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review
-from foredraft.engine.preview import Answer, Question
+from foredraft.engine.preview import Preview, Question
 from foredraft.engine.preview.refusals import vllm_refusals
 
 
-def _import_vllm_and_answer(question: Question) -> Answer:
+def _import_vllm_and_answer(question: Question) -> Preview:
     def environment(pair: Pair) -> Iterator[str]:
         """Check the deployment's environment variables, many of which vLLM reads as it is imported."""
         with vllm_refusals(question):
@@ -27,7 +27,7 @@ def _import_vllm_and_answer(question: Question) -> Answer:
 
     findings = Review().run(question.pair, environment)
     if not findings.passed:
-        return Answer(findings)
+        return Preview(findings)
 
     from foredraft.engine.preview.checks import answer
 

@@ -24,7 +24,7 @@ from foredraft.engine.launch.configuration import configure_drafter, configure_t
 from foredraft.engine.launch.graphs import count_graphs
 from foredraft.engine.launch.options import engine_args
 from foredraft.engine.plugins import register_methods
-from foredraft.engine.preview import Answer, Question
+from foredraft.engine.preview import Preview, Question
 from foredraft.engine.preview.loading import dry_load
 from foredraft.engine.preview.refusals import vllm_refusals
 from foredraft.engine.preview.unrunnable import unrunnable_models
@@ -35,12 +35,12 @@ register_methods()
 registry._run_in_subprocess = lambda fn: fn()
 
 
-def answer(question: Question) -> Answer:
+def answer(question: Question) -> Preview:
     """Put one deployment to vLLM: parse its options, build its configuration, and try that on its models."""
     findings = Review()
     findings.run(question.pair, _Checks(question).engine_options)
     if findings.problems or not question.is_readable:
-        return Answer(findings)
+        return Preview(findings)
 
     if not question.has_tokenizer:  # vLLM tokenizes the marks of reasoning as it builds its configuration
         question = question.without("reasoning_parser")
@@ -48,7 +48,7 @@ def answer(question: Question) -> Answer:
     checks = _Checks(question)
     findings.run(pair, checks.vllm_configuration)
     if checks.config is None:
-        return Answer(findings)
+        return Preview(findings)
 
     if not question.spec.is_drafter and _narrows_attention_backends(checks.config):
         findings.run(pair, checks.attention_backend)
@@ -56,7 +56,7 @@ def answer(question: Question) -> Answer:
     has_separate_head = method.checkpoint == "needed" and method.takes != "tokens"
     if question.runs_the_drafter and has_separate_head:
         findings.run(pair, checks.drafter_weights)
-    return Answer(findings, checks.graphs)
+    return Preview(findings, checks.graphs)
 
 
 class _Checks:

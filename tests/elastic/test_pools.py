@@ -59,11 +59,12 @@ def test_one_request_rate_needs_more_replicas_when_acceptance_falls(elastic, rat
         elastic.wait_for_pairs(targets=2, drafters=2)
         wait_for(lambda: all(drafter["passes"] for drafter in elastic.status()["drafters"]), pause=1)
         command = [BIN / "foredraft", "status", "--address", elastic.url]
-        shown = subprocess.check_output(command, text=True, env=os.environ | ENV)
-    assert "proposes 4: set by" in shown
-    assert "Target wants 2 replicas: demand is" in shown
+        printed = subprocess.check_output(command, text=True, env=os.environ | ENV)
+    shown = " ".join(printed.split())  # however its lines were wrapped
+    assert "proposes 4 drafts a round. Reason: set by" in shown
+    assert "Target wants 2 replicas. Reason: demand is" in shown
     assert "Drafter wants" in shown
-    assert "by shortest wait" in shown
+    assert 'by the rule "shortest wait"' in shown
 
 
 def kill_a_drafter_under_streams(elastic):

@@ -114,7 +114,7 @@ class Engine:
 
     def set_length(self, length):
         """Write one proposal length to the length table, for every batch size that the tests reach."""
-        self.hosted._plan[:64] = bytes([length]) * 64
+        self.hosted._length_table[:64] = bytes([length]) * 64
 
 
 @contextlib.contextmanager

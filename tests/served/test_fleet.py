@@ -18,7 +18,7 @@ import yaml
 from ray import serve
 
 import foredraft
-from foredraft.cli.sweep.measuring import deploy_on_ray
+from foredraft.cli.sweep.deploying import deploy_on_ray
 from foredraft.cluster.config import parse_config
 from tests.support import language
 from tests.support.models import TRAINED

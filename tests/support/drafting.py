@@ -10,7 +10,7 @@ import torch
 
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.service.server import DraftServer
-from foredraft.drafters.service.state import Capacity
+from foredraft.drafters.service.state import DrafterCapacity
 from foredraft.drafters.wire.drafts import Drafts
 from tests.engines.standin.platform import configuring
 
@@ -84,7 +84,7 @@ class SumModel:
             "length": 3,
             "pass_tokens": 32,
         }
-        self.capacity = Capacity(**sizes | limits)
+        self.capacity = DrafterCapacity(**sizes | limits)
         self.passes = []  # the tokens of each request, in each pass
         self.features = []
         self.may_run = threading.Event()

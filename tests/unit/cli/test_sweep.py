@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from foredraft.cli.inputs.files import FileError
-from foredraft.cli.sweep.report import Report
+from foredraft.cli.sweep.report import SweepReport
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result, Store
 from tests.support.released import FIRST_RELEASE
@@ -76,4 +76,4 @@ def test_the_best_setting_has_the_highest_geometric_mean_of_those_without_a_flaw
         result(LONG, "chat", 40),
         result(LONG, "code", 400, **flaw),
     ]
-    assert Report("model", results).best() == (best, pytest.approx(speed_up))
+    assert SweepReport("model", results).best() == (best, pytest.approx(speed_up))

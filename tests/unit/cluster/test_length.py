@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft.cluster.policies.length import LengthController, ladder
-from foredraft.engine.launch.lengths import declaring_schedule
 
 LENGTHS = ladder(7)
 
@@ -118,21 +117,6 @@ def test_it_still_steers_at_batches_too_large_for_some_lengths_graphs(batch):
 
     assert length_chosen_at(chance=0.95) >= 5  # From there on, the lengths are within 5% of each other.
     assert length_chosen_at(chance=0.02) == 0
-
-
-@given(longest=st.integers(1, 15), max_batch=st.integers(1, 300))
-def test_the_declared_schedule_gives_every_length_nearly_every_batch_size(longest, max_batch):
-    lengths = ladder(longest)
-    covered = []
-    near_the_largest_batch = set()
-    for first_batch, last_batch, length in declaring_schedule(lengths, max_batch):
-        covered += range(first_batch, last_batch + 1)
-        if last_batch > max_batch - len(lengths):
-            near_the_largest_batch.add(length)
-
-    assert covered == list(range(1, max_batch + 1))
-    if max_batch >= len(lengths):
-        assert near_the_largest_batch == set(lengths)
 
 
 # A round's batch size, each request's accepted drafts, and its time.

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from foredraft.cluster.policies.capacity import Speed
-from foredraft.cluster.policies.routing import Backlog, PrefixHomes, prefixes, route, usual_speed
+from foredraft.cluster.policies.routing import Backlog, PrefixIndex, prefixes, route, usual_speed
 
 FAST = Speed(
     token_seconds=0.005,
@@ -58,7 +58,7 @@ def test_an_unmeasured_replica_gets_tried():
 
 
 def test_a_conversations_next_turn_finds_its_replica_but_another_scope_does_not():
-    homes = PrefixHomes()
+    homes = PrefixIndex()
     homes.remember(prefixes(CONVERSATION), "home")
     next_turn = prefixes([*CONVERSATION, "An answer.", "And then?"])
     assert homes.cached(next_turn) == {"home": CONVERSATION_TOKENS}

@@ -135,8 +135,9 @@ speculation = {{"model": {TRAINED["eagle3"].drafter!r}}}
 arguments = {{"model": {TRAINED["eagle3"].target!r}, "hardware": "mi300x", "placement": "disaggregated"}}
 hidden = {{"env": {{"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}}}}
 config = parse_config(arguments | {{"speculation": speculation, "target": hidden, "drafter": hidden}})
+spec = deployment_specs(config, [])[{is_drafter}]
 try:
-    replica.prepare_replica(replica.Launch(config, deployment_specs(config, [])[{is_drafter}], None, Path(), b""))
+    replica.prepare_replica(replica.Launch(config, spec, None, Path(), b""))
 except ValueError as error:
     print(error, sorted({{"torch", "triton"}} & set(sys.modules)))
 """
