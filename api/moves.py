@@ -13,6 +13,7 @@ MOVES = {
     "cluster.config.speculation:Speculation.trims": (
         "cluster.config.speculation:Speculation.verifies_adaptively"
     ),
+    "cluster.config:Section": "cluster.config.section:Section",
     "cluster.costs": "cluster.policies.costs",
     "cluster.graphs": "cluster.placement.graphs",
     "cluster.hardware": "cluster.placement.hardware",
@@ -37,7 +38,11 @@ MOVES = {
     "cluster.scaling:Memory": "cluster.policies.scaling:ScalingState",
     "cluster.section": "cluster.config.section",
     "cluster.speculation": "cluster.config.speculation",
+    "deployments.app": "deployments.startup.builder",
+    "deployments.nodes": "deployments.startup.nodes",
     "deployments.planning": "deployments.startup.planning",
+    "deployments.preflight": "deployments.startup.preflight",
+    "deployments.startup.planning:Plan.demands": "deployments.startup.planning:Plan.specs",
     "deployments.vetting": "deployments.startup.vetting",
     "drafters.checkpoints": "drafters.checkpoints.checkpoint",
     "drafters.checkpoints:Stored": "drafters.checkpoints.headers:StoredTensor",

@@ -2,7 +2,7 @@
 
 Python asks `OldPathFinder` about every import. A module that has gone is made up as an empty one. That one,
 or one that still exists but has lost a name, gets a `__getattr__` that warns and fetches the name from its
-new place.
+new place. Old names can be read and called. Assigning to one, as a mock does, leaves the new one as it is.
 """
 
 import sys
@@ -18,6 +18,8 @@ from foredraft.moves import MOVES
 
 _PACKAGE = "foredraft."
 _MODULES_IN_TABLE = {_PACKAGE + old.partition(":")[0] for old in MOVES}
+# These give their old modules as attributes, since importing one old module used to bring in its neighbours.
+_PACKAGES_WITH_OLD_MODULES = {"foredraft.cluster", "foredraft.drafters", "foredraft.telemetry"}
 
 
 def _warn(old: str, new: str) -> None:
@@ -44,13 +46,16 @@ def _star_names(module: str) -> list[str]:
     successor = _successor(module)
     if successor is not None:
         names += vars(successor)
-    return [name for name in names if name.isidentifier() and not name.startswith("_")]
+    public = [name for name in names if name.isidentifier() and not name.startswith("_")]
+    return [name for name in public if not _is_submodule(module, name)]
 
 
 def _fetch(module: str, name: str) -> object:
     """The `__getattr__` of a module in the table, which Python calls for the names that it lacks."""
     if name == "__all__":
         return _star_names(module)
+    if f"{module}.{name}".removeprefix(_PACKAGE) in MOVES:
+        return import_module(f"{module}.{name}")
     new_place = _rows_of(module).get(name)
     if new_place is not None:
         new_module, _, new_name = new_place.partition(":")
@@ -97,6 +102,7 @@ def _add_old_names(module: ModuleType) -> None:
 class _GoneModuleLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         _add_old_names(module)
+        vars(module)["__dir__"] = partial(_star_names, module.__name__)
 
 
 class _ChangedModuleLoader(SourceFileLoader):
@@ -111,7 +117,7 @@ class OldPathFinder(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname not in _MODULES_IN_TABLE:
+        if fullname not in _MODULES_IN_TABLE and fullname not in _PACKAGES_WITH_OLD_MODULES:
             return None
         spec = PathFinder.find_spec(fullname, path)
         if spec is None or spec.origin is None:

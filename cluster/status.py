@@ -4,9 +4,10 @@ Users store this JSON and programs read it, so a field keeps its name and its me
 default, so that the files of earlier releases still open.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Discriminator, Tag
 
 
 class StatusModel(BaseModel):
@@ -48,7 +49,10 @@ class SteeringStatus(StatusModel):
 
 
 class EngineStatus(SteeringStatus):
-    """A target's engine: its limits, its policies, and its counts since it started."""
+    """A target's engine: its limits, its policies, and its counts since it started.
+
+    The counts from `rounds` to `overlap_misses` are copied by name from `Totals` in `telemetry/records.py`.
+    """
 
     max_model_len: int
     async_scheduling: bool | None
@@ -128,6 +132,22 @@ class DrafterStatus(DrafterInfo, ReplicaStatus):
     """A Drafter replica that answered."""
 
 
+def _whether_it_answered(replica: object) -> str:
+    """Tell the kinds of replica apart by one key, so that a faulty report is an error and not a silence."""
+    fields = replica if isinstance(replica, Mapping) else getattr(replica, "__dict__", {})
+    has_report = "ongoing_requests" in fields or "requests" in fields
+    return "answered" if has_report else "silent"
+
+
+_Silent = Annotated[ReplicaStatus, Tag("silent")]
+_AnyTarget = Annotated[
+    Annotated[TargetStatus, Tag("answered")] | _Silent, Discriminator(_whether_it_answered)
+]
+_AnyDrafter = Annotated[
+    Annotated[DrafterStatus, Tag("answered")] | _Silent, Discriminator(_whether_it_answered)
+]
+
+
 class ScalingStatus(StatusModel):
     """The scaling policy's latest decision for one deployment."""
 
@@ -153,8 +173,8 @@ class Status(StatusModel):
     method: str
     drafter_model: str | None
     proposal_length: int | Literal["auto"]
-    targets: list[TargetStatus | ReplicaStatus]
-    drafters: list[DrafterStatus | ReplicaStatus]
+    targets: list[_AnyTarget]
+    drafters: list[_AnyDrafter]
     scaling: dict[str, ScalingStatus]  # by deployment
     alarms: list[str]
     waiting: list[str]

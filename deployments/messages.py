@@ -37,6 +37,16 @@ class Call:
     neighbours: int = 0  # other requests in the same gateway
     refused: int = 0  # requests that the gateway has turned away since its last call
 
+    @property
+    def http_method(self) -> str:
+        """How vLLM's app is asked. Only a POST has a body."""
+        return "GET" if self.path == MODELS else "POST"
+
+    @property
+    def generates(self) -> bool:
+        """Whether it asks for tokens. Only such a call counts against the queue's limit, and is traced."""
+        return self.path in (CHAT, COMPLETIONS)
+
     def fields(self, most_bytes: float) -> dict[str, object]:
         """Return the request's JSON fields, unchecked.
 
@@ -44,7 +54,7 @@ class Call:
         """
         if len(self.body) > most_bytes:
             raise too_large(most_bytes)
-        if self.path == MODELS:
+        if self.http_method == "GET":
             return {}
         try:
             return _JSON_OBJECT.decode(self.body)

@@ -2,6 +2,8 @@
 
 vLLM finds each class by its name in this module. The remote form of a method has the method's name, such as
 `eagle3`, and is made when it is first asked for, so that vLLM imports only the method in use.
+
+Relies on vLLM's private table `_CONFIG_BY_METHOD`, which names each method's own configuration class.
 """
 
 from vllm.utils.import_utils import resolve_obj_by_qualname

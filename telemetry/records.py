@@ -63,7 +63,11 @@ class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
-    """One request's share of one engine step."""
+    """One request's share of one engine step.
+
+    The step verified a proposal and drafted the next, so the drafting of this round's proposal is in the
+    request's previous record. Records are built by position, so a new field goes last, with a default.
+    """
 
     request: str
     prefill: bool

@@ -95,6 +95,7 @@ class HttpSender:
                 raise _refusal(response)
             async for piece in response.aiter_bytes():
                 reply.feed(piece)
+        reply.feed(b"\n\n")  # some servers leave out the empty line after their last event
         return reply.sample()
 
 

@@ -94,7 +94,7 @@ def without_secrets(arguments: Mapping[str, object]) -> dict[str, object]:
     """Return a copy of the arguments that is fit to print, with a placeholder for whatever seems secret."""
     shown: dict[str, object] = {}
     for key, value in arguments.items():
-        if looks_like_secret(key):
+        if looks_like_secret(key, value):
             shown[key] = "<as in your config>"
         elif isinstance(value, dict):
             shown[key] = without_secrets(value)

@@ -6,6 +6,8 @@ import re
 _SECRET_NAME = re.compile(r"(token|key|secret|password|headers)$|otlp_endpoint", re.IGNORECASE)
 
 
-def looks_like_secret(name: str) -> bool:
+def looks_like_secret(name: str, value: object) -> bool:
     """Return whether the value of this key or environment variable should stay out of logs and reports."""
+    if isinstance(value, bool):  # a switch, such as vLLM's `enable_request_id_headers`
+        return False
     return _SECRET_NAME.search(name) is not None

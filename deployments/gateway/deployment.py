@@ -23,7 +23,6 @@ from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.status import StatusCollector
 from foredraft.deployments.messages import (
     BYTES_PER_MEGABYTE,
-    MODELS,
     Call,
     Head,
     Part,
@@ -101,7 +100,7 @@ class Gateway:
     def _admit(self, call: Call) -> _Arrival:
         try:
             request = call.fields(self._most_body_bytes)
-            if call.path == MODELS:
+            if not call.generates:
                 return _Arrival(request)
             sequences = count_sequences(request)
             self._admission.enter(sequences, self._router.places, self._router.retry_seconds())

@@ -77,8 +77,8 @@ def _bind_pools(
 
 def _warn_of_secrets(config: Config) -> None:
     for pool in (config.target, config.drafter):
-        for name in [*pool.env, *pool.engine_args]:
-            if looks_like_secret(name):
+        for name, value in [*pool.env.items(), *pool.engine_args.items()]:
+            if looks_like_secret(name, value):
                 logging.getLogger("ray.serve").warning(
                     "%s looks like a secret, and Serve logs an application's arguments as they are written. "
                     "Set it in the nodes' environment instead.",

@@ -12,7 +12,7 @@ import msgspec
 from starlette.types import ASGIApp, Message, Scope
 
 from foredraft.deployments.events import EventReader
-from foredraft.deployments.messages import MODELS, Call, Head, Prefilled
+from foredraft.deployments.messages import Call, Head, Prefilled
 
 Piece = Head | Prefilled | bytes
 PieceQueue = asyncio.Queue[Piece | None]  # None follows the last piece
@@ -131,7 +131,7 @@ def _scope(call: Call) -> Scope:
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
         "http_version": "1.1",
-        "method": "GET" if call.path == MODELS else "POST",
+        "method": call.http_method,
         "scheme": "http",
         "path": call.path,
         "root_path": "",

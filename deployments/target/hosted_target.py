@@ -19,7 +19,7 @@ import msgspec
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.status import EngineStatus
-from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Body, Call, Head, Part, Prefilled
+from foredraft.deployments.messages import CHAT, COMPLETIONS, Body, Call, Head, Part, Prefilled
 from foredraft.deployments.target.asgi import PieceQueue, call_app
 from foredraft.deployments.target.pacing import pause_for
 from foredraft.deployments.target.request_timing import Observer, RequestTimer, TimedRequest
@@ -47,7 +47,7 @@ class HostedTarget:
 
     def __init__(self, pair: Pair, replica: Attributes, private_directory: Path) -> None:
         """`replica` describes this replica in its spans. The engine's processes share `private_directory`."""
-        self.ongoing = 0  # requests
+        self.ongoing = 0  # calls of any route, whether or not they have reached the engine
         self.observers: list[Observer] = []
         self._pair = pair
         self._config = pair.config
@@ -124,7 +124,7 @@ class HostedTarget:
         finally:
             self.ongoing -= 1
             timer.end(timed)
-            if call.path != MODELS:
+            if call.generates:
                 self._tracer.end(trace)
 
     def measure(self) -> Load | None:

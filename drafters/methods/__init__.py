@@ -1,12 +1,6 @@
 """The drafting methods. Each is a `Method`: plain data that says what it needs and how to check a drafter.
 
-The drafting itself is done by vLLM's speculator for the method. To add one that vLLM has:
-
-1. Write a module here that declares its `Method`. `method.py` explains the fields, and `eagle3.py` is a short
-   example. `checks.py` and `tensors.py` have the checks that methods share.
-2. List it in `METHODS` below, before any method that would also recognise its checkpoints.
-3. Add its name to `METHOD_NAMES` in `cluster/config/speculation.py`, so that a configuration may use it.
-4. Set `why_colocated`, unless a Drafter replica can host its speculator (see `drafters/hosting/`).
+The drafting itself is done by vLLM's speculator for the method. docs/architecture.md says how to add one.
 """
 
 from foredraft.cluster.errors import DeployError

@@ -2,7 +2,8 @@
 
 A frame is a fixed header, a MessagePack body that holds one message, and a payload of packed hidden states,
 which are called features here. Each message is encoded as an array, so the order of its fields is part of
-the protocol.
+the protocol. A new field goes last, with a default, and an older peer then ignores it. Raise `VERSION` for
+any other change, since peers of different versions refuse each other.
 """
 
 import struct

@@ -2,6 +2,8 @@
 
 A step computes some tokens of each request: a chunk of its prompt, or its last token and its drafts. Those
 that the verifier did not reject are the kept tokens, which the drafter must be told of.
+
+Relies on the fields of vLLM's `InputBatch`, and on `RequestState` keeping each request's tokens.
 """
 
 from collections.abc import Mapping, Sequence

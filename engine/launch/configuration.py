@@ -2,6 +2,8 @@
 
 It takes three stages: `options.py` turns Foredraft's configuration into `vllm serve` options, `arguments.py`
 parses those, and `graphs.py` fits the graphs of the configuration that vLLM makes of them.
+
+Relies on vLLM's processes taking the configuration as it is, with what is set here after it was built.
 """
 
 import copy

@@ -3,6 +3,9 @@
 Rank 0 waits for its device once in a round, to read what the step committed. In a step that the drafter
 skips, or while there is no drafter, no rank waits at all. The tokens of those steps are read later, from the
 runner's history.
+
+Relies on the runner calling the speculator on every rank in every step, and on its adaptive verification
+reading `draft_token_confidence_probs` from the speculator.
 """
 
 import os

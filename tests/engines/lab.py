@@ -198,7 +198,7 @@ def open_lab(tiny, traces, threads=1):
         os.environ |= {
             ADDRESS_VARIABLE: f"{private}/rounds",
             FILE_VARIABLE: f"{private}/failure",
-            TABLE_VARIABLE: f"{private}/plan",
+            TABLE_VARIABLE: f"{private}/lengths",
         }
         if not ON_GPU:
             multiprocessing.set_forkserver_preload(["tests.engines.preload"])

@@ -67,7 +67,7 @@ def test_a_status_keeps_every_key_and_value():
     stored = (FIRST_RELEASE / "status.json").read_bytes()
     status = Status.model_validate_json(stored)
     assert isinstance(status.targets[0], TargetStatus)
-    written = json.dumps(status.model_dump(mode="json"), sort_keys=True)
+    written = json.dumps(status.model_dump(mode="json", exclude_unset=True), sort_keys=True)
     assert written == json.dumps(json.loads(stored), sort_keys=True)
 
 

@@ -99,6 +99,18 @@ def test_a_star_import_and_a_pickle_find_old_names():
     assert pickle.loads(b"cforedraft.cluster.hardware\nHardware\n(Vcpu\ntR.").name == "cpu"
 
 
+def test_a_star_import_of_a_module_that_became_a_package_brings_no_submodule():
+    found = {"queue": "the program's own"}
+    exec("from foredraft.telemetry.export import *", found)
+    assert found["ExportQueue"].__module__ == "foredraft.telemetry.export.queue"
+    assert found["queue"] == "the program's own"
+
+
+def test_an_old_module_is_an_attribute_of_its_package_and_lists_its_names():
+    program = "import foredraft.cluster.config; assert 'Speculation' in dir(foredraft.cluster.speculation)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_name_that_never_was_is_still_an_import_error():
     with pytest.raises(ImportError, match="cannot import name 'nothing'"):
         from foredraft.cluster.routing import nothing  # noqa: F401

@@ -56,6 +56,13 @@ def test_json_has_the_figures_of_each_concurrency(server, prefix, newline):
     assert alone["ttft_ms"].keys() == {"mean", "p50", "p95"}
 
 
+def test_a_stream_may_end_right_after_its_last_events_data(server):
+    cut_short = stream(EVENTS).removesuffix(b"\ndata: [DONE]\n\n")
+    server.answers[CHAT] = lambda body: (200, cut_short)
+    (result,) = json.loads(bench(server.url, "--json").stdout)["results"]
+    assert (result["failed"], result["output_tokens"]) == (0, 40)
+
+
 def test_the_table_has_a_row_for_each_concurrency(server):
     *_, row = bench(f"{server.url}{CHAT}", "-n", "3").stdout.splitlines()
     cells = row.split()

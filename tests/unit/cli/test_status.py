@@ -3,9 +3,11 @@
 import json
 
 import pytest
+from pydantic import ValidationError
 from typer.testing import CliRunner
 
 from foredraft.cli.main import app
+from foredraft.cluster.status import Status
 from tests.support.released import FIRST_RELEASE
 from tests.support.serving import free_port
 from tests.unit.cli.loopback import stand_in_server
@@ -203,6 +205,13 @@ def test_a_status_of_an_unknown_shape_is_shown_as_json(show):
     status = released_status()
     del status["routing"]
     assert json.loads(show(status)) == status
+
+
+def test_a_report_that_lacks_a_field_is_not_taken_for_a_replica_that_did_not_answer():
+    status = released_status()
+    del status["targets"][0]["dropped_spans"]
+    with pytest.raises(ValidationError, match="dropped_spans"):
+        Status.model_validate(status)
 
 
 def test_json_is_what_the_server_sent_in_its_order(show):
