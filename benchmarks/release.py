@@ -2,6 +2,7 @@
 
 Both run under `serve run` with every round traced, and take turns on each prompt while the other is paused.
 Replies are greedy, and rates include prefill. The two servers need about 20 GB of memory together.
+The one that starts first tends to be a little faster, so run it both with and without `--checkout-first`.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import contextlib
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -71,11 +73,11 @@ def compare(runs: Mapping[str, ServeRun], turns: Sequence[Sequence[Conversation]
         seconds = sum(measurement.seconds for measurement in measurements)
         rates[name] = sum(measurement.output_tokens for measurement in measurements) / seconds
         texts.append([sample.text for measurement in measurements for sample in measurement.samples])
-    earlier_rate, checkout_rate = rates.values()
+    (earlier_rate,) = (rate for name, rate in rates.items() if name != CHECKOUT)
     return {
         "replies": len(texts[0]),
         "tokens_per_second": rates,
-        "ratio": checkout_rate / earlier_rate,
+        "ratio": rates[CHECKOUT] / earlier_rate,
         "same_texts": texts[0] == texts[1],
     }
 
@@ -88,6 +90,7 @@ def main() -> None:
     parser.add_argument("--alone", type=int, default=12, help="how many prompts to send one at a time")
     parser.add_argument("--batches", type=int, default=2, help="how many batches of eight prompts follow")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--checkout-first", action="store_true", help="start this checkout's server first")
     options = parser.parse_args()
     prompts = mixed_prompts(options.files)
     # The revisions are named, since an earlier commit may not pin them.
@@ -105,9 +108,12 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         environments = {options.commit: {"PYTHONPATH": str(install(options.commit, folder))}, CHECKOUT: {}}
+        start_order = [CHECKOUT, options.commit] if options.checkout_first else [options.commit, CHECKOUT]
         runs = {}
-        for index, (name, env) in enumerate(environments.items()):
-            runs[name] = stack.enter_context(serving(arguments, folder / str(index), env))
+        for index, name in enumerate(start_order):
+            started = time.monotonic()
+            runs[name] = stack.enter_context(serving(arguments, folder / str(index), environments[name]))
+            err.print(f"{name} was ready in {time.monotonic() - started:.0f} s")
         compare(runs, [[[{"role": "user", "content": "Count to ten."}]]], tokens=16)  # a warm-up
         results = {"concurrency 1": compare(runs, alone, options.tokens)}
         if batches:
