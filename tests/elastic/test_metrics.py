@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from tests.support.serving import free_port, wait_for
+from tests.support.source import ROOT
 
 pytestmark = [
     pytest.mark.engine,
@@ -19,7 +20,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("prometheus"), reason="it needs Prometheus"),
 ]
 
-STACK = Path(__file__).parents[2] / "infra/observability"
+STACK = ROOT / "infra/observability"
 
 
 def ray_folder(run):

@@ -31,6 +31,7 @@ from foredraft.telemetry.context import start_trace
 from tests.engines.standin.platform import configuring
 from tests.support.drafting import ON_GPU, SECRET, DrafterProcess
 from tests.support.serving import read_events
+from tests.support.source import ROOT
 
 # On a GPU several engines share it, and float32 keeps near ties from changing a token.
 DEVICE = (
@@ -191,7 +192,7 @@ def open_lab(tiny, traces, threads=1):
     env |= {
         SECRET_VARIABLE: SECRET.hex(),
         "VLLM_LOGGING_LEVEL": "WARNING",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": str(ROOT),
     }
     with tempfile.TemporaryDirectory() as private, patch.dict(os.environ, env):
         # The fork server keeps the environment that it starts with.

@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import psutil
@@ -15,10 +14,10 @@ from ray.serve.schema import ServeDeploySchema
 
 from tests.support.collector import collector
 from tests.support.serving import BIN, ServeRun, stored_spans, total, wait_for
+from tests.support.source import ROOT
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
-ROOT = Path(__file__).parents[2]
 SMALL_CACHE = "target.engine_args.kv_cache_memory_bytes=8M"
 
 

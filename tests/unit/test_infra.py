@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -14,8 +13,9 @@ from foredraft.cli.inputs.configs import read_config
 from foredraft.cluster.placement.hardware import Node, identify
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.cluster.placement.seating import place
+from tests.support.source import ROOT
 
-INFRA = Path(__file__).parents[2] / "infra"
+INFRA = ROOT / "infra"
 SCHEMA = INFRA.parent.parent / "shared/data/rayservice-v1.schema.json"
 SERVICE = yaml.safe_load((INFRA / "rayservice.yaml").read_text())
 

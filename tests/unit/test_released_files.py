@@ -14,7 +14,8 @@ from foredraft.cli.inputs.configs import read_config
 from foredraft.cli.main import app
 from foredraft.cluster.config import DEFAULT_TARGET
 from foredraft.cluster.status import Status, TargetStatus
-from tests.support.released import FIRST_RELEASE, RELEASED
+from tests.support.released import FIRST_RELEASE
+from tests.support.source import ROOT
 
 # What the first release gave each row of its stored sweep, for the config and the prompts in the test below.
 FINGERPRINTS = ["92aa5937044a93a7", "74d027aa6363c986", "a2ea30c537b20641", "0e2944fef2f561b9"]
@@ -83,7 +84,7 @@ def test_a_sweeps_table_still_feeds_the_simulator():
 
 def test_a_sweep_resumes_without_measuring_again(tmp_path, monkeypatch):
     """The stored rows came without their prompts, so they get the fingerprints of two that are known."""
-    monkeypatch.chdir(RELEASED.parents[1])
+    monkeypatch.chdir(ROOT)
     folder = shutil.copytree(FIRST_RELEASE / "sweep", tmp_path / "sweep")
     measurements = folder / "measurements.jsonl"
     rows = [json.loads(line) for line in measurements.read_text().splitlines()]

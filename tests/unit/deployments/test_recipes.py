@@ -5,7 +5,6 @@ The checkpoints are the stand-ins of `tests/support/recipe_models.py`, so nothin
 
 import json
 import os
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -17,8 +16,8 @@ from foredraft.drafters.checkpoints.review import review
 from foredraft.engine.launch.options import drafter_options, target_options
 from foredraft.engine.plugins import cpu_environment
 from tests.support import recipe_models
+from tests.support.source import ROOT
 
-ROOT = Path(__file__).parents[3]
 RECIPES = sorted((ROOT / "deployments/recipes").glob("*.yaml"))
 EXAMPLES = [path for path in RECIPES if path.stem.startswith("example")]
 PUBLISHED_PAIRS = [path for path in RECIPES if path not in EXAMPLES]

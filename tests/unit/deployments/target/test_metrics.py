@@ -5,15 +5,15 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from ray.serve import metrics as serve_metrics
 
 from foredraft.cluster.status import TargetReport
 from foredraft.deployments.target.metrics import TargetMetrics
+from tests.support.released import FIRST_RELEASE
 
-RELEASED_STATUS = Path(__file__).parents[3] / "released/2ed99c4/status.json"
+RELEASED_STATUS = FIRST_RELEASE / "status.json"
 
 
 @pytest.fixture
