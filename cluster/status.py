@@ -66,6 +66,7 @@ class EngineStatus(SteeringStatus):
     overlap_hits: int
     overlap_misses: int
     dropped_spans: int
+    stalled: bool = False  # it has had work for `limits.stall_s`, and has taken no step
 
 
 class TargetReport(EngineStatus):
@@ -109,6 +110,7 @@ class DrafterInfo(DraftServerStatus):
     node: str
     host: str
     port: int
+    pairing_key: str = ""  # it can draft for the targets that have the same one
 
 
 class ReplicaStatus(StatusModel):

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from ray.util.metrics import Counter, Gauge
 
+from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.scaling import Scaling, ScalingState, decide
 from foredraft.cluster.status import ScalingStatus
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 REPORT_SECONDS = 2  # between a replica's reports
+ATTAINMENT_REPORT = "attainment"  # the name under which a target reports `slo.attainment`, beside its `Load`
 _STALE_SECONDS = 30  # after which a report is ignored
 _DECISION_SECONDS = 1  # Serve asks ten times a second, and nothing new is known most times
 _LOAD_FIELDS = [field.name for field in fields(Load)]
@@ -66,6 +68,15 @@ def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
     return loads
 
 
+def _reported_attainment(context: "AutoscalingContext") -> float:
+    """Return the attainment in the latest report that has one, or else the default."""
+    all_series = (context.raw_metrics or {}).get(ATTAINMENT_REPORT, {}).values()
+    latest_reports = [series[-1] for series in all_series if series]
+    if not latest_reports:
+        return Slo().attainment
+    return max(latest_reports, key=lambda report: report.timestamp).value
+
+
 class _ScalingMetrics:
     """The Prometheus metrics of one deployment's replica count, as it is after Serve's delays."""
 
@@ -89,9 +100,13 @@ class _ScalingMetrics:
 
 
 class ScalingPolicy:
-    """Serve's autoscaling policy for one pool. `attainment` is the share of requests to keep in the SLO."""
+    """Serve's autoscaling policy for one pool.
 
-    def __init__(self, attainment: float) -> None:
+    `attainment` is the share of requests to keep in the SLO. Without it, the policy follows the targets'
+    reports, since Serve restarts every replica when a config changes a policy's arguments.
+    """
+
+    def __init__(self, attainment: float | None = None) -> None:
         self._attainment = attainment
         self._decision = Scaling(0, "", ScalingState())
         self._decided_at = -math.inf
@@ -119,7 +134,7 @@ class ScalingPolicy:
                 running=context.current_num_replicas,
                 wanted=wanted,
                 bounds=(context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas),
-                attainment=self._attainment,
+                attainment=self._attainment or _reported_attainment(context),
                 now=now,
                 memory=self._decision.memory,
             )

@@ -15,10 +15,15 @@ from typing import TYPE_CHECKING
 import ray
 from ray import serve
 
+from foredraft.cluster.config.live import Settings
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import DrafterMeter
 from foredraft.cluster.status import DrafterInfo
-from foredraft.deployments.replica import Launch, prepare_replica
+from foredraft.deployments import ray_internals
+from foredraft.deployments.changing.differences import Difference, compare
+from foredraft.deployments.launch import Launch
+from foredraft.deployments.pairing_key import pairing_key
+from foredraft.deployments.replica import drafter_secret, starting
 from foredraft.engine.startup import without_collection
 
 if TYPE_CHECKING:
@@ -36,21 +41,23 @@ class Drafter:
 
     async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]  # Serve awaits it
         began = time.monotonic()
-        self._launch = launch
+        self._launch = launch.with_settings(ray_internals.starting_user_config())
+        self._built_with = launch
+        self._outdated_by: list[Difference] = []
         self._id = serve.get_replica_context().replica_id.unique_id
         self._host = ray.util.get_node_ip_address()
         self._node = ray.get_runtime_context().get_node_id()
-        self._pair = prepare_replica(launch)
-
-        started: Future[DraftServer] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(started,), name="foredraft-drafter", daemon=True
-        )
-        self._thread.start()
-        self._server = await asyncio.wrap_future(started)
+        async with starting(self._launch) as pair:
+            self._pair = pair
+            started: Future[DraftServer] = Future()
+            self._thread = threading.Thread(
+                target=self._run, args=(started,), name="foredraft-drafter", daemon=True
+            )
+            self._thread.start()
+            self._server = await asyncio.wrap_future(started)
 
         self._startup_seconds = time.monotonic() - began
-        self._meter = DrafterMeter(launch.config.drafter.utilisation, time.monotonic())
+        self._meter = DrafterMeter(self._launch.config.drafter.utilisation, time.monotonic())
 
     def _run(self, started: "Future[DraftServer]") -> None:
         """Load the model and serve until stopped. The model is built and used on this one thread."""
@@ -74,7 +81,18 @@ class Drafter:
             from foredraft.drafters.service.server import DraftServer
 
         overlap = launch.config.drafter.overlap
-        return DraftServer(model, self._host, launch.secret, self._id, self._node, overlap)
+        return DraftServer(model, self._host, drafter_secret(), self._id, self._node, overlap)
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Take new live settings. Serve calls this after the constructor, and whenever they change.
+
+        A config from `foredraft apply --print` names the drafter among them. If that is another drafter,
+        this replica fails its health checks, which makes Serve replace it.
+        """
+        config = self._built_with.with_settings(settings).config
+        self._meter.utilisation = config.drafter.utilisation
+        self._outdated_by = compare(self._launch.config, config).drafters
+        ray_internals.follow_autoscaling_config()
 
     async def status(self) -> DrafterInfo:
         """Return this replica's address, targets and counts. Targets find their drafter by it."""
@@ -83,6 +101,7 @@ class Drafter:
             node=self._node,
             host=self._host,
             port=self._server.port,
+            pairing_key=pairing_key(self._pair),
             **self._server.status().model_dump(),
         )
 
@@ -100,7 +119,9 @@ class Drafter:
         return asdict(load) | {"startup_seconds": self._startup_seconds}
 
     async def check_health(self) -> None:
-        """Raise if the server has ended or hangs, so that Serve replaces the replica."""
+        """Raise if the server has ended, hangs or is outdated, so that Serve replaces the replica."""
+        if self._outdated_by:
+            raise RuntimeError(f"the drafter is being replaced: {'; '.join(map(str, self._outdated_by))}")
         if not self._thread.is_alive():
             raise RuntimeError("the drafter's loop has ended; its log has the cause")
         if self._server.seconds_in_pass > _HUNG_SECONDS:

@@ -98,6 +98,7 @@ class TargetLoad:
     ongoing_requests: int  # from every gateway
     max_batch: int
     speed: "Speed | None"  # None until it has been measured
+    stalled: bool = False  # its engine has work and takes no step, so it must be sent no more
 
 
 class RefusalError(Exception):

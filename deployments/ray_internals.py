@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
+    from ray.serve._private.replica import ReplicaActor
     from ray.util.metrics import Counter
+
+    from foredraft.cluster.config.live import Settings
 
 # Ray gives this resource to the head node alone, so an actor that asks for some of it runs there.
 HEAD_NODE_RESOURCE = "node:__internal_head__"
@@ -112,6 +115,37 @@ def add_to_counter(counter: "Counter", amount: float, tags: dict[str, str] | Non
     `Counter.inc` refuses zero. Relies on `Counter._record`, which `inc` calls after that check.
     """
     counter._record(amount, tags)
+
+
+def starting_user_config() -> "Settings":
+    """Return the `user_config` of the replica whose constructor is running.
+
+    Serve passes it to `reconfigure` only after the constructor. Relies on the replica's context holding its
+    deployment's config from the start.
+    """
+    from ray import serve
+
+    user_config: Settings | None = serve.get_replica_context()._deployment_config.user_config
+    return user_config or {}
+
+
+def follow_autoscaling_config() -> None:
+    """Make this replica report to the scaling policy if its pool now scales, and stop if it does not.
+
+    Serve decides that only when a replica starts, so a fixed pool that is given bounds would never report.
+    Relies on the replica's actor keeping its metrics manager, which has the new autoscaling config by the
+    time that `reconfigure` is called.
+    """
+    import ray
+
+    def follow(actor: "ReplicaActor") -> None:
+        metrics = actor._replica_impl._metrics_manager
+        if metrics._autoscaling_config is None:
+            metrics._metrics_pusher.stop_tasks()
+        else:
+            metrics.start_metrics_pusher()
+
+    ray.get_runtime_context().current_actor.__ray_call__.remote(follow)  # runs on the actor's own loop
 
 
 def _serve_controller() -> "ActorHandle[object]":

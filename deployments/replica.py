@@ -3,16 +3,21 @@
 vLLM reads much of its environment as it is imported, so all of this comes before that import.
 """
 
+import hmac
 import logging
 import os
+import secrets
 import subprocess
 import sys
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-from foredraft.cluster.config import Config
+from ray import serve
+
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.deployments import ray_internals
+from foredraft.deployments.launch import Launch
 from foredraft.deployments.startup import preflight
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import review
@@ -20,34 +25,38 @@ from foredraft.engine.launch.options import pool_environment
 from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
+_CLUSTER_KEY_NAME = "foredraft/drafter-secret"  # in Ray's key-value store
+_SECRET_BYTES = 32
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What the application builder hands to a replica."""
-
-    config: Config
-    spec: DeploymentSpec
-    cpu_threads: int | None  # for each rank; None on a GPU
-    base: Path  # what relative model folders are relative to
-    secret: bytes = field(repr=False)  # admits this application's targets to its drafters
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.cpu_threads is not None
+@asynccontextmanager
+async def starting(launch: Launch) -> AsyncIterator[Pair]:
+    """Prepare this replica, and yield its checkpoints. The body of the `with` statement loads them."""
+    yield prepare_replica(launch, drafter_secret())
 
 
-def prepare_replica(launch: Launch) -> Pair:
+def drafter_secret() -> bytes:
+    """Return the secret that admits this application's targets to its drafters.
+
+    It depends only on the cluster and the application's name, so replicas of any two configs share it.
+    """
+    ray_internals.store_put(_CLUSTER_KEY_NAME, secrets.token_bytes(_SECRET_BYTES), overwrite=False)
+    cluster_key = ray_internals.store_get(_CLUSTER_KEY_NAME)
+    assert cluster_key is not None
+    return hmac.digest(cluster_key, serve.get_replica_context().app_name.encode(), "sha256")
+
+
+def prepare_replica(launch: Launch, secret: bytes) -> Pair:
     """Set this process's environment, and return the checked checkpoints of the target and the drafter.
 
     Raises `DeployError` if the models do not fit each other, or cannot be loaded on this node.
     """
     # Our messages then reach the replica's log file, in Serve's format.
     logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
-    _set_environment(launch)
+    _set_environment(launch, secret)
 
     pair = Pair.open(launch.config, launch.base)
     findings = review(pair)
@@ -75,7 +84,7 @@ def _describe_hardware(launch: Launch) -> str:
     return name
 
 
-def _set_environment(launch: Launch) -> None:
+def _set_environment(launch: Launch, secret: bytes) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.pop("VLLM_API_KEY", None)  # the gateway guards the routes
@@ -86,7 +95,7 @@ def _set_environment(launch: Launch) -> None:
         if "HIP_VISIBLE_DEVICES" in os.environ:  # Ray sets only this on AMD, and vLLM refuses a mismatch
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ.update(pool_environment(launch.config, launch.spec.pool))
-    os.environ[SECRET_VARIABLE] = launch.secret.hex()
+    os.environ[SECRET_VARIABLE] = secret.hex()
 
 
 def _require_gpus(spec: DeploymentSpec) -> None:

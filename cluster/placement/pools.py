@@ -1,7 +1,8 @@
 """The deployments of model replicas that a configuration asks for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from foredraft.cluster.config import Config, Pool
 from foredraft.cluster.placement.hardware import CPU, Hardware, Node, resolve
@@ -29,6 +30,10 @@ class DeploymentSpec:
     def on_cpu(self) -> bool:
         """Whether the replicas compute on the CPU, wherever they are placed."""
         return self.rehearsed or self.hardware == CPU
+
+    def under(self, config: Config) -> Self:
+        """Return the spec with its pool's section taken from another configuration."""
+        return replace(self, pool=config.drafter if self.is_drafter else config.target)
 
     def needs(self) -> str:
         """Return what one replica needs as a phrase for messages, such as `4 GPUs on one mi300x node`."""

@@ -190,7 +190,7 @@ class LoadMeter:
         self.demand = 0.0  # in tokens a second
         self.speed: Speed | None = None
         self._controller = controller
-        self._slo = slo
+        self.slo = slo
         self._engines = engines
         self._window = _Window(now, Traffic())
         self._typical = Traffic()  # of about the last few hundred requests, however long ago those were
@@ -209,7 +209,7 @@ class LoadMeter:
         batches = np.arange(1, self._controller.max_batch + 1, dtype=np.float64)  # [batches]
         pace = self._pace(batches, prefill_seconds)  # [batches]
 
-        engine = capacity(batches, pace, prefill_seconds, output_tokens, self._slo)
+        engine = capacity(batches, pace, prefill_seconds, output_tokens, self.slo)
         self.capacity = Capacity(
             tokens_per_second=engine.tokens_per_second * self._engines,
             batch=engine.batch * self._engines,
@@ -286,14 +286,14 @@ class DrafterMeter:
     _FULL_MEMORY_SHARE = 0.8
 
     def __init__(self, utilisation: float, now: float) -> None:
-        self._utilisation = utilisation
+        self.utilisation = utilisation
         self._window = _Window(now, 0.0)
 
     def measure(self, now: float, busy_seconds: float, memory_share: float, targets: int) -> Load:
         """Return the load, given all the seconds that it has worked so far and the targets that use it."""
         self._window.add(now, busy_seconds)
         busy_share = (busy_seconds - self._window.oldest) / self._window.seconds
-        time_load = busy_share / self._utilisation
+        time_load = busy_share / self.utilisation
         memory_load = memory_share / self._FULL_MEMORY_SHARE
         # A target uses one drafter, so more drafters than targets would stand idle.
         return Load(served=max(time_load, memory_load), most_useful=targets)

@@ -36,7 +36,7 @@ class Admission:
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self.requests = 0  # in the gateway now
         self.refused = 0  # for a full queue, since the gateway started
-        self._limits = limits
+        self.limits = limits
         self._clock = clock
         self._sequences = 0
         self._unreported_refusals = 0
@@ -47,10 +47,10 @@ class Admission:
 
         `places` is how many sequences the running targets' batches hold. The queue is what lies beyond that.
         """
-        most = self._limits.max_sequences
+        most = self.limits.max_sequences
         if sequences > most:
             raise RefusalError(400, f"The request asks for {sequences} sequences; the limit is {most}.")
-        room = max(places + self._limits.max_queued_requests, 1)
+        room = max(places + self.limits.max_queued_requests, 1)
         if self._sequences >= room:
             self.refused += 1
             self._unreported_refusals = self.take_refusals() + 1

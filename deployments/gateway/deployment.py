@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.config.live import Settings, with_settings
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.gateway.announcer import Announcer
@@ -19,6 +20,7 @@ from foredraft.deployments.gateway.http import API_KEY_VARIABLE, build_http_app,
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.pools import PoolHandle
 from foredraft.deployments.gateway.relay import deliver
+from foredraft.deployments.gateway.request_limits import check_request
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.status import StatusCollector
 from foredraft.deployments.messages import (
@@ -58,7 +60,6 @@ class Gateway:
             api_key_digest = key_digest(local_key)
         self._api_key_digest = api_key_digest
         self._config = config
-        self._most_body_bytes = config.limits.max_body_megabytes * BYTES_PER_MEGABYTE
 
         self._pools = {spec.name: PoolHandle(handles[spec.name]) for spec in specs if not spec.is_drafter}
         self._overview = Overview(serve.get_replica_context().app_name)
@@ -73,7 +74,17 @@ class Gateway:
             asyncio.create_task(self._announcer.run()),
             asyncio.create_task(self._router.keep_refreshing()),
         ]
-        return build_http_app(self, self._api_key_digest, self._most_body_bytes)
+        return build_http_app(self, self._api_key_digest)
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Take new live settings. Serve calls this after the constructor, and whenever they change."""
+        self._config = with_settings(self._config, settings)
+        self._admission.limits = self._config.limits
+        self._status.config = self._config
+
+    @property
+    def most_body_bytes(self) -> float:
+        return self._config.limits.max_body_megabytes * BYTES_PER_MEGABYTE
 
     async def relay(self, call: Call) -> AsyncGenerator[Head | bytes]:
         """Yield a target's reply. If that cannot be had whole, the reply says so: it never just stops."""
@@ -99,9 +110,10 @@ class Gateway:
 
     def _admit(self, call: Call) -> _Arrival:
         try:
-            request = call.fields(self._most_body_bytes)
+            request = call.fields(self.most_body_bytes)
             if not call.generates:
                 return _Arrival(request)
+            check_request(request, self._config.limits)
             sequences = count_sequences(request)
             self._admission.enter(sequences, self._router.places, self._router.retry_seconds())
         except RefusalError as refusal:

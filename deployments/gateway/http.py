@@ -23,6 +23,8 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class Backend(Protocol):
     """What the routes need of the gateway."""
 
+    @property
+    def most_body_bytes(self) -> float: ...
     def relay(self, call: Call) -> AsyncGenerator[Head | bytes]: ...
     async def status(self) -> Mapping[str, object]: ...
     async def can_serve(self) -> bool: ...
@@ -33,7 +35,7 @@ def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode()).digest()
 
 
-def build_http_app(backend: Backend, api_key_digest: bytes | None, most_body_bytes: float) -> Starlette:
+def build_http_app(backend: Backend, api_key_digest: bytes | None) -> Starlette:
     """Return the ASGI app. Only these routes exist, so vLLM's administrative ones cannot be reached."""
 
     def guarded(endpoint: Endpoint) -> Endpoint:
@@ -50,7 +52,7 @@ def build_http_app(backend: Backend, api_key_digest: bytes | None, most_body_byt
 
     async def forward(path: str, request: Request) -> Response:
         headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
-        body = await _read_body(request, most_body_bytes)
+        body = await _read_body(request, backend.most_body_bytes)
         return await _respond(backend.relay(Call(path, body, headers)))
 
     async def chat(request: Request) -> Response:

@@ -39,7 +39,7 @@ class StatusCollector:
         handles: Mapping[str, DeploymentHandle[object]],
         overview: Overview,
     ) -> None:
-        self._config = config
+        self.config = config
         self._specs = specs
         self._handles = handles
         self._overview = overview
@@ -58,7 +58,7 @@ class StatusCollector:
         scaling = await asyncio.to_thread(self._scaling_decisions)
         latest = await self._overview.application()  # a slow replica may have held up the answers
 
-        config = self._config
+        config = self.config
         return Status(
             app=self._overview.app_name,
             ready=latest.can_serve,
@@ -94,7 +94,8 @@ class StatusCollector:
         """Return the latest decision for each deployment that scales. It blocks on Ray's store."""
         decisions = {}
         for spec in self._specs:
-            if spec.pool.min_replicas < spec.pool.max_replicas:
+            pool = spec.under(self.config).pool
+            if pool.min_replicas < pool.max_replicas:
                 decision = last_decision(self._overview.app_name, spec.name)
                 if decision is not None:
                     decisions[spec.name] = decision

@@ -4,11 +4,9 @@ The application is one gateway in front of a pool of targets for each kind of ha
 pool of drafters if they are disaggregated.
 """
 
-import hmac
 import logging
 import math
 import os
-import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,18 +17,14 @@ from foredraft.cluster.config.secret_names import looks_like_secret
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.cluster.placement.seating import Placement, place
-from foredraft.deployments import ray_internals
 from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway.deployment import Gateway
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
-from foredraft.deployments.replica import Launch
+from foredraft.deployments.launch import Launch, with_absolute_trace_directory
 from foredraft.deployments.startup.nodes import joined_cluster, this_machine, under_serve_run
 from foredraft.deployments.startup.refusal import refuse_for_cluster, refuse_on_this_machine
 from foredraft.deployments.startup.serve_options import gateway_deployment, pool_deployment
 from foredraft.deployments.target.deployment import Target
-
-_CLUSTER_KEY_NAME = "foredraft/drafter-secret"  # in Ray's key-value store
-_SECRET_BYTES = 32
 
 
 def build_app(config: Config) -> Application:
@@ -44,10 +38,9 @@ def build_app(config: Config) -> Application:
             refuse_on_this_machine(config, wanted, placement)
         else:
             refuse_for_cluster(config, wanted, placement, cluster)
-        secret = _drafter_secret(config) if cluster else secrets.token_bytes(_SECRET_BYTES)
 
-    config = _with_absolute_trace_directory(config)
-    pools = _bind_pools(config, wanted, nodes=nodes, placement=placement, secret=secret)
+    config = with_absolute_trace_directory(config, Path.cwd())
+    pools = _bind_pools(config, wanted, nodes=nodes, placement=placement)
     return bind_gateway(config, wanted, pools)
 
 
@@ -59,13 +52,13 @@ def bind_gateway(config: Config, wanted: list[DeploymentSpec], pools: dict[str, 
 
 
 def _bind_pools(
-    config: Config, wanted: list[DeploymentSpec], nodes: Sequence[Node], placement: Placement, secret: bytes
+    config: Config, wanted: list[DeploymentSpec], nodes: Sequence[Node], placement: Placement
 ) -> dict[str, Application]:
     """Each pool, by its deployment's name. Every target is given the pool of drafters, if there is one."""
 
     def bind(replica_class: type, spec: DeploymentSpec, *arguments: Application | None) -> Application:
         threads = _cpu_threads(spec, wanted, nodes)
-        launch = Launch(config=config, spec=spec, cpu_threads=threads, base=Path.cwd(), secret=secret)
+        launch = Launch(config=config, spec=spec, cpu_threads=threads, base=Path.cwd())
         preferred_nodes = placement.order.get(spec.name, [])
         return pool_deployment(replica_class, config, spec, preferred_nodes).bind(launch, *arguments)
 
@@ -84,27 +77,6 @@ def _warn_of_secrets(config: Config) -> None:
                     "Set it in the nodes' environment instead.",
                     name,
                 )
-
-
-def _drafter_secret(config: Config) -> bytes:
-    """The secret that admits targets to drafters. Each build of one config on one cluster gives the same.
-
-    Deploying the running config again, as after a refused one, builds it again and restarts nothing. A
-    replica that starts later must still be admitted by those that ran on.
-    """
-    ray_internals.store_put(_CLUSTER_KEY_NAME, secrets.token_bytes(_SECRET_BYTES), overwrite=False)
-    cluster_key = ray_internals.store_get(_CLUSTER_KEY_NAME)
-    assert cluster_key is not None
-    return hmac.digest(cluster_key, config.model_dump_json().encode(), "sha256")
-
-
-def _with_absolute_trace_directory(config: Config) -> Config:
-    """The config, with a trace directory that does not depend on where a replica runs from."""
-    directory = config.tracing.directory
-    if directory is None:
-        return config
-    tracing = config.tracing.model_copy(update={"directory": directory.expanduser().absolute()})
-    return config.model_copy(update={"tracing": tracing})
 
 
 def _cpu_threads(spec: DeploymentSpec, wanted: list[DeploymentSpec], nodes: Sequence[Node]) -> int | None:

@@ -5,17 +5,14 @@ from ray.serve import Deployment
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from foredraft.cluster.config import Config, Pool
-from foredraft.cluster.placement.hardware import Hardware, Node, selectors
+from foredraft.cluster.config.live import live_settings
+from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.autoscaling import REPORT_SECONDS, ScalingPolicy
 from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE
 from foredraft.deployments.router import NamedReplicaRouter
-
-LabelSelector = dict[str, str]  # Ray's: a condition on each of some node labels
-
-_NODE_ID_LABEL = "ray.io/node-id"
-_MOST_RANKED_NODES = 64  # any further ones share the last rank
+from foredraft.deployments.startup.actor_options import actor_options
 
 _UNLIMITED_REQUESTS = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
 _HEALTH_CHECK_SECONDS = 2
@@ -35,7 +32,7 @@ def gateway_deployment(gateway_class: type, config: Config) -> Deployment:
 
     It holds every stream's state, so it must not be lost with a target's node.
     """
-    actor_options = {
+    on_the_head = {
         "num_cpus": 0,
         "resources": {HEAD_NODE_RESOURCE: 0.001},
         "runtime_env": {"env_vars": _ONE_EVENT_LOOP},
@@ -43,7 +40,8 @@ def gateway_deployment(gateway_class: type, config: Config) -> Deployment:
     return serve.deployment(
         gateway_class,
         name=GATEWAY,
-        ray_actor_options=actor_options,
+        ray_actor_options=on_the_head,
+        user_config=live_settings(config),
         max_ongoing_requests=_UNLIMITED_REQUESTS,
         graceful_shutdown_timeout_s=config.limits.drain_s,
         graceful_shutdown_wait_loop_s=_DRAIN_POLL_SECONDS,
@@ -58,7 +56,8 @@ def pool_deployment(
     deployment = serve.deployment(
         replica_class,
         name=spec.name,
-        ray_actor_options=_actor_options(spec, preferred_nodes),
+        ray_actor_options=actor_options(spec, preferred_nodes),
+        user_config=live_settings(config),
         max_ongoing_requests=_UNLIMITED_REQUESTS,
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         graceful_shutdown_timeout_s=_DRAFTER_SHUTDOWN_SECONDS if spec.is_drafter else config.limits.drain_s,
@@ -69,10 +68,11 @@ def pool_deployment(
     )
     if pool.min_replicas == pool.max_replicas:
         return deployment.options(num_replicas=pool.min_replicas)
-    return deployment.options(autoscaling_config=_autoscaling(pool, config.slo.attainment))
+    return deployment.options(autoscaling_config=autoscaling(pool))
 
 
-def _autoscaling(pool: Pool, attainment: float) -> AutoscalingConfig:
+def autoscaling(pool: Pool) -> AutoscalingConfig:
+    """The bounds and the delays of a pool, with the policy that scales it."""
     return AutoscalingConfig(
         min_replicas=pool.min_replicas,
         max_replicas=pool.max_replicas,
@@ -80,42 +80,5 @@ def _autoscaling(pool: Pool, attainment: float) -> AutoscalingConfig:
         downscale_delay_s=pool.downscale_delay_s,
         metrics_interval_s=REPORT_SECONDS,
         look_back_period_s=_REPORTS_TO_LOOK_BACK * REPORT_SECONDS,
-        policy=AutoscalingPolicy(policy_function=ScalingPolicy, policy_kwargs={"attainment": attainment}),
+        policy=AutoscalingPolicy(policy_function=ScalingPolicy),
     )
-
-
-def _actor_options(spec: DeploymentSpec, preferred_nodes: list[Node]) -> dict[str, object]:
-    """A replica's resources and nodes. One actor holds all of its GPUs, which keeps its ranks on one node."""
-    options: dict[str, object] = {"num_cpus": spec.pool.cpus or 0, "num_gpus": spec.gpus}
-    if spec.gpus:
-        node_ids = [node.id for node in preferred_nodes if node.id]
-        fallbacks = _fallback_selectors(spec.hardware, node_ids)
-        options["label_selector"] = _first_selector(spec.hardware, node_ids)
-        options["fallback_strategy"] = [{"label_selector": selector} for selector in fallbacks]
-    return options
-
-
-def _first_selector(hardware: Hardware, node_ids: list[str]) -> LabelSelector:
-    """The selector for the first of these nodes, or for one of this kind that joins later.
-
-    Ray fails a replica, where it should wait, if its first selector names a node that is gone or too small.
-    So this one names the other nodes, to exclude them.
-    """
-    selector = dict(_selectors_of_kind(hardware)[0])
-    others = node_ids[1:]
-    if others:
-        selector[_NODE_ID_LABEL] = f"!in({','.join(others)})"
-    return selector
-
-
-def _fallback_selectors(hardware: Hardware, node_ids: list[str]) -> list[LabelSelector]:
-    """The selectors for each of these nodes in turn, and then for any node of this kind."""
-    fallbacks = [{_NODE_ID_LABEL: node_id} for node_id in node_ids[:_MOST_RANKED_NODES]]
-    if len(node_ids) > _MOST_RANKED_NODES:
-        fallbacks.append({_NODE_ID_LABEL: f"in({','.join(node_ids)})"})
-    return fallbacks + _selectors_of_kind(hardware)
-
-
-def _selectors_of_kind(hardware: Hardware) -> list[LabelSelector]:
-    any_node: LabelSelector = {}
-    return selectors(hardware) or [any_node]

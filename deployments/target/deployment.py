@@ -13,14 +13,19 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from foredraft.cluster.config.live import Settings
 from foredraft.cluster.status import DrafterInfo, TargetReport
-from foredraft.deployments.autoscaling import REPORT_SECONDS
+from foredraft.deployments import ray_internals
+from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS
 from foredraft.deployments.broadcast import ask_replicas
+from foredraft.deployments.launch import Launch
 from foredraft.deployments.messages import Call, Part, TargetLoad
-from foredraft.deployments.replica import Launch, prepare_replica
+from foredraft.deployments.pairing_key import pairing_key
+from foredraft.deployments.replica import starting
 from foredraft.deployments.target.drafter_finder import DrafterFinder, connect_engine
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.deployments.target.metrics import TargetMetrics
+from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.tracing.spans import Attributes
 
@@ -47,17 +52,18 @@ class Target:
         self._resources = ExitStack()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._node = ray.get_runtime_context().get_node_id()
-        self._hosted = await self._start_engine(launch)
+        self._launch = launch.with_settings(ray_internals.starting_user_config())
+        async with starting(self._launch) as pair:
+            self._hosted = await self._start_engine(self._launch, pair)
         self._finder: DrafterFinder | None = None
         if drafters is not None:
-            self._finder = await self._start_finder(drafters)
+            self._finder = await self._start_finder(drafters, pair)
 
         metrics = TargetMetrics()
         self._hosted.observers.append(metrics)
         self._cancel_at_exit(asyncio.create_task(self._keep_reporting(metrics)))
 
-    async def _start_engine(self, launch: Launch) -> HostedTarget:
-        pair = prepare_replica(launch)
+    async def _start_engine(self, launch: Launch, pair: Pair) -> HostedTarget:
         private_directory = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-"))
         span_attributes: Attributes = {
             "service.instance.id": self._id,
@@ -70,12 +76,13 @@ class Target:
         await hosted.start(launch.on_cpu)
         return hosted
 
-    async def _start_finder(self, drafters: DeploymentHandle[object]) -> DrafterFinder:
+    async def _start_finder(self, drafters: DeploymentHandle[object], pair: Pair) -> DrafterFinder:
         finder = DrafterFinder(
             replica=self._id,
             node=self._node,
             list_drafters=partial(ask_replicas, drafters, "status", DrafterInfo),
             connect=partial(connect_engine, self._hosted.engine, self._id, self._node),
+            pairing_key=pairing_key(pair),
         )
         # If a drafter is up, the first request then has drafts. None has to be.
         await finder.refresh()
@@ -92,6 +99,13 @@ class Target:
             drafter_connected = None if self._finder is None else bool(self._finder.drafter)
             metrics.report(self._hosted.status(), drafter_connected)
             await asyncio.sleep(REPORT_SECONDS)
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Take new live settings. Serve calls this after the constructor, and whenever they change."""
+        self._launch = self._launch.with_settings(settings)
+        ray_internals.follow_autoscaling_config()
+        with _plain_errors():
+            await self._hosted.reconfigure(self._launch.config)
 
     async def handle(
         self, call: Call, context: TraceContext, replica: str | None = None
@@ -121,7 +135,9 @@ class Target:
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Return the fields of this replica's `Load`, which Serve passes to the scaling policy."""
         load = self._hosted.measure()
-        return {} if load is None else asdict(load)
+        if load is None:
+            return {}
+        return asdict(load) | {ATTAINMENT_REPORT: self._launch.config.slo.attainment}
 
     async def check_health(self) -> None:
         """Raise if the engine has died, so that Serve replaces the replica."""

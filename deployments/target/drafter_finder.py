@@ -50,6 +50,7 @@ class DrafterFinder:
         list_drafters: Callable[[], Awaitable[Mapping[str, DrafterInfo]]],
         connect: Callable[[DrafterInfo], Awaitable[bool]],
         clock: Callable[[], float] = time.monotonic,
+        pairing_key: str = "",
     ) -> None:
         self.drafter: str | None = None  # the id of the one that the engine is connected to
         self._replica = replica
@@ -57,6 +58,7 @@ class DrafterFinder:
         self._list_drafters = list_drafters
         self._connect = connect
         self._clock = clock
+        self._pairing_key = pairing_key
         self._failures = 0
         self._avoided_until: dict[str, float] = {}  # by drafter
 
@@ -71,7 +73,8 @@ class DrafterFinder:
 
     async def refresh(self) -> None:
         """Ask the drafters for their targets, and connect to the one that this target should have."""
-        drafters = await self._list_drafters()
+        listed = await self._list_drafters()
+        drafters = {each.id: each for each in listed.values() if each.pairing_key == self._pairing_key}
         if not drafters:
             self.drafter = None
             return

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.status import EngineStatus
@@ -82,6 +83,16 @@ class HostedTarget:
         except Exception as error:
             self.close()
             raise DeployError(f"vLLM could not start: {failures.first_cause(error)}") from None
+
+    async def reconfigure(self, config: Config) -> None:
+        """Follow the SLO, the limits and the tracing of a changed config."""
+        before = self._config
+        self._config = config
+        self.steering.set_slo(config.slo)
+        if config.tracing.capture_text != before.tracing.capture_text:
+            await self.engine.collective_rpc("capture_text", args=(config.tracing.capture_text,))
+        if config.tracing != before.tracing:
+            await asyncio.to_thread(self._tracer.reconfigure, config.tracing)
 
     def close(self) -> None:
         """Stop the engine, then flush the traces."""

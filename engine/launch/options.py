@@ -57,6 +57,15 @@ _FOLLOWED = (
 )
 _ATTENTION_OPTIONS = ("attention_backend", "attention_config")
 _FOLLOWED_ON_THE_SAME_GPUS = (*_ATTENTION_OPTIONS, "block_size")
+# The target's options that go into its drafter's in some other way.
+_READ_FOR_THE_DRAFTER = (
+    "revision",
+    "tokenizer",
+    "hf_config_path",
+    "hf_overrides",
+    "dtype",
+    "max_num_batched_tokens",
+)
 _FOLLOWED_VARIABLE_PREFIXES = ("HF_", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 
 
@@ -126,12 +135,18 @@ def pool_environment(config: Config, pool: Pool) -> dict[str, str]:
 
     A drafter reads the target's configuration too, so it gets those of the target's that this takes.
     """
-    followed = {
-        name: value
-        for name, value in config.target.env.items()
-        if name.startswith(_FOLLOWED_VARIABLE_PREFIXES)
-    }
+    followed = {name: value for name, value in config.target.env.items() if variable_shapes_the_drafter(name)}
     return followed | pool.env
+
+
+def option_shapes_the_drafter(key: str) -> bool:
+    """Whether a key of `target.engine_args` can change what `drafter_options` gives."""
+    return _option_of(key) in (*_FOLLOWED, *_FOLLOWED_ON_THE_SAME_GPUS, *_READ_FOR_THE_DRAFTER)
+
+
+def variable_shapes_the_drafter(name: str) -> bool:
+    """Whether a drafter gets this variable of `target.env`."""
+    return name.startswith(_FOLLOWED_VARIABLE_PREFIXES)
 
 
 def cpu_cache_bytes(pool: Pool, is_drafter: bool) -> int:

@@ -4,7 +4,7 @@ from foredraft.drafters.checkpoints.pair import Pair, exceeds_drafter_context
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.engine.names import BORROWING_LOADER, CPU_LOADER, LONG_CONTEXT_METHOD, remote_method
 
-_VERIFIER_KEYS = (
+VERIFIER_KEYS = (
     "num_speculative_tokens",
     "num_speculative_tokens_per_batch_size",
     "rejection_sample_method",
@@ -31,7 +31,7 @@ def target_speculation(pair: Pair, on_cpu: bool) -> dict[str, object] | None:
     # With a remote drafter the target only verifies. It reads the drafter's checkpoint only to learn which
     # hidden states to send.
     sends_features = method.takes != "tokens"
-    kept_keys = _VERIFIER_KEYS + _DRAFTER_CHECKPOINT_KEYS if sends_features else _VERIFIER_KEYS
+    kept_keys = VERIFIER_KEYS + _DRAFTER_CHECKPOINT_KEYS if sends_features else VERIFIER_KEYS
     remote: dict[str, object] = {"method": remote_method(method)}
     remote.update({key: value for key, value in colocated.items() if key in kept_keys})
     if sends_features:

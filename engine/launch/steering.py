@@ -61,6 +61,12 @@ class Steering:
             return _BROKEN_DRAFTER
         return None
 
+    def set_slo(self, slo: Slo) -> None:
+        """Judge replies and capacity by another objective from now on."""
+        with self._lock:
+            self._slo = slo
+            self._meter.slo = slo
+
     def publish(self) -> None:
         """Write the controller's proposal lengths to the table that the scheduler reads."""
         if self._table is not None:

@@ -19,6 +19,12 @@ class WorkerExtension:
         """Replace vLLM's model runner with ours. vLLM calls this before it loads the model."""
         rebuild_runner(cast("Worker", self), TargetRunner)
 
+    def capture_text(self, is_on: bool) -> None:
+        """Start or stop reporting the proposed tokens, for traces that hold text."""
+        timer = self.model_runner.timer
+        if timer is not None:
+            timer.capture_text = is_on
+
     def use_drafter(self, host: str, port: int, replica: str, node: str) -> bool:
         """Draft with the Drafter replica at `host` and `port`. Return whether it is answering yet."""
         speculator = self.model_runner.speculator

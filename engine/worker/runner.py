@@ -59,7 +59,7 @@ class TargetRunner(GPUModelRunner):
         self._inputs_with_empty_slots = torch.empty_like(self.input_buffers.input_ids)  # [most tokens]
 
         reports_times = self.is_last_pp_rank and get_tp_group().rank_in_group == 0
-        self._timer = StepTimer(device, settings.capture_text) if reports_times else None
+        self.timer = StepTimer(device, settings.capture_text) if reports_times else None
 
     def _extend_colocated_speculator(self, drafter_skips: DrafterSkips, shortens_proposals: bool) -> None:
         subclasses: list[type] = []
@@ -86,8 +86,8 @@ class TargetRunner(GPUModelRunner):
         marks = marks_of(scheduler_output)
         if isinstance(self.speculator, StepAwareSpeculator):
             self.speculator.marks = marks
-        if self._timer is not None:
-            self._timer.begin_step(None if marks is None else marks.number)
+        if self.timer is not None:
+            self.timer.begin_step(None if marks is None else marks.number)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
@@ -101,8 +101,8 @@ class TargetRunner(GPUModelRunner):
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> "AsyncOutput | ModelRunnerOutput | None":
         output: AsyncOutput | ModelRunnerOutput | None = super().sample_tokens(grammar_output)
-        if self._timer is not None:
-            self._timer.end_step(None if self._remote is None else self._remote.last_exchange)
+        if self.timer is not None:
+            self.timer.end_step(None if self._remote is None else self._remote.last_exchange)
         return output
 
     def sample(
@@ -113,14 +113,14 @@ class TargetRunner(GPUModelRunner):
     ) -> tuple["SamplerOutput", Tensor, Tensor]:
         if self._has_empty_slots:
             input_batch.input_ids.copy_(self._inputs_with_empty_slots[: len(input_batch.input_ids)])
-        if self._timer is not None and self.speculator is not None:
-            self._timer.capture_proposals(input_batch)
+        if self.timer is not None and self.speculator is not None:
+            self.timer.capture_proposals(input_batch)
         return super().sample(hidden_states, input_batch, grammar_output)
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
         super().postprocess_sampled(*args, **kwargs)
-        if self._timer is not None and self.speculator is not None:
-            self._timer.begin_drafting()
+        if self.timer is not None and self.speculator is not None:
+            self.timer.begin_drafting()
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         """The drafts for the synchronous scheduler. On a CPU, each proposal is cut to its true length.

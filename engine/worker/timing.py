@@ -129,7 +129,7 @@ class StepTimer:
     """Times each step on one rank, and reports it. With `capture_text`, a report has the proposals too."""
 
     def __init__(self, device: torch.device, capture_text: bool) -> None:
-        self._capture_text = capture_text
+        self.capture_text = capture_text
         self._clock = HostClock() if device.type == "cpu" else DeviceClock(device)
         self._step: _TimedStep | None = None
 
@@ -143,7 +143,7 @@ class StepTimer:
 
     def capture_proposals(self, batch: "InputBatch") -> None:
         """If text is captured, start to copy the proposals that `batch` verifies to the host."""
-        if self._capture_text and self._step is not None:
+        if self.capture_text and self._step is not None:
             inputs = batch.input_ids[batch.logits_indices].to("cpu", non_blocking=True)
             starts = batch.cu_num_logits.to("cpu", non_blocking=True, copy=True)
             self._step.proposals = _CapturedProposals(batch.req_ids, inputs, starts)

@@ -26,7 +26,9 @@ class Tracer:
         self.totals = Totals()
         self.capture_text = config.capture_text
         self.token_text: TokenText = "<{}>".format  # replaced once the engine has a tokenizer
-        self._queues = [ExportQueue(exporter) for exporter in _exporters(config, _resource(replica))]
+        self._resource = _resource(replica)
+        self._queues = [ExportQueue(exporter) for exporter in _exporters(config, self._resource)]
+        self._dropped_earlier = 0  # by exporters that have been replaced
         self._choices: dict[str, Choice] = {}  # those being traced, by the engine's request id
 
         self._changed = threading.Condition()  # guards the two fields below
@@ -39,7 +41,16 @@ class Tracer:
     @property
     def dropped_spans(self) -> int:
         """How many spans the exporters have lost."""
-        return sum(queue.dropped_spans for queue in self._queues)
+        return self._dropped_earlier + sum(queue.dropped_spans for queue in self._queues)
+
+    def reconfigure(self, config: Tracing) -> None:
+        """Export by another config from now on. It blocks until the former exporters have finished."""
+        former = self._queues
+        self.capture_text = config.capture_text
+        self._queues = [ExportQueue(exporter) for exporter in _exporters(config, self._resource)]
+        for queue in former:
+            queue.close()
+            self._dropped_earlier += queue.dropped_spans
 
     def follow(self, trace: RequestTrace, engine_request: str) -> Choice:
         """Add a sequence to the trace. Call it before the engine starts on that sequence."""

@@ -129,6 +129,7 @@ from foredraft.cluster.config import parse_config
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.deployments.target import deployment as target
 from foredraft.deployments import drafter, replica
+from foredraft.deployments.launch import Launch
 import foredraft.engine.launch.drafting
 
 speculation = {{"model": {TRAINED["eagle3"].drafter!r}}}
@@ -137,7 +138,7 @@ hidden = {{"env": {{"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}}}}
 config = parse_config(arguments | {{"speculation": speculation, "target": hidden, "drafter": hidden}})
 spec = deployment_specs(config, [])[{is_drafter}]
 try:
-    replica.prepare_replica(replica.Launch(config, spec, None, Path(), b""))
+    replica.prepare_replica(Launch(config, spec, None, Path()), secret=b"")
 except ValueError as error:
     print(error, sorted({{"torch", "triton"}} & set(sys.modules)))
 """

@@ -1,0 +1,1 @@
+"""Changing a running application while restarting the least. It runs in `foredraft apply`."""

@@ -1,0 +1,122 @@
+"""How two configurations differ, and which kinds of replica must restart for each difference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.config.live import has_replaceable_drafter, live_settings
+from foredraft.cluster.config.secret_names import looks_like_secret
+from foredraft.engine.launch.options import option_shapes_the_drafter, variable_shapes_the_drafter
+from foredraft.engine.launch.speculation import VERIFIER_KEYS
+
+# The keys of `drafter` that a target's engine reads.
+_LINK_KEYS = ("drafter.deadline_ms", "drafter.overlap", "drafter.eight_bit_features")
+# The keys that say what the whole application is.
+_IDENTITY_KEYS = ("model", "placement", "rehearsal", "speculation.method")
+# These have no effect of their own: a preset shows in other keys, and hardware in each pool's resources.
+_INDIRECT_KEYS = ("preset", "hardware")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One key whose value differs, such as `target.engine_args.max_model_len`. None stands for unset."""
+
+    key: str
+    old: object
+    new: object
+
+    def __str__(self) -> str:
+        """The key with both values, or alone if they may be secrets."""
+        name = self.key.rpartition(".")[-1]
+        if ".env." in self.key or looks_like_secret(name, self.old) or looks_like_secret(name, self.new):
+            return f"{self.key} changes"
+        return f"{self.key}: {_show(self.old)} -> {_show(self.new)}"
+
+
+@dataclass(frozen=True)
+class Differences:
+    """The differences between two configurations, by what they restart. One may restart several kinds."""
+
+    in_place: list[Difference]
+    gateway: list[Difference]
+    targets: list[Difference]
+    drafters: list[Difference]
+
+
+def compare(old: Config, new: Config) -> Differences:
+    """Return what changes from one configuration to the other."""
+    old_values = _by_dotted_key(old.model_dump(mode="json"))
+    new_values = _by_dotted_key(new.model_dump(mode="json"))
+    live_keys = _by_dotted_key(live_settings(old) | live_settings(new)).keys() - {"speculation.model"}
+    is_replaceable = has_replaceable_drafter(old) and has_replaceable_drafter(new)
+
+    differences = Differences(in_place=[], gateway=[], targets=[], drafters=[])
+    for key in old_values | new_values:
+        difference = Difference(key, old_values.get(key), new_values.get(key))
+        is_same = difference.old == difference.new and (key in old_values) == (key in new_values)
+        if is_same or key in _INDIRECT_KEYS:
+            continue
+        if key in live_keys:
+            differences.in_place.append(difference)
+            continue
+        if _restarts_the_gateway(key, is_replaceable):
+            differences.gateway.append(difference)
+        if _restarts_targets(difference, is_replaceable):
+            differences.targets.append(difference)
+        if _restarts_drafters(key):
+            differences.drafters.append(difference)
+    return differences
+
+
+def concerns_only_the_drafter(speculation_key: str) -> bool:
+    """Return whether the targets of a replaceable drafter ignore this key of `speculation`."""
+    return speculation_key != "method" and speculation_key not in VERIFIER_KEYS
+
+
+def _restarts_the_gateway(key: str, is_replaceable: bool) -> bool:
+    """The gateway loads nothing, but its status names these."""
+    if key == "speculation.model":
+        return not is_replaceable
+    return key in _IDENTITY_KEYS or key == "speculation.num_speculative_tokens"
+
+
+def _restarts_targets(difference: Difference, is_replaceable: bool) -> bool:
+    section, _, name = difference.key.partition(".")
+    if difference.key == "drafter.hardware":  # a target waits longer for a drafter on a CPU
+        return "cpu" in (difference.old, difference.new)
+    if section == "drafter":
+        return difference.key in _LINK_KEYS
+    if section == "speculation" and is_replaceable:
+        return not concerns_only_the_drafter(name)
+    return True
+
+
+def _restarts_drafters(key: str) -> bool:
+    if key.startswith("target.engine_args."):
+        return option_shapes_the_drafter(key.removeprefix("target.engine_args."))
+    if key.startswith("target.env."):
+        return variable_shapes_the_drafter(key.removeprefix("target.env."))
+    return not key.startswith("target.") and key not in ("drafter.deadline_ms", "drafter.hardware")
+
+
+def _by_dotted_key(sections: Mapping[str, object]) -> dict[str, object]:
+    """Flatten a configuration. Each entry of an `engine_args` or an `env` is a key of its own."""
+    values: dict[str, object] = {}
+    for section_name, section in sections.items():
+        if not isinstance(section, Mapping):
+            values[section_name] = section
+            continue
+        for name, value in section.items():
+            if name in ("engine_args", "env"):
+                values.update({f"{section_name}.{name}.{entry}": given for entry, given in value.items()})
+            else:
+                values[f"{section_name}.{name}"] = value
+    return values
+
+
+def _show(value: object) -> str:
+    if value is None:
+        return "unset"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,37 @@
+"""What the builder hands to each replica, and how a replica keeps it up to date."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.config.live import Settings, with_settings
+from foredraft.cluster.placement.pools import DeploymentSpec
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a Target or a Drafter replica starts from."""
+
+    config: Config
+    spec: DeploymentSpec
+    cpu_threads: int | None  # for each rank; None on a GPU
+    base: Path  # what the config's relative paths are relative to
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.cpu_threads is not None
+
+    def with_settings(self, settings: Settings) -> Self:
+        """Return the launch with live settings laid over its config."""
+        config = with_absolute_trace_directory(with_settings(self.config, settings), self.base)
+        return replace(self, config=config, spec=self.spec.under(config))
+
+
+def with_absolute_trace_directory(config: Config, base: Path) -> Config:
+    """Return the config with a trace directory that does not depend on where a replica runs from."""
+    directory = config.tracing.directory
+    if directory is None:
+        return config
+    tracing = config.tracing.model_copy(update={"directory": base / directory.expanduser()})
+    return config.model_copy(update={"tracing": tracing})
