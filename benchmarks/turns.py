@@ -114,7 +114,7 @@ def paused(pid: int) -> Iterator[None]:
 
 def _bench(url: str, prompts: Sequence[Conversation], concurrency: int, tokens: int) -> Figures:
     """Run `foredraft bench` on these prompts, greedily, with exactly `tokens` in each reply."""
-    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".jsonl") as file:
         for prompt in prompts:
             print(json.dumps({"messages": prompt}), file=file, flush=True)
         command = [

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.load import Figures, Latency, ServerError, choose_prompts, interleave, measure
-from foredraft.cli.output.terminal import JsonFlag, err, fail, numbers, out, print_json, printable
+from foredraft.cli.output.terminal import JsonFlag, as_typed, err, fail, numbers, out, print_json, printable
 
 if TYPE_CHECKING:
     from foredraft.cli.load.http_sender import HttpSender
@@ -63,10 +63,10 @@ def bench(
     concurrencies = numbers("--concurrency", concurrency)
     fields: dict[str, object] = {"max_tokens": max_tokens, "temperature": temperature}
     if model:
-        fields["model"] = model
+        fields["model"] = as_typed(model)
     if ignore_eos:
         fields["ignore_eos"] = True
-    fields |= _parse_extra_body(extra_body)
+    fields |= _parse_extra_body(as_typed(extra_body))
 
     try:
         workloads = [read_prompts(path) for path in prompts] if prompts else [built_in_prompts()]

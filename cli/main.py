@@ -4,17 +4,16 @@ Every sub-command is imported here, even to print `--help`. So each imports Ray,
 slow to load, inside the function that needs it.
 """
 
-import typer
-
 from foredraft.cli.bench import bench
 from foredraft.cli.check import check
+from foredraft.cli.output.terminal import Program
 from foredraft.cli.plan import plan
 from foredraft.cli.simulate import simulate
 from foredraft.cli.status import status
 from foredraft.cli.sweep import sweep
 from foredraft.cli.trace import trace
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = Program(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (check, plan, status, trace, bench, sweep):
     app.command()(command)
 app.add_typer(simulate, name="simulate")

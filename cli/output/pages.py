@@ -116,8 +116,9 @@ class Page:
             f"<script>{get_plotlyjs()}</script>"
         )
         body = "".join(self._parts)
+        page = f'<!doctype html><html lang="en">{head}<body>{body}</body></html>'
         try:
-            path.write_text(f'<!doctype html><html lang="en">{head}<body>{body}</body></html>', "utf-8")
+            path.write_text(page, encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             fail(f"cannot write {path}: {error.strerror}")
 

@@ -3,9 +3,11 @@
 Text may come from a user, a model or a server, so it goes through `printable` before it is shown.
 """
 
+import io
 import json
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, NoReturn, TypeVar
+from typing import Annotated, NoReturn, TypeVar, cast
 
 import typer
 from rich.console import Console
@@ -17,6 +19,22 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 # Neither console reads markup or emoji codes in the text that it is given.
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+class Program(typer.Typer):
+    """A Typer application that spells out what the locale cannot encode, as Python does on stderr.
+
+    A Typer callback would be too late for this, since the help is printed before any callback runs.
+    """
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
+        return super().__call__(*args, **kwargs)
+
+
+def as_typed(argument: str) -> str:
+    """Return an argument or a file's name as text, reading as UTF-8 what the locale could not decode."""
+    return argument.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def printable(text: object) -> str:

@@ -17,6 +17,7 @@ from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.output.terminal import (
     JsonFlag,
+    as_typed,
     err,
     fail,
     numbers,
@@ -92,7 +93,7 @@ def _read_workloads(paths: list[Path]) -> dict[str, list[Conversation]]:
         return {"built-in": built_in_prompts()}
     stems = {path.stem.lower() for path in paths}
     if len(stems) == len(paths):
-        return {path.stem: read_prompts(path) for path in paths}
+        return {as_typed(path.stem): read_prompts(path) for path in paths}
     return {str(path): read_prompts(path) for path in paths}
 
 

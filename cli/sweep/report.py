@@ -85,7 +85,7 @@ class SweepReport:
     def write_csv(self, path: Path) -> None:
         """Write `rows` under a line of their column names."""
         rows = self.rows()
-        with path.open("w", newline="", encoding="utf-8") as file:
+        with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
             writer = csv.writer(file)
             writer.writerow(rows[0].keys())
             for row in rows:
