@@ -18,6 +18,7 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments import ray_internals
 from foredraft.deployments.launch import Launch
+from foredraft.deployments.log_file import keep_log_file
 from foredraft.deployments.startup import preflight
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import review
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 @asynccontextmanager
 async def starting(launch: Launch) -> AsyncIterator[Pair]:
     """Prepare this replica, and yield its checkpoints. The body of the `with` statement loads them."""
+    keep_log_file()
     yield prepare_replica(launch, drafter_secret())
 
 
@@ -54,8 +56,6 @@ def prepare_replica(launch: Launch, secret: bytes) -> Pair:
 
     Raises `DeployError` if the models do not fit each other, or cannot be loaded on this node.
     """
-    # Our messages then reach the replica's log file, in Serve's format.
-    logging.getLogger("foredraft").parent = logging.getLogger("ray.serve")
     _set_environment(launch, secret)
 
     pair = Pair.open(launch.config, launch.base)
