@@ -12,6 +12,7 @@ from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
 from foredraft.cli.output.terminal import JsonFlag, out, print_json, printable
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
+from foredraft.cluster.placement.auto_hardware import uses_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.deployments.startup.vetting import Engine, Verdict, vet
@@ -83,7 +84,7 @@ def _nodes_for_auto_hardware(config: Config) -> list[Node]:
 
     They are the running cluster's, or else this machine alone.
     """
-    if "auto" not in config.hardware and config.drafter.hardware != "auto":
+    if not uses_auto_hardware(config):
         return []
     # This imports Ray, which is slow.
     from foredraft.deployments.startup.nodes import running_cluster, this_machine

@@ -94,7 +94,7 @@ def _read_workloads(paths: list[Path]) -> dict[str, list[Conversation]]:
     stems = {path.stem.lower() for path in paths}
     if len(stems) == len(paths):
         return {as_typed(path.stem): read_prompts(path) for path in paths}
-    return {str(path): read_prompts(path) for path in paths}
+    return {as_typed(str(path)): read_prompts(path) for path in paths}
 
 
 def _run_with_progress(experiment: Experiment, output: Path, address: str | None) -> list[Result]:

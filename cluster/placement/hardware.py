@@ -25,6 +25,24 @@ CPU = Hardware("cpu")
 OTHER_GPU = Hardware("gpu")  # what `auto` finds on any other card; vLLM picks its platform
 NAMED = {kind.name: kind for kind in (MI300X, MI355X, CUDA, CPU)}  # the kinds that a config can name
 _GPUS_BEST_FIRST = (MI355X, MI300X, CUDA, OTHER_GPU)
+_CARDS_OF_OTHER_MAKERS = (  # the GPUs that Ray can name and that are not NVIDIA's
+    *MI300X.accelerator_types,
+    *MI355X.accelerator_types,
+    "AMD-Instinct-MI50",
+    "AMD-Instinct-MI100",
+    "AMD-Instinct-MI210",
+    "AMD-Instinct-MI250X",
+    "AMD-Instinct-MI250X-MI250",
+    "AMD-Instinct-MI300A",
+    "AMD-Instinct-MI308X",
+    "AMD-Instinct-MI308X-OAM",
+    "AMD-Instinct-MI325X-OAM",
+    "AMD-Instinct-MI350X-OAM",
+    "AMD-Radeon-HD-7900",
+    "AMD-Radeon-R9-200-HD-7900",
+    "Intel-GPU-Max-1100",
+    "Intel-GPU-Max-1550",
+)
 
 
 @dataclass(frozen=True)
@@ -68,24 +86,40 @@ def _accelerator_types(resources: Mapping[str, float], labels: Mapping[str, str]
 
 
 def resolve(name: str, nodes: Sequence[Node]) -> Hardware:
-    """Return the hardware that a config means by `name`. `auto` is the best kind that the nodes have."""
+    """Return the hardware that a config means by `name`. `auto` is the best kind that the nodes have.
+
+    A head that offers no cores is one that its owner keeps free of work. While no other node has joined it,
+    `auto` therefore means whichever GPU comes.
+    """
     if name != "auto":
         return NAMED[name]
     present = {node.hardware for node in nodes}
     for kind in _GPUS_BEST_FIRST:
         if kind in present:
             return kind
+    if nodes and not any(node.cpus for node in nodes):
+        return OTHER_GPU
     return CPU
 
 
 def selectors(hardware: Hardware) -> list[dict[str, str]]:
-    """Return Ray label selectors, any of which finds this hardware, even on nodes that are yet to join."""
+    """Return Ray label selectors, any of which finds this hardware, even on nodes that are yet to join.
+
+    As in `identify`, our label counts for more than the card.
+    """
     if hardware.accelerator_types:
-        cards = ",".join(hardware.accelerator_types)
-        return [{ACCELERATOR_LABEL: f"in({cards})"}, {HARDWARE_LABEL: hardware.name}]
-    if hardware == CUDA:
-        # NVIDIA's cards have too many names to list, so this excludes the other kinds instead.
-        amd_cards = ",".join(MI300X.accelerator_types + MI355X.accelerator_types)
-        amd_kinds = f"{MI300X.name},{MI355X.name}"
-        return [{ACCELERATOR_LABEL: f"!in({amd_cards})", HARDWARE_LABEL: f"!in({amd_kinds})"}]
-    return []
+        cards = f"in({','.join(hardware.accelerator_types)})"
+    elif hardware == CUDA:
+        # NVIDIA's cards have too many names to list, so this excludes the other makers' instead.
+        cards = f"!in({','.join(_CARDS_OF_OTHER_MAKERS)})"
+    else:
+        return []
+    other_kinds = [kind for kind in NAMED.values() if kind != hardware]
+    by_card = {ACCELERATOR_LABEL: cards, HARDWARE_LABEL: f"!in({_label_values(other_kinds)})"}
+    by_label = {HARDWARE_LABEL: f"in({_label_values([hardware])})"}
+    return [by_card, by_label]
+
+
+def _label_values(kinds: Sequence[Hardware]) -> str:
+    """Return these kinds as a selector's list, in small letters and in capitals, which differ to Ray."""
+    return ",".join(f"{kind.name},{kind.name.upper()}" for kind in kinds)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.section import human_number
+from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.memory import UTILISATION, MemorySplit, ModelSize, divide
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
@@ -35,6 +36,9 @@ def make_plan(config: Config, nodes: Sequence[Node], base: Path) -> Plan:
     specs = deployment_specs(config, nodes)
     placement = place(specs, nodes)
     plan = Plan(specs=specs, placement=placement, memory={}, problems=list(placement.problems), notes=[])
+    auto_note = describe_auto_hardware(config, nodes)
+    if auto_note is not None:
+        plan.notes.append(auto_note)
     pair = Pair.open(config, base)
     for spec in specs:
         _note_limited_room(plan, spec)

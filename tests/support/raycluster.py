@@ -10,12 +10,13 @@ from tests.support.serving import free_port
 
 
 @contextlib.contextmanager
-def ray_cluster(nodes):
+def ray_cluster(nodes, **head_options):
     head = {
         "num_cpus": 2,
         "include_dashboard": True,
         "dashboard_port": free_port(),
         "object_store_memory": 200 << 20,
+        **head_options,
     }
     others = set(psutil.Process().children(recursive=True))
     cluster = Cluster(initialize_head=True, head_node_args=head)
