@@ -10,14 +10,17 @@ import pytest
 import yaml
 
 from foredraft.cli.inputs.configs import read_config
-from foredraft.cluster.placement.hardware import Node, identify
+from foredraft.cluster.config import Limits, parse_config
+from foredraft.cluster.placement.hardware import ACCELERATOR_LABEL, Node, identify
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.cluster.placement.seating import place
+from tests.support.kuberay import ARGUMENTS, CLUSTER, GROUPS, OBJECTS, SERVICE
 from tests.support.source import ROOT
 
 INFRA = ROOT / "infra"
 SCHEMA = INFRA.parent.parent / "shared/data/rayservice-v1.schema.json"
-SERVICE = yaml.safe_load((INFRA / "rayservice.yaml").read_text())
+HEAD = CLUSTER["headGroupSpec"]["template"]["spec"]
+WORKERS = [group["template"]["spec"] for group in GROUPS.values()]
 
 
 def closed(schema):
@@ -34,20 +37,59 @@ def closed(schema):
 
 @pytest.mark.skipif(not SCHEMA.exists(), reason="KubeRay's schema is not at hand")
 def test_the_rayservice_fits_kuberays_schema():
-    jsonschema.validate(SERVICE["spec"], closed(json.loads(SCHEMA.read_text())["properties"]["spec"]))
+    jsonschema.validate(SERVICE, closed(json.loads(SCHEMA.read_text())["properties"]["spec"]))
 
 
 def test_its_serve_config_is_ours_and_fits_its_worker_groups(tmp_path):
-    (tmp_path / "serve.yaml").write_text(SERVICE["spec"]["serveConfigV2"])
+    (tmp_path / "serve.yaml").write_text(SERVICE["serveConfigV2"])
     nodes = []
-    for group in SERVICE["spec"]["rayClusterConfig"]["workerGroupSpecs"]:
+    for group in GROUPS.values():
         pod = group["template"]["spec"]
         gpus = pod["containers"][0]["resources"]["limits"]["amd.com/gpu"]
-        assert (pod["nodeSelector"], group["rayStartParams"]["num-gpus"]) == (group["labels"], str(gpus))
-        nodes.append(Node(group["groupName"], "", identify({"GPU": gpus}, group["labels"]), gpus, 96))
+        assert group["rayStartParams"]["num-gpus"] == str(gpus)
+        hardware = identify({"GPU": gpus}, group["labels"])
+        assert identify({"GPU": gpus}, pod["nodeSelector"]) == hardware
+        assert group["labels"][ACCELERATOR_LABEL] in hardware.accelerator_types
+        nodes += [
+            Node(f"{hardware.name}{index}", "", hardware, gpus, 96) for index in range(group["maxReplicas"])
+        ]
     placement = place(deployment_specs(read_config(tmp_path / "serve.yaml"), nodes), nodes)
-    assert placement.room == {"Drafter": 2, "Target-mi300x": 7, "Target-mi355x": 7}
+    assert placement.room == {"Drafter": 2, "Target-mi300x": 31, "Target-mi355x": 31}
     assert read_config(INFRA / "acceptance.yaml").speculation.method == "draft_model"
+
+
+def variables(pod):
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in pod["containers"][0]["env"]}
+
+
+def test_nothing_in_kubernetes_cuts_a_drain_short():
+    drain_s = parse_config(ARGUMENTS).limits.drain_s
+    for pod in WORKERS:
+        # Serve stops a replica `drain_s` before its node's time is up, so a replacement needs more than that.
+        node_seconds = float(variables(pod)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert drain_s < node_seconds < pod["terminationGracePeriodSeconds"]
+    assert HEAD["terminationGracePeriodSeconds"] > drain_s
+    assert SERVICE["rayClusterDeletionDelaySeconds"] > drain_s
+    _, hook = HEAD["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert (ROOT / hook.removeprefix("/opt/foredraft/")).is_file()
+
+
+def test_the_head_keeps_its_state_in_the_redis_of_the_same_file():
+    service = OBJECTS["Service"]
+    redis = OBJECTS["StatefulSet"]["spec"]["template"]
+    options = CLUSTER["gcsFaultToleranceOptions"]
+    assert options["redisAddress"] == f"{service['metadata']['name']}:{service['spec']['ports'][0]['port']}"
+    assert service["spec"]["selector"] == redis["metadata"]["labels"]
+    assert options["redisPassword"]["valueFrom"] == variables(redis["spec"])["REDIS_PASSWORD"]
+
+
+def test_an_upgrade_adds_one_pod_of_each_group_at_a_time():
+    assert SERVICE["upgradeStrategy"]["type"] == "NewClusterWithIncrementalUpgrade"
+    assert CLUSTER["enableInTreeAutoscaling"]  # KubeRay refuses that strategy without it
+    surge = SERVICE["upgradeStrategy"]["clusterUpgradeOptions"]["maxSurgePercent"] / 100
+    for group in GROUPS.values():
+        assert group["maxReplicas"] * surge == 1
+        assert group["minReplicas"] == 0  # or else both clusters hold that many throughout
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="it needs promtool")
@@ -79,3 +121,27 @@ def test_the_launch_script_refuses_to_start_without_what_it_needs(words, token):
     env = os.environ | {"RAY_AUTH_TOKEN": token}
     result = subprocess.run([INFRA / "launch.sh", *words.split()], env=env, capture_output=True, text=True)
     assert (result.returncode, result.stderr[:6]) == (2, "usage:")
+
+
+def environment_of_ray(folder, words, **exported):
+    """Run the launch script with a stand-in for `ray`, and return the variables that this was given."""
+    stand_in = folder / "ray"
+    stand_in.write_text("#!/bin/sh\nenv")
+    stand_in.chmod(0o755)
+    env = {"PATH": f"{folder}:{os.environ['PATH']}", "RAY_AUTH_TOKEN": "x", **exported}
+    output = subprocess.check_output([INFRA / "launch.sh", *words.split()], env=env, text=True)
+    return dict(line.split("=", 1) for line in output.splitlines())
+
+
+def test_a_bare_node_drains_and_waits_for_its_head_as_a_pod_does(tmp_path):
+    drain = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
+    patience = "RAY_gcs_rpc_server_reconnect_timeout_s"
+    worker = environment_of_ray(tmp_path, "worker cpu 127.0.0.1:1", RAY_REDIS_ADDRESS="127.0.0.1:2")
+    assert float(worker[drain]) > Limits().drain_s
+    assert worker[drain] == variables(WORKERS[0])[drain]
+    assert worker[patience] == variables(WORKERS[0])[patience]
+    assert environment_of_ray(tmp_path, "head cpu")[drain] == variables(HEAD)[drain]
+
+    without_redis = environment_of_ray(tmp_path, "worker cpu 127.0.0.1:1", **{drain: "5"})
+    assert without_redis[drain] == "5"
+    assert patience not in without_redis
