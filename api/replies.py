@@ -40,7 +40,7 @@ def make_call(
         fields["stream_options"] = {"include_usage": True}
     try:
         body = json.dumps(fields, allow_nan=False).encode()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
 
     headers: dict[str, str] = {}

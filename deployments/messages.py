@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from foredraft.deployments.json_size import holds_more_than
+
 if TYPE_CHECKING:
     from foredraft.cluster.policies.capacity import Speed
 
@@ -24,6 +26,13 @@ MODELS = "/v1/models"
 BYTES_PER_MEGABYTE = 1e6
 
 _JSON_OBJECT = msgspec.json.Decoder(dict)
+# A gateway decodes this much in well under a second.
+_MOST_JSON_OBJECTS = 600_000
+_MOST_JSON_ITEMS = 4_000_000
+_TOO_MUCH_JSON = (
+    f"The request body has too many JSON values; the limits are {_MOST_JSON_OBJECTS} strings, lists and "
+    f"objects, and {_MOST_JSON_ITEMS} values in all. Send fewer messages, or fewer prompts at a time."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +65,8 @@ class Call:
             raise too_large(most_bytes)
         if self.http_method == "GET":
             return {}
+        if holds_more_than(self.body, _MOST_JSON_OBJECTS, _MOST_JSON_ITEMS):
+            raise RefusalError(400, _TOO_MUCH_JSON)
         try:
             return _JSON_OBJECT.decode(self.body)
         except (ValueError, RecursionError) as error:
@@ -104,9 +115,10 @@ class TargetLoad:
 class RefusalError(Exception):
     """An error with which the gateway answers at once, trying no other target."""
 
-    def __init__(self, status: int, message: str, retry_seconds: int = 0) -> None:
+    def __init__(self, status: int, message: str, retry_seconds: int = 0, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.param = param  # the request's field that is at fault
         self.headers: dict[str, str] = {}
         if retry_seconds:
             self.headers["retry-after"] = str(retry_seconds)
@@ -127,7 +139,7 @@ def too_large(most_bytes: float) -> RefusalError:
     return RefusalError(413, f"The request body is over the limit of {megabytes:g} MB.")
 
 
-def error_body(status: int, message: str) -> dict[str, object]:
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, object]:
     """Return an error in OpenAI's shape, as vLLM fills it in."""
     if status == 429:
         kind = "rate_limit_error"
@@ -135,4 +147,4 @@ def error_body(status: int, message: str) -> dict[str, object]:
         kind = "invalid_request_error"
     else:
         kind = "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}

@@ -16,6 +16,7 @@ class Limits(Section):
     max_body_megabytes: PositiveFloat = 32
     max_sequences: PositiveInt = 1024  # in one request
     max_messages: PositiveInt = 4096  # in one chat
+    max_values: PositiveInt = 131_072  # JSON values in one request, apart from those of `prompt`
     max_queued_requests: NonNegativeInt = 256  # in sequences, beyond what the running targets' batches hold
     target_wait_s: PositiveFloat = 600  # how long a request waits for a target while none is up
     drain_s: NonNegativeFloat = 600  # how long a replica that is stopping gets to finish its requests

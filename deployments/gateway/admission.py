@@ -49,7 +49,8 @@ class Admission:
         """
         most = self.limits.max_sequences
         if sequences > most:
-            raise RefusalError(400, f"The request asks for {sequences} sequences; the limit is {most}.")
+            message = f"The request asks for {sequences} sequences; the limit is {most}."
+            raise RefusalError(400, f"{message} Lower `n`, or send fewer prompts.", param="n")
         room = max(places + self.limits.max_queued_requests, 1)
         if self._sequences >= room:
             self.refused += 1

@@ -79,7 +79,8 @@ def build_http_app(backend: Backend, api_key_digest: bytes | None) -> Starlette:
         Route("/health", health),
         Route("/foredraft/status", guarded(status)),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _openai_error})
+    handlers = {HTTPException: _openai_error, Exception: _unexpected_error}
+    return Starlette(routes=routes, exception_handlers=handlers)
 
 
 def _has_key(request: Request, api_key_digest: bytes) -> bool:
@@ -118,3 +119,8 @@ async def _openai_error(request: Request, error: Exception) -> Response:
     """Answer an `HTTPException`, ours or Starlette's own, in OpenAI's error shape."""
     assert isinstance(error, HTTPException)
     return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
+
+
+async def _unexpected_error(request: Request, error: Exception) -> Response:
+    """Answer any other exception in the same shape. Starlette then raises it again, and Serve logs it."""
+    return JSONResponse(error_body(500, f"The gateway failed with {type(error).__name__}."), 500)

@@ -28,12 +28,14 @@ class _Parser(FlexibleArgumentParser):
         raise DeployError(f"engine_args: {message}")
 
 
-def parse_arguments(options: Mapping[str, object]) -> Namespace:
+def parse_arguments(options: Mapping[str, object], **defaults: object) -> Namespace:
     """Parse `options` as `vllm serve` would, or raise a `DeployError` that names the one at fault.
 
-    A key may be dotted, as in `compilation_config.cudagraph_mode`. A value of None leaves vLLM's default.
+    A key may be dotted, as in `compilation_config.cudagraph_mode`. A value of None leaves vLLM's default,
+    or the one in `defaults`.
     """
     parser = make_arg_parser(_Parser())  # type: ignore[no-untyped-call]
+    parser.set_defaults(**defaults)
     arguments: Namespace = parser.parse_args(_command_line(options, parser))
     validate_parsed_serve_args(arguments)
     _check_plugin_files(arguments)

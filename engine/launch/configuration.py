@@ -7,6 +7,7 @@ Relies on vLLM's processes taking the configuration as it is, with what is set h
 """
 
 import copy
+import secrets
 from argparse import Namespace
 from importlib import import_module
 
@@ -25,10 +26,17 @@ from foredraft.engine.launch.lengths import declaring_schedule, steered_lengths
 from foredraft.engine.launch.memory import drafter_cache_bytes
 from foredraft.engine.launch.options import AS_LONG_AS_FITS, drafter_options, target_options
 
+_SEED_BITS = 32  # as many as vLLM takes
+
 
 def configure_target(pair: Pair, on_cpu: bool) -> tuple[Namespace, VllmConfig]:
-    """The arguments of a target's OpenAI app, and the configuration of its engine."""
-    arguments = parse_arguments(target_options(pair, on_cpu))
+    """The arguments of a target's OpenAI app, and the configuration of its engine.
+
+    vLLM draws the seed of an unseeded request from the engine's, so each replica gets its own unless the
+    operator sets one. Its ranks share it, vLLM derives another for each data-parallel engine, and neither
+    the key of the compile cache nor dummy weights depend on it.
+    """
+    arguments = parse_arguments(target_options(pair, on_cpu), seed=secrets.randbits(_SEED_BITS))
     config = _engine_config(pair, arguments)
     config = fit_graphs(config, arguments.compilation_config, steered_lengths(pair), is_drafter=False)
     return arguments, config

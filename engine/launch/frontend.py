@@ -3,6 +3,9 @@
 The replica sets `current_request` and calls the OpenAI app. The app calls `TracedEngine.generate`, which
 finds the request there, and records its sequences and tokens as they pass.
 
+On the way, a request is checked three times: by `screening.py` before the app reads it, by `grammar_trial.py`
+once its grammar is known, and by `sequence_checks.py` in the very form that the engine would get.
+
 Relies on the output processor seeing each sequence, under the id that the scheduler will report, before
 the engine does, on its first use following `_run_output_handler`, and on `generate` yielding exactly the
 tokens that the reply counts.
@@ -17,19 +20,31 @@ from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
+from starlette.middleware import Middleware
 from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.exceptions import GenerationError, VLLMClientError
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineGenerateError
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 from vllm.v1.engine.parallel_sampling import ParentRequest
 
 from foredraft.engine.core.resuming import RESUME_KEY
 from foredraft.engine.core.scheduler import scheduler_class
+from foredraft.engine.launch.grammar_trial import GrammarTrials
+from foredraft.engine.launch.request_errors import (
+    as_refusal,
+    describe,
+    is_about_the_request,
+    shorten_client_errors,
+)
+from foredraft.engine.launch.screening import Screen
+from foredraft.engine.launch.sequence_checks import check_sequence, refusal
 from foredraft.telemetry.tracing.spans import Choice, RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
 
@@ -37,6 +52,11 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from vllm.engine.protocol import StreamingInput
     from vllm.inputs import EngineInput, PromptType
+
+_GRAMMAR_CONFLICT = (
+    "came to a point where it allows no token that the request does; "
+    "loosen it, or `allowed_token_ids`, `bad_words`, `stop_token_ids` or `min_tokens`."
+)
 
 
 @dataclass
@@ -54,7 +74,7 @@ current_request: ContextVar[Serving] = ContextVar("current_request")
 
 
 class AnnouncingProcessor(OutputProcessor):
-    """An output processor that announces each sequence, its prompt, and which choice of its request it is."""
+    """An output processor that checks each sequence, and announces it with its prompt and its choice."""
 
     def __init__(
         self, plain: OutputProcessor, announce: Callable[[EngineCoreRequest, str | None, int], None]
@@ -76,12 +96,16 @@ class AnnouncingProcessor(OutputProcessor):
         request_index: int = 0,
         queue: RequestOutputCollector | None = None,
     ) -> None:
+        if request_index == 0:  # the other choices differ only in their seeds
+            check_sequence(request, choices=1 if parent_req is None else parent_req.n)
         self._announce(request, prompt, request_index)
         super().add_request(request, prompt, parent_req, request_index, queue)
 
 
 class TracedEngine(AsyncLLM):
     """vLLM's engine client, recording each request in its trace. Call `attach` before the first request."""
+
+    grammar_trials: GrammarTrials | None = None
 
     def attach(self, tracer: Tracer) -> None:
         """Record requests with `tracer`, and give it the text of each token."""
@@ -91,6 +115,12 @@ class TracedEngine(AsyncLLM):
         tokenizer = self.renderer.tokenizer
         if tokenizer is not None:
             tracer.token_text = cache(lambda token: tokenizer.decode([token]))
+        self.grammar_trials = GrammarTrials(self.vllm_config, tokenizer)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        if self.grammar_trials is not None:
+            self.grammar_trials.close()
+        super().shutdown(timeout)
 
     def _run_output_handler(self) -> None:
         if not isinstance(self.output_processor, AnnouncingProcessor):
@@ -122,6 +152,10 @@ class TracedEngine(AsyncLLM):
         attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
         attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
 
+        grammar = sampling_params.structured_outputs
+        if grammar is not None and self.grammar_trials is not None:
+            await self.grammar_trials.check(grammar, "structured_outputs")
+
         key = (id(serving.trace), request_id)
         choices: dict[int, Choice] = {}  # `_follow_sequence` fills it
         self._choices[key] = choices
@@ -130,7 +164,16 @@ class TracedEngine(AsyncLLM):
                 async for result in results:
                     for output in result.outputs:
                         self._record_output(output, choices[output.index], serving)
+                        if grammar is not None and output.finish_reason == "error":
+                            raise refusal("structured_outputs", _GRAMMAR_CONFLICT)
                     yield result
+        except VLLMClientError as error:
+            raise as_refusal(error) from None
+        except EngineGenerateError as error:  # it has no message of its own
+            cause = error.__cause__ or error
+            if not choices and is_about_the_request(cause):
+                raise as_refusal(cause) from cause
+            raise GenerationError(f"The engine failed with {describe(cause)}") from cause
         finally:
             del self._choices[key]
 
@@ -178,9 +221,22 @@ async def start_frontend(
     try:
         tasks = await engine.get_supported_tasks()
         app = build_app(arguments, tasks, engine.model_config)
+        _guard(app, engine)
         await init_app_state(engine, app.state, arguments, tasks)
     except BaseException:
         engine.shutdown()
         raise
     app.state.server = SimpleNamespace()  # vLLM's error handlers flag a dead engine on uvicorn's server
     return engine, app
+
+
+def _guard(app: "FastAPI", engine: TracedEngine) -> None:
+    """Put the screen before the app's routes, and after any middleware of the operator's."""
+    assert engine.grammar_trials is not None
+    app.user_middleware.append(Middleware(Screen, engine, engine.grammar_trials, _has_reached_engine))
+    shorten_client_errors(app)
+    app.middleware_stack = None  # Starlette builds it again at the first request
+
+
+def _has_reached_engine() -> bool:
+    return bool(current_request.get().trace.choices)

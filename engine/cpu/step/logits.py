@@ -4,6 +4,8 @@
 slot of each row's request, and the options' settings are [slots].
 """
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -93,6 +95,77 @@ def penalise(
         row[seen] *= np.where(row[seen] > 0, 1 / repetition[slot], repetition[slot])
         row -= frequency[slot] * counts
         row[in_output] -= presence[slot]
+
+
+@replaces(f"{RUNNER}.sample.logit_bias.apply_logit_bias")
+def bias(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    pos: Tensor,  # [logits]
+    num_allowed_token_ids: Tensor,
+    allowed_token_ids: Tensor,  # [slots, most tokens]
+    num_logit_bias: Tensor,
+    logit_bias_token_ids: Tensor,  # [slots, most tokens]
+    logit_bias: Tensor,  # [slots, most tokens]
+    min_lens: Tensor,
+    num_stop_token_ids: Tensor,
+    restore_when_all_masked: Tensor,  # whether a request may stop early if its grammar allows nothing else
+    stop_token_ids: Tensor,  # [slots, most tokens]
+    check_all_masked_rows: bool = False,
+) -> None:
+    """Apply `allowed_token_ids`, `logit_bias` and `min_tokens`."""
+    for row, slot, position in zip(logits.numpy(), expanded_idx_mapping.tolist(), pos.tolist(), strict=False):
+        allowed = _filled(allowed_token_ids, num_allowed_token_ids, slot)
+        if len(allowed):
+            kept = row[allowed]
+            row[:] = -np.inf
+            row[allowed] = kept
+        row[_filled(logit_bias_token_ids, num_logit_bias, slot)] += _filled(logit_bias, num_logit_bias, slot)
+        if position + 1 >= min_lens[slot]:
+            continue
+        stops = _filled(stop_token_ids, num_stop_token_ids, slot)
+        stop_logits = row[stops]
+        row[stops] = -np.inf
+        if check_all_masked_rows and restore_when_all_masked[slot] and row.max() == -np.inf:
+            row[stops] = np.where(np.isfinite(stop_logits), stop_logits, -np.inf)
+
+
+def _filled(table: Tensor, lengths: Tensor, slot: int) -> np.ndarray:
+    """The part of a slot's row of `table` that is in use."""
+    return table.numpy()[slot, : lengths.numpy()[slot]]
+
+
+@replaces(f"{RUNNER}.sample.bad_words.apply_bad_words")
+def ban_bad_words(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    bad_word_token_ids: Tensor,  # [slots, most tokens]: each request's words, end to end
+    bad_word_offsets: Tensor,  # [slots, most words + 1]
+    num_bad_words: Tensor,
+    all_token_ids: Tensor,  # [slots, context]
+    prompt_len: Tensor,
+    total_len: Tensor,
+    input_ids: Tensor,  # [logits]: each request's last token, and then its drafts
+    expanded_local_pos: Tensor,  # [logits]: each row's offset among its request's rows
+    max_num_bad_words: int,
+) -> None:
+    """Mask each token that would complete a bad word. The drafts before a row count as output."""
+    inputs = input_ids.tolist()
+    offsets = expanded_local_pos.tolist()
+    rows = logits.numpy()
+    for index, slot in enumerate(expanded_idx_mapping.tolist()):
+        words = int(num_bad_words[slot])
+        if words == 0:
+            continue
+        bounds = bad_word_offsets[slot, : words + 1].tolist()
+        word_tokens = bad_word_token_ids[slot, : bounds[-1]].tolist()
+        first_row = index - offsets[index]
+        output = all_token_ids[slot, prompt_len[slot] : total_len[slot]].tolist()
+        output += inputs[first_row + 1 : index + 1]
+        for start, end in pairwise(bounds):
+            *beginning, last_token = word_tokens[start:end]
+            if not beginning or output[-len(beginning) :] == beginning:
+                rows[index, last_token] = -np.inf
 
 
 @replaces_kernel(f"{RUNNER}.structured_outputs._apply_grammar_bitmask_kernel")

@@ -397,6 +397,46 @@ def test_penalties(comparison, batch):
     )
 
 
+@pytest.mark.parametrize("restores", [0, 1])
+@pytest.mark.parametrize("allowed", [0, 2, 4])
+@compares("sample.logit_bias.apply_logit_bias")
+def test_allowed_tokens_biases_and_min_tokens(comparison, batch, allowed, restores):
+    """With two allowed tokens, the stop tokens are all that is left."""
+    tokens = ints(7, 1400, 3, 90).repeat(SLOTS, 1)
+    comparison.call(
+        pos=torch.arange(7),
+        num_allowed_token_ids=ints(allowed).repeat(SLOTS),
+        allowed_token_ids=tokens,
+        num_logit_bias=random_ints(5, SLOTS),
+        logit_bias_token_ids=tokens.flip(1),
+        logit_bias=torch.randn(SLOTS, 4),
+        min_lens=ints(5).repeat(SLOTS),
+        num_stop_token_ids=ints(2).repeat(SLOTS),
+        restore_when_all_masked=ints(restores).repeat(SLOTS),
+        stop_token_ids=tokens,
+        check_all_masked_rows=bool(restores),
+        **batch.pick("logits", "expanded_idx_mapping"),
+    )
+
+
+@compares("sample.bad_words.apply_bad_words")
+def test_bad_words(comparison, batch):
+    """Words of one to three tokens, of which all but the last are 0 or 1, so that many match."""
+    words = random_ints(2, SLOTS, 9)
+    words[:, [0, 2, 5, 8]] = ints(10, 11, 12, 13)
+    comparison.call(
+        bad_word_token_ids=words,
+        bad_word_offsets=ints(0, 1, 3, 6, 9).repeat(SLOTS, 1),
+        num_bad_words=ints(4, 4, 0, 4, 3, 4),
+        all_token_ids=random_ints(2, SLOTS, 8),
+        prompt_len=ints(3, 3, 3, 3, 3, 3),
+        total_len=ints(3, 4, 5, 8, 3, 6),
+        input_ids=random_ints(2, 7),
+        max_num_bad_words=4,
+        **batch.pick("logits", "expanded_idx_mapping", "expanded_local_pos"),
+    )
+
+
 @compares("vllm.v1.sample.ops.topk_topp_triton.apply_top_k_top_p_triton")
 def test_top_k_and_top_p(comparison, batch):
     """The original kernel does not run in the interpreter, so this is against vLLM's reference for it."""

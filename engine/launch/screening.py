@@ -1,0 +1,145 @@
+"""Read each request before vLLM's OpenAI app does, and refuse at once what would stall or confuse that app.
+
+vLLM's request models report every fault of a list, for every type that its items might have. That is eleven
+errors for each message without a role, all built on the replica's event loop. The screen validates with the
+same models, but stops at the first fault of each list. So it accepts exactly what vLLM does.
+
+Relies on pydantic building a validator from a changed copy of a model's schema.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import msgspec
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from pydantic_core import SchemaValidator, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
+from vllm.exceptions import VLLMClientError
+from vllm.sampling_params import StructuredOutputsParams
+
+from foredraft.engine.launch.grammar_trial import GrammarTrials
+from foredraft.engine.launch.request_errors import answer_error, as_refusal, is_about_the_request
+from foredraft.engine.launch.text_limits import check_text_lengths
+
+_MODELS: dict[str, type[BaseModel]] = {
+    "/v1/chat/completions": ChatCompletionRequest,
+    "/v1/completions": CompletionRequest,
+}
+_COLLECTION_SCHEMAS = ("list", "dict")
+_SOME_PROMPT = {"prompt": "a"}  # without one, a completion is refused before its other fields are read
+
+
+@dataclass
+class Screen:
+    """ASGI middleware around vLLM's routes."""
+
+    app: ASGIApp
+    engine: EngineClient
+    grammar_trials: GrammarTrials
+    has_reached_engine: Callable[[], bool]  # whether the present request has
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        model = _MODELS.get(scope.get("path", ""))
+        if model is None:
+            await self.app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        body = await request.body()
+        response: Response
+        try:
+            await self._check(body, model)
+            await self.app(scope, _replaying(body, receive), send)
+            return
+        except RequestValidationError as error:
+            response = await validation_exception_handler(request, error)
+        except Exception as error:
+            if self.has_reached_engine() or not is_about_the_request(error):
+                raise
+            response = await answer_error(request, as_refusal(error))
+        await response(scope, receive, send)
+
+    async def _check(self, body: bytes, model: type[BaseModel]) -> None:
+        fields: dict[str, object] = msgspec.json.decode(body, type=dict)
+        tokenizer = self.engine.renderer.tokenizer
+        if tokenizer is not None:
+            check_text_lengths(fields, self.engine.model_config.max_model_len, tokenizer)
+        for field, tag in _structural_tags(fields).items():
+            await self.grammar_trials.check(StructuredOutputsParams(structural_tag=tag), field)
+        _validate(fields, model)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that gives the body again, and then whatever follows it."""
+    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def receive_again() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return receive_again
+
+
+def _structural_tags(fields: Mapping[str, object]) -> dict[str, str]:
+    """Return the request's structural tags by field. These are the grammars that validation itself parses."""
+    tags = {}
+    response_format = fields.get("response_format")
+    if isinstance(response_format, dict) and response_format.get("type") == "structural_tag":
+        tags["response_format"] = msgspec.json.encode(response_format).decode()
+    structured_outputs = fields.get("structured_outputs")
+    if isinstance(structured_outputs, dict) and isinstance(structured_outputs.get("structural_tag"), str):
+        tags["structured_outputs"] = structured_outputs["structural_tag"]
+    return tags
+
+
+def _validate(fields: dict[str, object], model: type[BaseModel]) -> None:
+    """Raise what FastAPI would for these fields, or a refusal where vLLM's own validators would crash."""
+    validator = _hasty_validator(model)
+    try:
+        validator.validate_python(fields)
+    except ValidationError as error:
+        faults = [{**fault, "loc": ("body", *fault["loc"])} for fault in error.errors(include_url=False)]
+        raise RequestValidationError(faults) from None
+    except VLLMClientError:
+        raise
+    except Exception as error:
+        known_fields = {name: fields[name] for name in model.model_fields if name in fields}
+        raise as_refusal(error, _field_that_raises(type(error), known_fields, validator)) from None
+
+
+def _field_that_raises(
+    kind: type[Exception], fields: Mapping[str, object], validator: SchemaValidator
+) -> str | None:
+    """Return the first field that by itself makes validation raise this kind of error."""
+    for name, value in fields.items():
+        try:
+            validator.validate_python(_SOME_PROMPT | {name: value})
+        except Exception as error:
+            if type(error) is kind:
+                return name
+    return None
+
+
+@cache
+def _hasty_validator(model: type[BaseModel]) -> SchemaValidator:
+    """Return a validator of `model` that gives up on a list or a mapping at its first fault."""
+    schema = _failing_fast(model.__pydantic_core_schema__)
+    return SchemaValidator(schema, _use_prebuilt=False)  # type: ignore[arg-type]
+
+
+def _failing_fast(schema: object) -> object:
+    """Return a copy of any part of a pydantic schema, in which every collection fails fast."""
+    if isinstance(schema, list | tuple):
+        return type(schema)(map(_failing_fast, schema))
+    if not isinstance(schema, dict):
+        return schema
+    copied = {key: _failing_fast(value) for key, value in schema.items()}
+    if copied.get("type") in _COLLECTION_SCHEMAS:
+        copied["fail_fast"] = True
+    return copied

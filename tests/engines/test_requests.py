@@ -1,0 +1,187 @@
+"""No request stops or stalls a target. The model has a real vocabulary, and speculates."""
+
+import json
+import random
+
+import psutil
+import pytest
+
+from foredraft.deployments.messages import CHAT, COMPLETIONS
+from foredraft.errors import RequestError
+from tests.engines import fuzzing
+from tests.engines.fuzzing import PLAIN_BODIES, TOOL, send, send_all
+
+pytestmark = pytest.mark.engine
+
+PROMPTS = ["Once upon a time", "def f(x):"]
+GREEDY = {"max_tokens": 12, "temperature": 0}
+CHANGES_PER_FIELD = 45  # a field that has more gets a sample of them
+MIXTURES = 100
+
+
+@pytest.fixture(scope="module")
+def engine(lab, tmp_path_factory):
+    pair = fuzzing.make_wordy_pair(tmp_path_factory.mktemp("wordy"))
+    with lab.engine("colocated", pair=pair, **fuzzing.ENGINE_ARGS) as engine:
+        engine.hosted.observers.clear()  # else the controller may switch the drafter off
+        engine.set_length(3)
+        engine.expected = [reply.token_ids for reply in engine.generate(PROMPTS, **GREEDY)]
+        yield engine
+
+
+@pytest.fixture(autouse=True)
+def still_right(engine):
+    """Nothing restarts a lab's engine, so one that answers is the same one. It has forgotten each request."""
+    yield
+    replies = engine.generate(PROMPTS, **GREEDY)
+    assert [reply.token_ids for reply in replies] == engine.expected
+    assert sum(reply.acceptance.accepted for reply in replies) > 0
+    assert not engine.hosted.engine.output_processor.has_unfinished_requests()
+
+
+def answer(engine, change):
+    path = CHAT if "messages" in change else COMPLETIONS
+    return engine.run(send(engine, path, PLAIN_BODIES[path] | change))
+
+
+def ids(count):
+    return list(range(10, 10 + count))
+
+
+def chain_of_references(length):
+    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+USER = {"role": "user", "content": "Hi"}
+# The field at fault, a request just inside its limit, and one just past it. The model has two end tokens.
+EDGES = {
+    "allowed tokens": (
+        "allowed_token_ids",
+        {"allowed_token_ids": ids(1024)},
+        {"allowed_token_ids": ids(1025)},
+    ),
+    "biases": (
+        "logit_bias",
+        {"logit_bias": dict.fromkeys(ids(1024), 1)},
+        {"logit_bias": dict.fromkeys(ids(1025), 1)},
+    ),
+    "stop tokens": ("stop_token_ids", {"stop_token_ids": ids(127)}, {"stop_token_ids": ids(128)}),
+    "stop tokens with min_tokens": (
+        "stop_token_ids",
+        {"stop_token_ids": ids(126), "min_tokens": 2},
+        {"stop_token_ids": ids(127), "min_tokens": 2},
+    ),
+    "the last choice's seed": ("seed", {"seed": 2**63 - 2, "n": 2}, {"seed": 2**63 - 1, "n": 2}),
+    "top_k": ("top_k", {"top_k": 2**63}, {"top_k": 2**70}),
+    "a nested integer": (
+        "repetition_detection",
+        {"repetition_detection": {"max_pattern_size": 2**63, "min_count": 2}},
+        {"repetition_detection": {"max_pattern_size": 2**70, "min_count": 2}},
+    ),
+    "penalty": ("repetition_penalty", {"repetition_penalty": 1e-29}, {"repetition_penalty": 1e-300}),
+    "transfer": ("vllm_xargs", {"vllm_xargs": {"mine": "x"}}, {"vllm_xargs": {"kv_transfer_params": "x"}}),
+    "a validator's crash": ("structured_outputs", {"structured_outputs": None}, {"structured_outputs": "x"}),
+    "no token left": (
+        "structured_outputs",
+        {"structured_outputs": {"regex": "a+"}, "allowed_token_ids": ids(100)},
+        {"structured_outputs": {"regex": "a+"}, "allowed_token_ids": [3000]},
+    ),
+    "text to truncate": (
+        "prompt",
+        {"prompt": "a " * 10_000, "truncate_prompt_tokens": 5},
+        {"prompt": "a " * 500_001, "truncate_prompt_tokens": 5},
+    ),
+    "a chat to truncate": (
+        "messages",
+        {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "a " * 10_000}]}],
+            "truncate_prompt_tokens": 5,
+        },
+        {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "a " * 500_001}]}],
+            "truncate_prompt_tokens": 5,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("edge", EDGES)
+def test_a_request_past_a_limit_gets_a_400_that_names_the_field(engine, edge, stream):
+    field, inside, past = EDGES[edge]
+    assert answer(engine, inside | {"stream": stream}).status == 200
+    refused = answer(engine, past | {"stream": stream})
+    assert (refused.status, refused.content["error"]["param"]) == (400, field)
+    assert f"`{field}`" in refused.content["error"]["message"]
+
+
+def test_the_python_client_raises_such_a_refusal_as_a_request_error(engine):
+    with pytest.raises(RequestError, match="`allowed_token_ids` has 1025 tokens; the limit is 1024"):
+        engine.generate(["Hi"], allowed_token_ids=ids(1025))
+
+
+@pytest.mark.parametrize(
+    ("change", "start"),
+    [
+        # Unscreened, these have 45,056 and 300,001 errors.
+        ({"messages": [{"content": "a"}] * 4096}, "11 validation errors"),
+        ({"prompt": [-1] * 100_000}, "4 validation errors"),
+        ({"bad_words": ["ab c" * 50_000]}, "`bad_words` has 200000 characters"),
+        (
+            {"messages": [USER], "tools": [TOOL], "tool_choice": "/a" * 20_000 + "."},
+            "Invalid value for `tool",
+        ),
+    ],
+    ids=["no roles", "negative tokens", "bad words", "quoted input"],
+)
+def test_a_large_mistake_is_refused_without_going_through_all_of_it(engine, change, start):
+    message = answer(engine, change).content["error"]["message"]
+    assert message.startswith(start)
+    assert len(message) < 5000
+
+
+DOUBLING_RULES = "".join(f'r{i} ::= r{i + 1} r{i + 1} | ""\n' for i in range(40))
+OVERFLOWING_TAG = {
+    "type": "structural_tag",
+    "format": {"type": "json_schema", "json_schema": chain_of_references(15_000)},
+}
+HARMFUL_GRAMMARS = {
+    "overflows the stack": {"structured_outputs": {"json": chain_of_references(15_000)}},
+    "overflows it during validation": {"structured_outputs": {"structural_tag": json.dumps(OVERFLOWING_TAG)}},
+    "never gives a mask": {"structured_outputs": {"grammar": f"root ::= r0\n{DOUBLING_RULES}r40 ::= [a-z]"}},
+}
+
+
+@pytest.mark.parametrize("harm", HARMFUL_GRAMMARS)
+def test_a_harmful_grammar_is_refused_and_the_next_one_is_followed(engine, harm):
+    refused = answer(engine, HARMFUL_GRAMMARS[harm] | {"stream": True})
+    assert (refused.status, refused.content["error"]["param"]) == (400, "structured_outputs")
+    followed = answer(engine, {"structured_outputs": {"choice": [harm]}, "max_tokens": 40})
+    assert followed.content["choices"][0]["text"] == harm
+
+
+def test_a_large_ordinary_schema_passes_its_trial_in_a_process_that_holds_none_of_the_replicas_sockets(
+    engine,
+):
+    properties = {f"field{i}": {"type": "string", "maxLength": 500} for i in range(200)}
+    schema = {"type": "object", "properties": properties}
+    assert answer(engine, {"structured_outputs": {"json": schema}}).status == 200
+    trial = psutil.Process(engine.hosted.engine.grammar_trials._process._process.pid)
+    assert trial.num_fds() == 4  # the standard streams, and its pipe
+
+
+@pytest.mark.parametrize("path", PLAIN_BODIES)
+def test_any_value_of_any_field_gets_a_reply_or_a_4xx(engine, path):
+    rng = random.Random(0)
+    changes = []
+    for own in fuzzing.changes_by_field(path).values():
+        changes += rng.sample(own, min(len(own), CHANGES_PER_FIELD))
+    answers = send_all(engine, path, changes)
+    accepted = [change for change, each in zip(changes, answers, strict=True) if each.status == 200]
+    assert len(changes) // 5 < len(accepted) < len(changes)
+
+    mixtures = list(fuzzing.mixtures(accepted, MIXTURES, seed=0))
+    answers += send_all(engine, path, mixtures)
+    tried = zip(changes + mixtures, answers, strict=True)
+    assert [(str(change)[:200], each.fault) for change, each in tried if each.fault] == []

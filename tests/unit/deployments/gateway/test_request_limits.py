@@ -1,0 +1,66 @@
+"""The limits on a request's size and shape, which the gateway checks before any target sees it."""
+
+import json
+
+import pytest
+
+from foredraft.cluster.config import Limits
+from foredraft.deployments.gateway.request_limits import check_request
+from foredraft.deployments.json_size import holds_more_than
+from foredraft.deployments.messages import COMPLETIONS, Call, RefusalError
+
+LIMITS = Limits(max_messages=3, max_values=200)
+
+
+def nested(levels):
+    value = 1
+    for level in range(levels):
+        value = [value] if level % 2 else {"a": value}
+    return value
+
+
+@pytest.mark.parametrize(
+    ("field", "at_the_limit", "past_it", "limit"),
+    [
+        ("messages", [{}] * 3, [{}] * 4, "3"),
+        ("messages", [{"content": ["a"] * 6}] * 2, [{"content": ["a"] * 6}, {"content": ["a"] * 7}], "12"),
+        ("logit_bias", dict.fromkeys(range(199)), dict.fromkeys(range(200)), "200"),
+        ("kv_transfer_params", nested(127), nested(128), "128"),
+        ("model", "a" * 1024, "a" * 1025, "1024"),
+        ("request_id", "a" * 1024, "a" * 1025, "1024"),
+    ],
+    ids=["messages", "parts", "entries", "levels", "model", "request_id"],
+)
+def test_a_refusal_names_the_field_and_its_limit(field, at_the_limit, past_it, limit):
+    check_request({field: at_the_limit}, LIMITS)
+    with pytest.raises(RefusalError, match=f"`{field}` .* {limit}") as caught:
+        check_request({field: past_it}, LIMITS)
+    assert (caught.value.status, caught.value.param) == (400, field)
+
+
+def test_tools_have_a_limit_of_their_own():
+    check_request({"tools": [{}] * 2048}, Limits())
+    with pytest.raises(RefusalError, match="`tools` has 2049 tools"):
+        check_request({"tools": [{}] * 2049}, Limits())
+
+
+def test_values_count_over_all_fields_but_the_prompt():
+    check_request({"prompt": [1] * 1000, "stop": ["a"] * 150}, LIMITS)
+    with pytest.raises(RefusalError, match="`bad_words`"):
+        check_request({"stop": ["a"] * 150, "bad_words": ["a"] * 150}, LIMITS)
+
+
+@pytest.mark.parametrize("text", ["plain", "[{,}]" * 9, '",[', "\\", '\\",[\\\\', 'é"{'])
+def test_punctuation_inside_a_string_is_not_counted(text):
+    body = json.dumps({text: [text, {}, [], 1]}).encode()
+    # Two strings and four collections, of which the longest has four items.
+    assert not holds_more_than(body, most_objects=6, most_items=4)
+    assert holds_more_than(body, most_objects=5, most_items=4)
+    assert holds_more_than(body, most_objects=6, most_items=3)
+
+
+@pytest.mark.parametrize(("item", "count"), [(b"[],", 10**6), (b'"",', 10**6), (b"1,", 4 * 10**6)])
+def test_a_body_of_millions_of_values_is_refused_without_being_decoded(item, count):
+    unfinished = b'{"prompt": [' + item * count  # decoding it would give another error
+    with pytest.raises(RefusalError, match="too many JSON values"):
+        Call(COMPLETIONS, unfinished).fields(most_bytes=32e6)
