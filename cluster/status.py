@@ -9,6 +9,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Tag
 
+# The alarms that the gateway raises about a target.
+STALLED_ALARM = "its engine has stalled, so it gets no requests"
+SILENT_ALARM = "it has stopped answering the gateway"
+
 
 class StatusModel(BaseModel):
     """A part of the status. It cannot be changed, and it ignores the keys of later releases."""
@@ -181,6 +185,7 @@ class Status(StatusModel):
     alarms: list[str]
     waiting: list[str]
     failures: list[str]
+    stale: list[str] = []  # what the gateway cannot bring up to date, and why
     routing: RoutingStatus
     ongoing_requests: int
     rejected_requests: int

@@ -7,7 +7,7 @@ an alarm that this one does not know. It is then shown without advice.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from foredraft.cluster.status import DrafterStatus, Status, TargetStatus
+from foredraft.cluster.status import SILENT_ALARM, STALLED_ALARM, DrafterStatus, Status, TargetStatus
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,14 @@ _LIMITS = {
     ),
 }
 
-_BROKEN_DRAFTER_ADVICE = (
-    "Replies are still correct, but no faster than plain decoding. `foredraft check CONFIG` compares the "
-    "drafter with the target."
-)
+_ALARM_ADVICE = {  # by a part of the alarm
+    "the drafter is broken": "Replies are still correct, but no faster than plain decoding. "
+    "`foredraft check CONFIG` compares the drafter with the target.",
+    STALLED_ALARM: "Its requests go to other targets, or wait for one. It is replaced if it stays so.",
+    SILENT_ALARM: "Its process may be frozen, or its node cut off. If another target answers, this one gets "
+    "no new requests, and those that it has move after `limits.stall_s`.",
+}
+_STALE_ADVICE = "Requests are still routed, by what was last known. The gateway's log has more."
 _WAITING_ADVICE = (
     "Ray has found no node with that much free. Add a node, or ask for less. `foredraft plan CONFIG` shows "
     "what fits."
@@ -64,6 +68,8 @@ def readiness(status: Status) -> str:
     """Say whether the application can serve."""
     if status.ready:
         sentence = f"The application {status.app} is ready."
+    elif any(target.state == "RUNNING" for target in status.targets):
+        sentence = f"The application {status.app} is not ready: no target replica can take a request."
     else:
         sentence = f"The application {status.app} is not ready: no target replica is running."
     if status.rehearsal:
@@ -72,14 +78,16 @@ def readiness(status: Status) -> str:
 
 
 def problems(status: Status) -> Iterator[Remark]:
-    """Describe each failure, each alarm, and each pool that has replicas without a node."""
+    """Describe each failure, each alarm, each pool that has replicas without a node, and what is stale."""
     for failure in status.failures:
         yield Remark(f"FAILED: {failure}", _FAILURE_ADVICE)
     for alarm in status.alarms:  # each starts with the id of its target
-        advice = _BROKEN_DRAFTER_ADVICE if "the drafter is broken" in alarm else ""
+        advice = next((advice for part, advice in _ALARM_ADVICE.items() if part in alarm), "")
         yield Remark(f"ALARM on target {alarm}.", advice)
     for waiting in status.waiting:  # each starts with the name of its pool
         yield Remark(f"WAITING in the pool {waiting}.", _WAITING_ADVICE)
+    for stale in status.stale:
+        yield Remark(f"STALE: {stale}.", _STALE_ADVICE)
 
 
 def proposal_lengths(status: Status) -> Iterator[Remark]:

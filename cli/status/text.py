@@ -118,6 +118,8 @@ def _print_drafters(status: Status) -> None:
 def _replica_cells(replica: ReplicaStatus) -> list[str]:
     """Return the cells under `_REPLICA_HEADINGS`, which Serve knows even of a replica that did not answer."""
     state = replica.state.lower().replace("_", " ")
+    if isinstance(replica, TargetStatus) and replica.stalled:
+        state = "stalled"
     hardware = f"{replica.gpus:g}x {replica.hardware}" if replica.gpus else replica.hardware
     node = replica.node[:_NODE_ID_CHARACTERS] if replica.node else "-"
     return [replica.id, state, hardware, node]

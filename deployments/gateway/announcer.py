@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.deployments.background import FailureLog
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
@@ -35,12 +36,14 @@ class Announcer:
 
     async def run(self) -> None:
         is_announced = False
+        failures = FailureLog("Looking for problems to announce")
         while True:
-            application = await self._overview.application()
-            if not is_announced and application.can_serve:
-                is_announced = True
-                self._say_ready(application)
-            self._warn_of_new_problems(application)
+            with failures.guard():
+                application = await self._overview.application()
+                if not is_announced and application.can_serve:
+                    is_announced = True
+                    self._say_ready(application)
+                self._warn_of_new_problems(application)
             await asyncio.sleep(_POLL_SECONDS if is_announced else _POLL_SECONDS_UNTIL_READY)
 
     def _say_ready(self, application: ApplicationDetails) -> None:

@@ -14,9 +14,12 @@ from starlette.applications import Starlette
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.live import Settings, with_settings
 from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.deployments.background import SharedCall
 from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.gateway.announcer import Announcer
+from foredraft.deployments.gateway.assignment import NotTakenError
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, build_http_app, key_digest
+from foredraft.deployments.gateway.losses import Losses
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.pools import PoolHandle
 from foredraft.deployments.gateway.relay import deliver
@@ -28,7 +31,6 @@ from foredraft.deployments.messages import (
     Call,
     Head,
     Part,
-    Prefilled,
     RefusalError,
 )
 from foredraft.telemetry.context import TraceContext, start_trace
@@ -64,8 +66,10 @@ class Gateway:
         self._pools = {spec.name: PoolHandle(handles[spec.name]) for spec in specs if not spec.is_drafter}
         self._overview = Overview(serve.get_replica_context().app_name)
         self._admission = Admission(config.limits)
-        self._router = Router(self._pools, self._overview.application)
+        self._router = Router(self._pools, self._overview.application, config.limits)
         self._status = StatusCollector(config, specs, handles, self._overview)
+        # However many ask for the status, a frozen replica is left with only one question at a time.
+        self._collection = SharedCall(partial(self._status.collect, self._router, self._admission))
         self._announcer = Announcer(config.model, specs, self._overview, needs_key=bool(api_key_digest))
 
     async def __serve_build_asgi_app__(self) -> Starlette:
@@ -80,6 +84,7 @@ class Gateway:
         """Take new live settings. Serve calls this after the constructor, and whenever they change."""
         self._config = with_settings(self._config, settings)
         self._admission.limits = self._config.limits
+        self._router.limits = self._config.limits
         self._status.config = self._config
 
     @property
@@ -90,7 +95,7 @@ class Gateway:
         """Yield a target's reply. If that cannot be had whole, the reply says so: it never just stops."""
         context = start_trace(call.headers, self._config.tracing.sample_ratio)
         arrival = self._admit(call)
-        send = partial(self._send, arrival, context)
+        send = partial(self._send, arrival, context, Losses())
         try:
             async with contextlib.aclosing(deliver(call, arrival.request, send, context.trace_id)) as parts:
                 async for part in parts:
@@ -100,12 +105,13 @@ class Gateway:
                 self._admission.leave(arrival.sequences)
 
     async def can_serve(self) -> bool:
-        application = await self._overview.application()
-        return application.can_serve
+        if not self._router.can_serve:
+            await self._router.refresh_replicas()  # a target may have started since the last poll
+        return self._router.can_serve
 
     async def status(self) -> dict[str, object]:
         """Return the application's `Status` as a plain dictionary, which clients of any release can read."""
-        status = await self._status.collect(self._router, self._admission)
+        status = await self._collection.result()
         return status.model_dump()
 
     def _admit(self, call: Call) -> _Arrival:
@@ -120,26 +126,23 @@ class Gateway:
             return _Arrival(request={}, refusal=refusal)
         return _Arrival(request, sequences)
 
-    async def _send(self, arrival: _Arrival, context: TraceContext, call: Call) -> AsyncGenerator[Part]:
+    async def _send(
+        self, arrival: _Arrival, context: TraceContext, losses: Losses, call: Call
+    ) -> AsyncGenerator[Part]:
         """Make one attempt: choose a target, and yield its reply.
 
         A refusal is raised from here, so that `deliver` answers it as it does any other.
         """
         if arrival.refusal is not None:
             raise arrival.refusal
-        async with self._router.assign(arrival.request, self._config.limits.target_wait_s) as assignment:
-            if arrival.sequences:
-                neighbours = self._admission.requests - 1
-                call = replace(call, neighbours=neighbours, refused=self._admission.take_refusals())
-            response = self._pools[assignment.pool].send(call, context, assignment.replica)
-            assignment.withdraw = response.cancel
-            try:
-                async for part in response:
-                    assignment.withdraw = None
-                    if isinstance(part, Prefilled):
-                        assignment.mark_prefilled()
-                    yield part
-            except BaseException:
-                with contextlib.suppress(Exception):  # it raises again whatever ended the call
-                    response.cancel()
-                raise
+        while True:
+            with contextlib.suppress(NotTakenError):  # no target has seen the call, so choose again
+                async with self._router.assign(arrival.request, losses) as assignment:
+                    if arrival.sequences:
+                        refused = call.refused + self._admission.take_refusals()
+                        call = replace(call, neighbours=self._admission.requests - 1, refused=refused)
+                    reply = self._pools[assignment.target.pool].send(call, context, assignment.replica)
+                    async with contextlib.aclosing(assignment.receive(reply)) as parts:
+                        async for part in parts:
+                            yield part
+                return

@@ -17,7 +17,7 @@ class PoolHandle:
         self._streaming = handle.options(stream=True, method_name="handle")
 
     def send(self, call: Call, context: TraceContext, replica: str) -> DeploymentResponseGenerator[Part]:
-        """Call `Target.handle` on the named replica, or on another of the pool if that one has gone."""
+        """Call `Target.handle` on the named replica. The call is cancelled if that one cannot take it."""
         response = self._streaming.remote(call, context, replica=replica)
         return cast("DeploymentResponseGenerator[Part]", response)
 

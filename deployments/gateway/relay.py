@@ -13,12 +13,11 @@ import msgspec
 
 from foredraft.deployments.events import DONE_EVENT, encode_event
 from foredraft.deployments.gateway.continuation import DivergedError, Transcript, can_continue
+from foredraft.deployments.gateway.losses import MOST_ATTEMPTS
 from foredraft.deployments.messages import Body, Call, Head, Part, RefusalError, error_body
 
 # Sends a call to some target and yields its reply. It raises if that target is lost.
 Send = Callable[[Call], AsyncGenerator[Part]]
-
-_ATTEMPTS = 3  # a request that is itself the cause of a loss must not go through the whole pool
 
 _TOO_MANY_LOSSES = "Its target failed several times before it finished the reply."
 _DIVERGED = "The target failed, and the next one could not continue the same text."
@@ -33,7 +32,7 @@ async def deliver(
     """Yield the reply to a call: one `Head`, then the body. `request` holds the call's JSON fields."""
     reply = _ClientReply(can_continue(request), trace_id)
     failure = RefusalError(503, _TOO_MANY_LOSSES)
-    for _ in range(_ATTEMPTS):
+    for _ in range(MOST_ATTEMPTS):
         attempt = replace(call, resume=tuple(reply.transcript.tokens))
         try:
             async with aclosing(reply.forward(send(attempt))) as parts:

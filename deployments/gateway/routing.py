@@ -1,8 +1,8 @@
 """The gateway's choice of a target for each request, across all pools.
 
 The policy, in `cluster/policies/routing.py`, picks the replica on which a request should finish soonest. The
-`Router` gives it live figures, and does what a pure function cannot: it waits while no target is up, shuns
-one that has just failed, and wakes a pool that has scaled to zero.
+`Router` gives it live figures, and does what a pure function cannot: it waits while no target is up, keeps
+requests from one that has failed or frozen, and wakes a pool that has scaled to zero.
 """
 
 import asyncio
@@ -12,42 +12,29 @@ import random
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
 
 import msgspec
 
+from foredraft.cluster.config import Limits
 from foredraft.cluster.policies.routing import Backlog, PrefixIndex, Route, candidates, prefixes, route
 from foredraft.cluster.status import RoutingStatus
+from foredraft.deployments.background import FailureLog
+from foredraft.deployments.gateway.assignment import Assignment, NotTakenError, UnreachableError
 from foredraft.deployments.gateway.directory import RoutablePool, TargetDirectory
+from foredraft.deployments.gateway.losses import Losses
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.messages import RefusalError
 
 _POLL_SECONDS = 2
 _POLL_SECONDS_WITHOUT_TARGETS = 0.5
+_POLL_SECONDS_AFTER_FAILURE = 0.25
 _WAIT_SECONDS = 0.1  # between a waiting request's checks for a target
-_SHUN_SECONDS = 15  # longer than three failed health checks take
 _WAKE_SLOWDOWN = 2  # against an idle replica, at which a pool that has scaled to zero is woken
 _WAKE_SECONDS = 120  # that a woken pool gets to come up, before the next is tried
 _LONGEST_REPLY_SECONDS = 30  # as far as `Retry-After` is concerned
 _RETRY_SECONDS_WITHOUT_TARGETS = 10
 _MOST_MEDIA_BYTES = 4096  # media are long in characters and not in tokens, so they count for little
 _MOST_OUTPUT_TOKENS = 1 << 30
-
-
-@dataclass(eq=False)
-class Assignment:
-    """One request's place on the target that was chosen for it."""
-
-    pool: str
-    replica: str
-    backlog: Backlog
-    prompt_tokens: float = 0  # what the request adds to the backlog, until it is prefilled
-    withdraw: Callable[[], None] | None = None  # cancels its call, until a replica has answered that
-
-    def mark_prefilled(self) -> None:
-        """Take the request's prompt out of the backlog, since it no longer delays others."""
-        self.backlog.prompt_tokens -= self.prompt_tokens
-        self.prompt_tokens = 0
 
 
 class Router:
@@ -57,15 +44,18 @@ class Router:
         self,
         pools: Mapping[str, RoutablePool],
         fetch_application: Callable[[], Awaitable[ApplicationDetails]],
+        limits: Limits,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.limits = limits
+        self.failures = FailureLog("Polling the targets")
         self._pools = pools
         self._fetch_application = fetch_application
         self._clock = clock
         self._directory = TargetDirectory(pools, clock)
         self._prefix_homes = PrefixIndex()
         self._assignments: set[Assignment] = set()
-        self._shunned_until: dict[str, float] = {}  # by replica
+        self._call_failed = asyncio.Event()  # since the last poll began
         self._waking_until: dict[str, float] = {}  # by pool
         self._requests_by_reason: Counter[str] = Counter()
         self._last_choice = ""
@@ -73,35 +63,45 @@ class Router:
     async def keep_refreshing(self) -> None:
         """Poll the targets until cancelled. When a poll fails, routing goes on by what was last known."""
         while True:
-            with contextlib.suppress(Exception):
+            self._call_failed.clear()
+            with self.failures.guard():
                 await self.refresh()
-            await asyncio.sleep(_POLL_SECONDS if self._directory.targets else _POLL_SECONDS_WITHOUT_TARGETS)
+            pause = _POLL_SECONDS if self._directory.usable_ids else _POLL_SECONDS_WITHOUT_TARGETS
+            await asyncio.sleep(_POLL_SECONDS_AFTER_FAILURE)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._call_failed.wait(), pause - _POLL_SECONDS_AFTER_FAILURE)
 
     async def refresh(self) -> None:
         """Learn which targets are running, and then how busy and how fast they are."""
+        await self.refresh_replicas()
+        await self._directory.update_loads()
+        self._withdraw_hopeless_calls()
+
+    async def refresh_replicas(self) -> None:
+        """Learn which targets are running."""
         self._directory.update_replicas(await self._fetch_application())
-        self._withdraw_stranded_calls()
         for pool in self._directory.serving_pools:
             self._waking_until.pop(pool, None)
-        await self._directory.update_loads()
 
     @contextlib.asynccontextmanager
-    async def assign(self, request: Mapping[str, object], wait_seconds: float) -> AsyncIterator[Assignment]:
+    async def assign(self, request: Mapping[str, object], losses: Losses) -> AsyncIterator[Assignment]:
         """Choose a target, and count the request in its backlog for the length of the `with` block.
 
-        If no target is up, this waits for one, and raises `RefusalError` after `wait_seconds`. If the block
-        raises, its target is shunned for long enough that Serve can judge its health.
+        If no target is up, this waits for one, and raises `RefusalError` after `limits.target_wait_s`. If the
+        block raises, its target is shunned, and `losses` keeps that for the request's next attempt.
         """
-        replicas = await self._wait_for_replicas(wait_seconds)
+        losses.require_another_chance()
+        replicas = await self._wait_for_replicas(losses)
         assignment = self._choose(request, replicas)
-        backlog = assignment.backlog
+        seemed_sound = assignment.target.seems_sound(self._clock())
+        backlog = assignment.target.backlog
         backlog.requests += 1
         backlog.prompt_tokens += assignment.prompt_tokens
         self._assignments.add(assignment)
         try:
             yield assignment
-        except Exception:
-            self._shunned_until[assignment.replica] = self._clock() + _SHUN_SECONDS
+        except Exception as error:
+            self._note_failure(assignment, error, losses, seemed_sound)
             raise
         finally:
             assignment.mark_prefilled()
@@ -110,9 +110,19 @@ class Router:
             self._assignments.remove(assignment)
 
     @property
+    def can_serve(self) -> bool:
+        """Whether a target can be given a request. A pool at zero counts, since a request wakes it."""
+        return bool(self._directory.usable_ids or self._directory.sleeping_pools)
+
+    @property
     def places(self) -> int:
-        """How many sequences the running targets' batches hold."""
+        """How many sequences the usable targets' batches hold."""
         return self._directory.places
+
+    @property
+    def silent_ids(self) -> list[str]:
+        """The running targets that have missed several polls in a row."""
+        return [replica for replica, target in self._directory.targets.items() if target.is_silent]
 
     def retry_seconds(self) -> int:
         """Return when a refused client should try again.
@@ -126,26 +136,44 @@ class Router:
     def status(self) -> RoutingStatus:
         return RoutingStatus(requests_by_reason=dict(self._requests_by_reason), last=self._last_choice)
 
-    async def _wait_for_replicas(self, wait_seconds: float) -> list[str]:
-        deadline = self._clock() + wait_seconds
+    def _note_failure(
+        self, assignment: Assignment, error: Exception, losses: Losses, seemed_sound: bool
+    ) -> None:
+        now = self._clock()
+        self._directory.shun(assignment.target)
+        self._call_failed.set()
+        if isinstance(error, NotTakenError):
+            losses.note_not_taken(now)
+            return
+        losses.note_loss(assignment.replica, now)
+        if isinstance(error, ConnectionError):  # which a target raises when its engine has died or stalled
+            losses.note_engine_failure(assignment.replica, now, seemed_sound)
+
+    async def _wait_for_replicas(self, losses: Losses) -> list[str]:
+        if losses.waiting_since is None:
+            losses.waiting_since = max(self._clock(), losses.not_before)
         while True:
-            replicas = self._usable_replicas()
-            if replicas:
-                return replicas
-            self._wake_a_pool()
-            if self._clock() > deadline:
+            now = self._clock()
+            wait_seconds = self.limits.target_wait_s
+            if now - losses.waiting_since > wait_seconds:
                 message = f"No target has been able to serve for {wait_seconds:g} seconds."
                 raise RefusalError(503, message, _RETRY_SECONDS_WITHOUT_TARGETS)
+            replicas = self._best_replicas(losses, now)
+            if not replicas:
+                self._wake_a_pool()
+            elif now >= losses.not_before:
+                return replicas
             await asyncio.sleep(_WAIT_SECONDS)
 
-    def _usable_replicas(self) -> list[str]:
-        """Return the ids of the running targets that are not shunned."""
-        running = self._directory.shuffled_ids
-        if not self._shunned_until:
-            return running
-        now = self._clock()
-        self._shunned_until = {replica: end for replica, end in self._shunned_until.items() if end > now}
-        return [replica for replica in running if replica not in self._shunned_until]
+    def _best_replicas(self, losses: Losses, now: float) -> list[str]:
+        """Return the targets for a request. It gets one that has failed only if there is no other."""
+        directory = self._directory
+        if not losses.lost_at:
+            return directory.preferred_ids or directory.usable_ids
+        allowed = [replica for replica in directory.usable_ids if losses.allows(replica, now)]
+        untried = [replica for replica in allowed if replica not in losses.lost_at]
+        preferred = [replica for replica in untried if not directory.targets[replica].is_shunned]
+        return preferred or untried or allowed
 
     def _choose(self, request: Mapping[str, object], replicas: list[str]) -> Assignment:
         directory = self._directory
@@ -161,7 +189,7 @@ class Router:
         cached_tokens = {
             replica: tokens
             for replica, tokens in self._prefix_homes.cached(prompt_prefixes).items()
-            if replica in directory.targets and replica not in self._shunned_until
+            if replica in replicas
         }
         max_tokens = _max_tokens(request)
         chosen = route(
@@ -179,8 +207,7 @@ class Router:
         return self._assignment(chosen.replica, prompt_tokens - cached_tokens.get(chosen.replica, 0))
 
     def _assignment(self, replica: str, prompt_tokens: float) -> Assignment:
-        target = self._directory.targets[replica]
-        return Assignment(target.pool, replica, target.backlog, prompt_tokens)
+        return Assignment(replica, self._directory.targets[replica], prompt_tokens)
 
     def _record_choice(self, reason: str, where: str) -> None:
         self._requests_by_reason[reason] += 1
@@ -205,20 +232,24 @@ class Router:
         is_waking = any(now <= end for end in self._waking_until.values())
         if is_waking or not self._directory.sleeping_pools:
             return
-        pool = self._directory.sleeping_pools.pop(0)
+        pool = self._directory.sleeping_pools[0]
         self._waking_until[pool] = now + _WAKE_SECONDS
         self._pools[pool].wake()
 
-    def _withdraw_stranded_calls(self) -> None:
-        """Cancel the unanswered calls to a pool that has lost its last replica, so that they go elsewhere.
-
-        Serve would hold such a call for as long as the pool has no replica.
-        """
+    def _withdraw_hopeless_calls(self) -> None:
+        """End the calls that would otherwise wait for minutes, so that their requests go elsewhere."""
         for assignment in self._assignments:
-            pool_is_empty = assignment.pool not in self._directory.serving_pools
-            replica_is_gone = assignment.replica not in self._directory.listed_ids
-            if assignment.withdraw and pool_is_empty and replica_is_gone:
-                assignment.withdraw()
+            target = assignment.target
+            if target.is_unreachable and target.silent_seconds >= self.limits.stall_s:
+                assignment.withdraw(UnreachableError())
+            elif self._is_stranded(assignment):
+                assignment.withdraw(NotTakenError())
+
+    def _is_stranded(self, assignment: Assignment) -> bool:
+        """Return whether a call's pool has lost its last replica. Serve holds it until there is another."""
+        pool_is_empty = assignment.target.pool not in self._directory.serving_pools
+        replica_is_gone = assignment.replica not in self._directory.listed_ids
+        return pool_is_empty and replica_is_gone and not assignment.is_answered
 
 
 def _prompt_parts(request: Mapping[str, object]) -> list[str | tuple[int, ...]]:

@@ -10,6 +10,8 @@ from ray.serve.config import HTTPOptions
 from foredraft.cluster.placement.pools import TARGET
 
 _ANY_INTERFACE = ("0.0.0.0", "::")
+# A replica serves while it takes new settings, and while its node drains, until Serve stops it.
+_RUNNING_STATES = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
 
 
 class ReplicaDetails(BaseModel):
@@ -21,6 +23,11 @@ class ReplicaDetails(BaseModel):
     node_ip: str | None = None
     pid: int | None = None
 
+    @property
+    def is_recovering(self) -> bool:
+        """Whether a restarted controller has yet to learn its state. It goes on with what it was doing."""
+        return self.state == "RECOVERING"
+
 
 class DeploymentDetails(BaseModel):
     """One deployment: the gateway, a pool of targets, or the drafters."""
@@ -29,14 +36,22 @@ class DeploymentDetails(BaseModel):
     message: str = ""
     target_num_replicas: int = 0  # how many replicas Serve wants
     replicas: list[ReplicaDetails] = []
+    is_complete: bool = True  # not one of Serve's fields: False if replicas may be missing from the list
 
     @property
     def running(self) -> list[ReplicaDetails]:
-        return [replica for replica in self.replicas if replica.state == "RUNNING"]
+        """The replicas that take requests."""
+        return [replica for replica in self.replicas if replica.state in _RUNNING_STATES]
+
+    @property
+    def may_answer(self) -> bool:
+        """Whether any replica may be running, even if Serve does not know so just now."""
+        is_recovering = any(replica.is_recovering for replica in self.replicas)
+        return bool(self.running) or is_recovering or not self.is_complete
 
     @property
     def is_scaled_to_zero(self) -> bool:
-        return self.target_num_replicas == 0
+        return self.is_complete and self.target_num_replicas == 0
 
 
 class ApplicationDetails(BaseModel):
@@ -49,7 +64,7 @@ class ApplicationDetails(BaseModel):
 
     def deployment(self, name: str) -> DeploymentDetails:
         """Return a deployment's details, which are empty if Serve does not list it."""
-        return self.deployments.get(name) or DeploymentDetails()
+        return self.deployments.get(name) or DeploymentDetails(is_complete=False)
 
     @property
     def can_serve(self) -> bool:

@@ -13,6 +13,8 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.status import (
+    SILENT_ALARM,
+    STALLED_ALARM,
     DrafterInfo,
     DrafterStatus,
     ReplicaStatus,
@@ -22,11 +24,14 @@ from foredraft.cluster.status import (
     TargetStatus,
 )
 from foredraft.deployments.autoscaling import last_decision
+from foredraft.deployments.background import FailureLog, SharedCall
 from foredraft.deployments.broadcast import Answer, ask_replicas
 from foredraft.deployments.gateway.admission import Admission
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
+
+_STORE_SECONDS = 2  # to wait for the scaling policy's decisions
 
 
 class StatusCollector:
@@ -41,8 +46,12 @@ class StatusCollector:
     ) -> None:
         self.config = config
         self._specs = specs
-        self._handles = handles
+        # `options` connects a handle, which it could not do later while the controller is away.
+        self._handles = {name: handle.options() for name, handle in handles.items()}
         self._overview = overview
+        self._scaling: dict[str, ScalingStatus] = {}
+        self._scaling_failures = FailureLog("Reading the scaling decisions")
+        self._scaling_read = SharedCall(self._read_scaling)
 
     async def collect(self, router: Router, admission: Admission) -> Status:
         """Return the status now. The counts of requests are those of this gateway's router and admission."""
@@ -55,13 +64,13 @@ class StatusCollector:
         )
         targets = _join(_replicas(application, target_specs), target_reports, TargetStatus)
         drafters = _join(_replicas(application, drafter_specs), drafter_reports, DrafterStatus)
-        scaling = await asyncio.to_thread(self._scaling_decisions)
-        latest = await self._overview.application()  # a slow replica may have held up the answers
+        await self._scaling_read.wait(_STORE_SECONDS)
+        await router.refresh_replicas()  # a slow replica may have held up the answers
 
         config = self.config
         return Status(
             app=self._overview.app_name,
-            ready=latest.can_serve,
+            ready=router.can_serve,
             model=config.model,
             placement=config.placement,
             rehearsal=config.rehearsal,
@@ -70,10 +79,11 @@ class StatusCollector:
             proposal_length=config.speculation.num_speculative_tokens,
             targets=targets,
             drafters=drafters,
-            scaling=scaling,
-            alarms=_alarms(targets),
+            scaling=self._scaling,
+            alarms=describe_alarms(targets, router.silent_ids),
             waiting=describe_waiting(application, self._specs),
             failures=describe_failures(application),
+            stale=self._describe_staleness(router),
             routing=router.status(),
             ongoing_requests=admission.requests,
             rejected_requests=admission.refused,
@@ -83,12 +93,26 @@ class StatusCollector:
         self, application: ApplicationDetails, specs: Sequence[DeploymentSpec], report_type: type[Answer]
     ) -> dict[str, Answer]:
         """Return what the replicas of these deployments say of themselves, by their ids."""
-        running = [spec.name for spec in specs if application.deployment(spec.name).running]
+        running = [spec.name for spec in specs if application.deployment(spec.name).may_answer]
         questions = [ask_replicas(self._handles[name], "status", report_type) for name in running]
         reports: dict[str, Answer] = {}
         for answers in await asyncio.gather(*questions):
             reports.update(answers)
         return reports
+
+    def _describe_staleness(self, router: Router) -> list[str]:
+        """Return a sentence for each part of the gateway's knowledge that it cannot bring up to date."""
+        of_replicas = self._overview.describe_staleness()
+        sentences = [of_replicas] if of_replicas else []
+        if router.failures.cause:
+            sentences.append(f"Routing goes by old figures, since polling fails ({router.failures.cause})")
+        if self._scaling_failures.cause:
+            sentences.append(f"The scaling decisions cannot be read ({self._scaling_failures.cause})")
+        return sentences
+
+    async def _read_scaling(self) -> None:
+        with self._scaling_failures.guard():
+            self._scaling = await asyncio.to_thread(self._scaling_decisions)
 
     def _scaling_decisions(self) -> dict[str, ScalingStatus]:
         """Return the latest decision for each deployment that scales. It blocks on Ray's store."""
@@ -136,9 +160,18 @@ def _join(
     return joined
 
 
-def _alarms(targets: list[ReplicaStatus]) -> list[str]:
-    answered = [target for target in targets if isinstance(target, TargetStatus)]
-    return [f"{target.id}: {target.alarm}" for target in answered if target.alarm]
+def describe_alarms(targets: Sequence[ReplicaStatus], silent_ids: Sequence[str]) -> list[str]:
+    """Return what is wrong with each target, after its id."""
+    alarms = []
+    for target in targets:
+        if isinstance(target, TargetStatus):
+            if target.stalled:
+                alarms.append(f"{target.id}: {STALLED_ALARM}")
+            if target.alarm:
+                alarms.append(f"{target.id}: {target.alarm}")
+        elif target.id in silent_ids:
+            alarms.append(f"{target.id}: {SILENT_ALARM}")
+    return alarms
 
 
 def describe_waiting(application: ApplicationDetails, specs: Sequence[DeploymentSpec]) -> list[str]:

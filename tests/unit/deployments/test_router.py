@@ -1,6 +1,7 @@
 """The Serve router that carries out the gateway's choice, given stand-ins for Serve's replicas."""
 
 import asyncio
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 from ray.serve.request_router import PendingRequest
@@ -9,7 +10,7 @@ from foredraft.deployments.router import NamedReplicaRouter
 
 
 def pending(**arguments):
-    return PendingRequest(args=[], kwargs=arguments, metadata=None, future=None)
+    return PendingRequest(args=[], kwargs=arguments, metadata=None, future=Future())
 
 
 def ranked_ids(replica_ids, request):
@@ -19,18 +20,20 @@ def ranked_ids(replica_ids, request):
     return [[replica.replica_id.unique_id for replica in rank] for rank in ranks]
 
 
-def test_the_named_replica_is_tried_first_and_then_two_of_any():
+def test_the_named_replica_alone_is_offered_the_call_and_only_once():
     request = pending(replica="c")
-    named, fallbacks = ranked_ids(["a", "b", "c", "d"], request)
-    assert named == ["c"]
-    assert len(set(fallbacks)) == 2
-    assert request.routing_context.should_backoff
+    assert ranked_ids(["a", "b", "c", "d"], request) == [["c"]]
+    assert not request.future.cancelled()
+    ranked_ids(["a", "b", "c", "d"], request)
+    assert request.future.cancelled()
 
 
-def test_a_call_for_a_replica_that_has_gone_goes_to_another():
-    assert ranked_ids(["a"], pending(replica="gone")) == [[], ["a"]]
+def test_a_call_for_a_replica_that_has_gone_is_cancelled():
+    request = pending(replica="gone")
+    ranked_ids(["a"], request)
+    assert request.future.cancelled()
 
 
 def test_a_call_that_names_no_replica_goes_to_any():
-    assert ranked_ids(["a"], pending()) == [[], ["a"]]
-    assert ranked_ids(["a"], None) == [[], ["a"]]
+    assert ranked_ids(["a"], pending()) == [["a"]]
+    assert ranked_ids(["a"], None) == [["a"]]

@@ -2,98 +2,24 @@
 
 import asyncio
 import contextlib
-from collections import Counter
 from dataclasses import replace
-from functools import partial, wraps
 
 import pytest
 
-from foredraft.cluster.policies.capacity import Speed
-from foredraft.deployments.gateway.routing import Router
-from foredraft.deployments.gateway.serve_details import ApplicationDetails, DeploymentDetails, ReplicaDetails
-from foredraft.deployments.messages import RefusalError, TargetLoad
-from tests.unit.deployments.stand_ins import StandInClock
-
-FAST = Speed(
-    token_seconds=0.005,
-    token_seconds_per_request=0.0002,
-    prefill_token_seconds=1e-4,
-    output_tokens=200,
-    max_batch=64,
+from foredraft.deployments.gateway.losses import Losses
+from foredraft.deployments.messages import RefusalError
+from tests.unit.deployments.gateway.stand_ins import (
+    FAST,
+    LONG_PROMPT,
+    SLOW,
+    StandInPool,
+    burst,
+    choice,
+    holding,
+    in_event_loop,
+    router_of,
 )
-SLOW = replace(FAST, token_seconds=0.05)
-LONG_PROMPT = {"prompt": "A long story. " * 200}
-
-
-class StandInPool:
-    """A pool whose running replicas have the given speeds. Without any, it has scaled to zero."""
-
-    def __init__(self, **speeds):
-        self.speeds = speeds
-        self.stopping = []
-        self.ongoing = Counter()  # what each replica reports
-        self.wanted = len(speeds)
-        self.wakes = 0
-
-    async def loads(self):
-        return {
-            replica: TargetLoad(replica, self.ongoing[replica], speed.max_batch, speed)
-            for replica, speed in self.speeds.items()
-        }
-
-    def wake(self):
-        self.wakes += 1
-
-    def details(self):
-        replicas = [ReplicaDetails(replica_id=replica, state="RUNNING") for replica in self.speeds]
-        replicas += [ReplicaDetails(replica_id=replica, state="STOPPING") for replica in self.stopping]
-        return DeploymentDetails(target_num_replicas=self.wanted, replicas=replicas)
-
-
-async def router_of(*pools, clock=None):
-    """A router that has polled these pools once."""
-    by_name = {f"Target-{index}": pool for index, pool in enumerate(pools)}
-
-    async def application():
-        return ApplicationDetails(deployments={name: pool.details() for name, pool in by_name.items()})
-
-    router = Router(by_name, application, clock or StandInClock())
-    await router.refresh()
-    return router
-
-
-@contextlib.asynccontextmanager
-async def holding(router, count, request=None):
-    """Keep this many requests in flight, and give their assignments."""
-    async with contextlib.AsyncExitStack() as held:
-        yield [await held.enter_async_context(router.assign(request or {}, 0)) for _ in range(count)]
-
-
-async def burst(router, count):
-    """How many of some simultaneous requests each replica gets."""
-    async with holding(router, count) as assignments:
-        return Counter(assignment.replica for assignment in assignments)
-
-
-async def choice(router, request=None):
-    async with router.assign(request or {}, 0) as assignment:
-        return assignment.replica
-
-
-async def lose(router, request):
-    """Send a request whose target fails, and return that target."""
-    with contextlib.suppress(ConnectionError):
-        async with router.assign(request, 0) as assignment:
-            raise ConnectionError
-    return assignment.replica
-
-
-def in_event_loop(test):
-    @wraps(test)
-    def run(**arguments):
-        asyncio.run(test(**arguments))
-
-    return run
+from tests.unit.deployments.stand_ins import StandInClock
 
 
 @in_event_loop
@@ -148,7 +74,7 @@ async def test_a_prompt_leaves_its_prefix_for_a_much_shorter_wait():
 @in_event_loop
 async def test_a_prompt_delays_others_only_until_it_is_prefilled():
     router = await router_of(StandInPool(faster=replace(FAST, token_seconds=0.004), other=FAST))
-    async with router.assign({"prompt": list(range(10_000))}, 0) as assignment:
+    async with router.assign({"prompt": list(range(10_000))}, Losses()) as assignment:
         assert assignment.replica == "faster"
         assert await choice(router) == "other"
         assignment.mark_prefilled()
@@ -170,21 +96,10 @@ async def test_a_malformed_request_is_routed_and_left_for_the_target_to_refuse(r
 
 
 @in_event_loop
-async def test_a_failed_target_is_shunned_for_a_while_even_by_its_cached_prompts():
-    clock = StandInClock()
-    router = await router_of(StandInPool(fast=FAST), StandInPool(slow=SLOW), clock=clock)
-    assert await lose(router, LONG_PROMPT) == "fast"
-    clock.now = 14
-    assert await choice(router, LONG_PROMPT) == "slow"
-    clock.now = 16
-    assert await choice(router) == "fast"
-
-
-@in_event_loop
 async def test_a_client_that_leaves_is_not_its_targets_fault():
     router = await router_of(StandInPool(fast=FAST), StandInPool(slow=SLOW))
     with contextlib.suppress(asyncio.CancelledError):
-        async with router.assign({}, 0):
+        async with router.assign({}, Losses()):
             raise asyncio.CancelledError
     assert await choice(router) == "fast"
 
@@ -220,7 +135,7 @@ async def test_a_request_wakes_a_pool_at_zero_and_waits_for_its_replica():
 async def test_a_request_gives_up_waiting_with_a_503():
     clock = StandInClock()
     router = await router_of(StandInPool(), clock=clock)
-    waiting = asyncio.create_task(router.assign({}, wait_seconds=30).__aenter__())
+    waiting = asyncio.create_task(choice(router))
     await asyncio.sleep(0)
     clock.now = 31
     with pytest.raises(RefusalError, match="for 30 seconds") as caught:
@@ -244,26 +159,6 @@ async def test_pools_at_zero_are_woken_one_at_a_time_and_only_under_load():
     await router.refresh()
     await burst(router, 60)
     assert (first.wakes, second.wakes) == (1, 1)
-
-
-@in_event_loop
-async def test_an_unanswered_call_is_withdrawn_once_its_replica_is_gone_and_its_pool_is_empty():
-    pool = StandInPool(chosen=FAST, other=SLOW)
-    router = await router_of(pool)
-    withdrawn = []
-    async with holding(router, 2) as (unanswered, _):
-        unanswered.withdraw = partial(withdrawn.append, "unanswered")
-
-        pool.speeds = {"other": SLOW}  # Serve sends the call there
-        await router.refresh()
-        pool.speeds = {}
-        pool.stopping = ["chosen"]  # it may yet answer as it drains
-        await router.refresh()
-        assert withdrawn == []
-
-        pool.stopping = []
-        await router.refresh()
-        assert withdrawn == ["unanswered"]
 
 
 @in_event_loop

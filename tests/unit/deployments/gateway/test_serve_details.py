@@ -26,7 +26,9 @@ def test_only_a_host_that_others_can_reach_counts_as_exposed(options, is_exposed
     ("name", "states", "can_serve"),
     [
         ("Target", ["STARTING", "RUNNING"], True),
-        ("Target", ["STARTING"], False),
+        ("Target", ["STARTING", "PENDING_MIGRATION"], True),
+        ("Target", ["UPDATING"], True),
+        ("Target", ["STARTING", "STOPPING"], False),
         ("Target-cpu", [], True),  # scaled to zero
         ("Drafter", ["RUNNING"], False),
     ],
