@@ -71,6 +71,8 @@ class Batcher(Generic[TargetT]):
         if not ask.updates:
             return
 
+        # While a change rolls through the pools, a target may ask for more than this model was built for.
+        ask.length = min(ask.length, self.state.capacity.length)
         pending = _PendingAsk(ask, frame.arrived_ns)
         if self.guesser is not None and any(update.wants_drafts for update in ask.updates):
             pending.is_round = True
@@ -86,7 +88,7 @@ class Batcher(Generic[TargetT]):
             return
         started_ns = time.time_ns()
         longest_asked = max((pending.ask.length for pending in served), default=0)
-        drafts = self._draft(work, length=min(longest_asked, self.state.capacity.length))
+        drafts = self._draft(work, length=longest_asked)
         for request, count in work:
             self.state.advance(request, count)
 

@@ -181,8 +181,10 @@ class RemoteSpeculator(StepAwareSpeculator):
         if not self._settings.uses_confidence_head:
             return tokens
 
-        if drafts is not None and drafts.confidences:
-            own_confidences = to_slots(drafts.confidences, self._longest_proposal, self._device, 0.0)
+        if drafts is not None and drafts.tokens:
+            # A drafter of an earlier or a later config may not run its confidence head.
+            chances = drafts.confidences or [[1.0] * len(proposal) for proposal in drafts.tokens]
+            own_confidences = to_slots(chances, self._longest_proposal, self._device, 0.0)
         else:
             own_confidences = self._filled_slots(requests, 0.0)
         confidences = group.broadcast(own_confidences)

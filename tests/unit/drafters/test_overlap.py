@@ -10,6 +10,7 @@ from foredraft.drafters.service.batcher import Batcher
 from foredraft.drafters.service.overlap import Guesser
 from foredraft.drafters.wire.protocol import Update
 from tests.support.drafting import SumModel, continuation
+from tests.unit.drafters import peers
 from tests.unit.drafters.peers import LENGTH, VOCAB, frame_of
 
 ROOMY = {"slots": 40, "blocks": 400, "context": 400, "pass_tokens": 80}
@@ -97,6 +98,11 @@ def test_drafts_made_ahead_are_those_that_would_have_been_made_in_turn(requests)
     assert resolved == 59 * requests  # the first round follows no proposal
     assert played.guesser.hits > 0.75 * resolved
     assert played.late_ticks == 0
+
+
+def test_a_target_that_asks_for_more_than_the_model_drafts_still_gets_hits(monkeypatch):
+    monkeypatch.setattr(peers, "LENGTH", LENGTH + 2)  # of its asks
+    assert play(verify_ticks=200, rounds=20).guesser.hits > 10
 
 
 def test_a_request_that_is_rolled_back_between_rounds_is_not_guessed_for():
