@@ -117,9 +117,9 @@ class TargetDirectory:
         for replica_id, target in self.targets.items():
             if target.pool != pool:
                 continue
-            target.is_listed = deployment.is_complete or replica_id in states
+            target.is_overlooked = not deployment.is_complete and replica_id not in states
             is_recovering = replica_id in states and states[replica_id].is_recovering
-            if is_recovering or not (target.is_listed or target.has_vanished):
+            if is_recovering or (target.is_overlooked and not target.has_vanished):
                 targets[replica_id] = target
         return targets
 

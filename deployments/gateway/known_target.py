@@ -27,7 +27,7 @@ class KnownTarget:
     is_shunned: bool = False  # a call has failed, so other targets are preferred
     failed_at: float = -math.inf  # when that was
 
-    is_listed: bool = True  # by Serve, whose list may be incomplete
+    is_overlooked: bool = False  # Serve's list of replicas is incomplete, and lacks it
     missed_polls: int = 0  # in a row
     missed_polls_of_others: int = 0  # those of them that another target answered
     missed_polls_unlisted: int = 0  # counted apart, since it may be stopping, and is then not asked
@@ -77,7 +77,7 @@ class KnownTarget:
         """Note a poll without its answer, which came `seconds` after the one before."""
         if now - self.failed_at > HEALTH_VERDICT_SECONDS:
             self.is_shunned = False
-        if not self.is_listed:
+        if self.is_overlooked:
             self.missed_polls_unlisted += 1
             return
         self.missed_polls += 1

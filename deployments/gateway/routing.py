@@ -249,7 +249,8 @@ class Router:
         """Return whether a call's pool has lost its last replica. Serve holds it until there is another."""
         pool_is_empty = assignment.target.pool not in self._directory.serving_pools
         replica_is_gone = assignment.replica not in self._directory.listed_ids
-        return pool_is_empty and replica_is_gone and not assignment.is_answered
+        may_be_there = assignment.is_answered or assignment.target.is_overlooked
+        return pool_is_empty and replica_is_gone and not may_be_there
 
 
 def _prompt_parts(request: Mapping[str, object]) -> list[str | tuple[int, ...]]:

@@ -102,12 +102,14 @@ async def test_a_recovering_replica_that_was_still_loading_gets_nothing(clock):
 async def test_a_target_that_an_incomplete_list_lacks_is_forgotten_once_it_stops_answering(clock):
     pool = StandInPool(only=FAST)
     router = await router_of(pool, clock=clock)
+    request = await ongoing(router)
     pool.is_complete = False
     pool.speeds = {}
     await poll(router, clock, times=2)
     assert router.can_serve
     await poll(router, clock, times=2)
     assert not router.can_serve
+    assert not request.done()  # the target may be draining
 
 
 @in_event_loop
