@@ -4,6 +4,7 @@ The `StepTimer` takes a timestamp at a step's start, at the start of its draftin
 end. A clock turns those into times of day, and sends the step's report to the replica.
 """
 
+import logging
 import queue
 import threading
 import time
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from foredraft.telemetry.channel import StepWriter
+from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Interval, RemoteDraft, StepTimes
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 
 _NS_PER_MS = 1e6
 _LONGEST_DEVICE_MS_IN_NS = 1.001e6  # the device's clock may run slow by a thousandth
+_MAX_UNREPORTED_STEPS = 1000  # past this, a GPU's clock drops a step's times
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -88,6 +93,10 @@ class DeviceClock:
         self._device = device
         self._events: list[torch.cuda.Event] = []
         self._unreported: queue.SimpleQueue[tuple[_TimedStep, list[torch.cuda.Event]]] = queue.SimpleQueue()
+        self._writer = StepWriter()
+        self._previous_end: torch.cuda.Event | None = None  # of the last step that was reported
+        self._previous_end_ns = 0
+        self._guard = Guard(logger, "Lost the times of a step")
         threading.Thread(target=self._report_steps, name="foredraft-clock", daemon=True).start()
 
     def start(self) -> None:
@@ -103,26 +112,33 @@ class DeviceClock:
 
     def send(self, step: _TimedStep) -> None:
         """Report `step`, with the timestamps since `start`, once the device has reached them."""
-        self._unreported.put((step, self._events))
+        if self._unreported.qsize() < _MAX_UNREPORTED_STEPS:
+            self._unreported.put((step, self._events))
+        else:
+            self._guard.count_failure()
 
     def _report_steps(self) -> None:
-        torch.cuda.set_device(self._device)
-        writer = StepWriter()
-        previous_end: torch.cuda.Event | None = None
-        previous_end_ns = 0
+        with self._guard:
+            torch.cuda.set_device(self._device)
         while True:
             step, events = self._unreported.get()
-            end = events[-1]
-            end.synchronize()
-            end_ns = time.time_ns()
-            if previous_end is not None:
-                # This thread may have woken late, so prefer the device's own account of the time since.
-                elapsed_ns = int(previous_end.elapsed_time(end) * _LONGEST_DEVICE_MS_IN_NS)
-                end_ns = min(end_ns, previous_end_ns + elapsed_ns)
-            previous_end = end
-            previous_end_ns = end_ns
-            times = [end_ns - int(event.elapsed_time(end) * _NS_PER_MS) for event in events]
-            writer.send(step.report(times))
+            with self._guard:
+                self._writer.send(step.report(self._times_of(events)))
+
+    def _times_of(self, events: list[torch.cuda.Event]) -> list[int]:
+        """Wait for the device to reach a step's events, and return when it reached each."""
+        end = events[-1]
+        previous_end = self._previous_end
+        self._previous_end = None  # so that an event which fails spoils no later step
+        end.synchronize()
+        end_ns = time.time_ns()
+        if previous_end is not None:
+            # This thread may have woken late, so prefer the device's own account of the time since.
+            elapsed_ns = int(previous_end.elapsed_time(end) * _LONGEST_DEVICE_MS_IN_NS)
+            end_ns = min(end_ns, self._previous_end_ns + elapsed_ns)
+        self._previous_end = end
+        self._previous_end_ns = end_ns
+        return [end_ns - int(event.elapsed_time(end) * _NS_PER_MS) for event in events]
 
 
 class StepTimer:

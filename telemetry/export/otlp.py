@@ -44,6 +44,10 @@ class OtlpExporter:
             if result is not SpanExportResult.SUCCESS:
                 raise OSError("the collector is unreachable or refused the spans")
 
+    def close(self) -> None:
+        """Close the connection to the collector."""
+        self._exporter.shutdown()
+
 
 def _sdk_span(span: Span, resource: Resource) -> ReadableSpan:
     return ReadableSpan(

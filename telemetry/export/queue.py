@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from foredraft.telemetry.tracing.spans import Span
 
@@ -17,10 +17,18 @@ class Exporter(Protocol):
         """Deliver the traces, and raise if they did not arrive."""
 
 
+@runtime_checkable
+class _Closable(Protocol):
+    """An exporter that holds something open."""
+
+    def close(self) -> None: ...
+
+
 class ExportQueue:
     """The traces that wait for one exporter, and the thread that hands them over.
 
     Spans that do not fit, or that the exporter fails to deliver, are dropped and counted in `dropped_spans`.
+    An exporter that has a `close` method is closed with its queue.
     """
 
     def __init__(self, exporter: Exporter, max_spans: int = 200_000) -> None:
@@ -37,10 +45,16 @@ class ExportQueue:
         self._thread = threading.Thread(target=self._drain, name="foredraft-export", daemon=True)
         self._thread.start()
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether the queue is closed, and its last export has returned."""
+        return not self._thread.is_alive()
+
     def put(self, spans: list[Span]) -> None:
         """Queue one trace, or drop it whole if it does not fit. An empty queue takes a trace of any size."""
         with self._changed:
-            if self._traces and self._queued_spans + len(spans) > self._max_spans:
+            is_full = bool(self._traces) and self._queued_spans + len(spans) > self._max_spans
+            if is_full or self._closing:
                 self.dropped_spans += len(spans)
                 return
             self._traces.append(spans)
@@ -48,18 +62,24 @@ class ExportQueue:
             self._changed.notify()
 
     def close(self, timeout: float = 6) -> None:
-        """Export what is queued, for up to `timeout` seconds."""
+        """Export what is queued, for up to `timeout` seconds, and drop what is still queued then."""
         with self._changed:
             self._closing = True
             self._changed.notify()
         self._thread.join(timeout)
+        with self._changed:
+            self.dropped_spans += self._queued_spans
+            self._traces = []
+            self._queued_spans = 0
 
     def _drain(self) -> None:
         while True:
             traces = self._take_all()
             if not traces:
-                return
+                break
             self._export(traces)
+        if isinstance(self._exporter, _Closable):
+            self._exporter.close()
 
     def _take_all(self) -> list[list[Span]]:
         """Wait for traces and empty the queue. The result is empty only once the queue is closing."""

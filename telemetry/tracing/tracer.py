@@ -4,35 +4,60 @@ The two arrive separately, and in either order. The replica's event loop calls `
 channel's thread calls `on_rounds`, and the tracer's own thread builds the spans.
 """
 
+import logging
 import threading
 import time
+from typing import NamedTuple
 
 from opentelemetry.sdk.resources import Resource
 
 from foredraft.cluster.config import Tracing
-from foredraft.telemetry.export.files import FileExporter
-from foredraft.telemetry.export.queue import Exporter, ExportQueue
+from foredraft.telemetry.export.destinations import Destinations
+from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Round, Totals
 from foredraft.telemetry.tracing.spans import Attributes, Choice, RequestTrace, TokenText, build_spans
 
-_RECORDS_TIMEOUT_NS = 5_000_000_000  # how long an ended request waits for its last records
+_RECORDS_TIMEOUT_SECONDS = 5  # how long an ended request waits for its last records
 _TIMEOUT_CHECK_SECONDS = 0.5
+_CLOSE_SECONDS = 10
+# The ended requests that may wait for their spans to be built, and the round records that those may hold.
+_MAX_ENDED_REQUESTS = 4096
+_MAX_ENDED_RECORDS = 500_000
+
+logger = logging.getLogger(__name__)
+
+
+class _Ended(NamedTuple):
+    """A request whose reply has ended, and whose spans are not built yet."""
+
+    trace: RequestTrace
+    at: float
+    records: int  # that it had then
+    text_period: object  # in which it began
 
 
 class Tracer:
-    """The tracer of one Target replica. It counts every round, and exports the sampled requests' spans."""
+    """The tracer of one Target replica. It counts every round, and exports the sampled requests' spans.
+
+    The config may change under a request. It is exported only if there is somewhere to export to both as it
+    begins and once it has ended, and with its text only if that was captured all along.
+    """
 
     def __init__(self, config: Tracing, replica: Attributes) -> None:
         self.totals = Totals()
         self.capture_text = config.capture_text
         self.token_text: TokenText = "<{}>".format  # replaced once the engine has a tokenizer
-        self._resource = _resource(replica)
-        self._queues = [ExportQueue(exporter) for exporter in _exporters(config, self._resource)]
-        self._dropped_earlier = 0  # by exporters that have been replaced
+        self._destinations = Destinations(config, _resource(replica))
+        self._text_period = object()  # replaced whenever `capture_text` changes
+        self._followed: dict[RequestTrace, object] = {}  # ongoing, with the text period in which each began
         self._choices: dict[str, Choice] = {}  # those being traced, by the engine's request id
+        self._building_guard = Guard(logger, "Could not build the spans of a request")
+        self._overflow_guard = Guard(logger, "Dropped a trace, since too many were waiting to be built")
 
-        self._changed = threading.Condition()  # guards the two fields below
-        self._ended: list[RequestTrace] = []  # their replies have ended, and their spans are not built yet
+        self._changed = threading.Condition()  # guards the four fields below
+        self._ended: list[_Ended] = []
+        self._ended_records = 0
+        self._unbuilt_spans = 0
         self._closing = False
 
         self._thread = threading.Thread(target=self._export_ended, name="foredraft-spans", daemon=True)
@@ -40,23 +65,27 @@ class Tracer:
 
     @property
     def dropped_spans(self) -> int:
-        """How many spans the exporters have lost."""
-        return self._dropped_earlier + sum(queue.dropped_spans for queue in self._queues)
+        """How many spans have been lost. A trace that was never built counts one, and one for each round."""
+        return self._unbuilt_spans + self._destinations.dropped_spans
 
     def reconfigure(self, config: Tracing) -> None:
-        """Export by another config from now on. It blocks until the former exporters have finished."""
-        former = self._queues
-        self.capture_text = config.capture_text
-        self._queues = [ExportQueue(exporter) for exporter in _exporters(config, self._resource)]
-        for queue in former:
-            queue.close()
-            self._dropped_earlier += queue.dropped_spans
+        """Follow another config. It blocks for the few seconds that a replaced exporter gets to finish."""
+        if config.capture_text != self.capture_text:
+            # A request may begin between these lines, and must not be taken to have text that it lacks.
+            self._text_period = object()
+            self.capture_text = config.capture_text
+            self._text_period = object()
+        self._destinations.follow(config)
 
     def follow(self, trace: RequestTrace, engine_request: str) -> Choice:
         """Add a sequence to the trace. Call it before the engine starts on that sequence."""
         choice = Choice()
+        if trace.ended_ns:  # its client left while its prompt was being read
+            return choice
+        if not trace.choices and self._is_exported(trace):
+            self._followed[trace] = self._text_period
         trace.choices[engine_request] = choice
-        if self._is_exported(trace):
+        if trace in self._followed:
             self._choices[engine_request] = choice
         return choice
 
@@ -79,50 +108,79 @@ class Tracer:
     def end(self, trace: RequestTrace) -> None:
         """Note that the request's reply has ended. Its trace is exported once its records are in."""
         trace.ended_ns = time.time_ns()
-        if self._is_exported(trace):
-            with self._changed:
-                self._ended.append(trace)
+        if not trace.choices and self._is_exported(trace):  # it never reached the engine
+            self._followed[trace] = self._text_period
+        if trace not in self._followed:
+            return
+        ended = _Ended(trace, time.monotonic(), _count_records(trace), self._followed.pop(trace))
+        with self._changed:
+            if self._has_room_for(ended):
+                self._ended.append(ended)
+                self._ended_records += ended.records
                 self._changed.notify()
+                return
+        self._forget_choices(trace)
+        self._count_unbuilt(trace)
+        self._overflow_guard.count_failure()
 
     def close(self) -> None:
         """Export every ended request, without waiting for more records."""
         with self._changed:
             self._closing = True
             self._changed.notify()
-        self._thread.join()
-        for queue in self._queues:
-            queue.close()
+        self._thread.join(_CLOSE_SECONDS)
+        self._destinations.close()
 
     def _is_exported(self, trace: RequestTrace) -> bool:
-        return trace.context.sampled and bool(self._queues)
+        return trace.context.sampled and self._destinations.has_any
+
+    def _has_room_for(self, ended: _Ended) -> bool:
+        if not self._ended:  # a trace of any size
+            return True
+        records = self._ended_records + ended.records
+        return len(self._ended) < _MAX_ENDED_REQUESTS and records <= _MAX_ENDED_RECORDS
+
+    def _forget_choices(self, trace: RequestTrace) -> None:
+        for engine_request in trace.choices:
+            self._choices.pop(engine_request, None)
+
+    def _count_unbuilt(self, trace: RequestTrace) -> None:
+        with self._changed:
+            self._unbuilt_spans += 1 + _count_records(trace)
 
     def _export_ended(self) -> None:
         while True:
-            trace = self._take_ready()
-            if trace is None:
+            ended = self._take_ready()
+            if ended is None:
                 return
-            for engine_request in trace.choices:
-                self._choices.pop(engine_request, None)
-            spans = build_spans(trace, self.token_text if self.capture_text else None)
-            for queue in self._queues:
-                queue.put(spans)
+            self._forget_choices(ended.trace)
+            has_text = self.capture_text and ended.text_period is self._text_period
+            try:
+                self._destinations.put(build_spans(ended.trace, self.token_text if has_text else None))
+            except Exception as error:
+                self._count_unbuilt(ended.trace)
+                self._building_guard.count_failure(error)
 
-    def _take_ready(self) -> RequestTrace | None:
+    def _take_ready(self) -> _Ended | None:
         """Wait for an ended request that is ready to export. Return None once closing has left none."""
         with self._changed:
             while True:
-                for trace in self._ended:
-                    if self._is_ready(trace):
-                        self._ended.remove(trace)
-                        return trace
+                for index, ended in enumerate(self._ended):
+                    if self._is_ready(ended):
+                        self._ended_records -= ended.records
+                        return self._ended.pop(index)
                 if self._closing:
                     return None
                 self._changed.wait(_TIMEOUT_CHECK_SECONDS if self._ended else None)
 
-    def _is_ready(self, trace: RequestTrace) -> bool:
-        if self._closing or time.time_ns() - trace.ended_ns > _RECORDS_TIMEOUT_NS:
+    def _is_ready(self, ended: _Ended) -> bool:
+        if self._closing or time.monotonic() - ended.at > _RECORDS_TIMEOUT_SECONDS:
             return True
-        return all(choice.complete for choice in trace.choices.values())
+        return all(choice.complete for choice in ended.trace.choices.values())
+
+
+def _count_records(trace: RequestTrace) -> int:
+    return sum([len(choice.rounds) for choice in trace.choices.values()])
 
 
 def _resource(replica: Attributes) -> Attributes:
@@ -136,16 +194,3 @@ def _resource(replica: Attributes) -> Attributes:
         if key not in replica and not is_placeholder:
             resource[key] = str(value)
     return resource
-
-
-def _exporters(config: Tracing, resource: Attributes) -> list[Exporter]:
-    exporters: list[Exporter] = []
-    if config.directory:
-        max_bytes = int(config.max_megabytes * 1e6)
-        exporters.append(FileExporter(config.directory, max_bytes, resource))
-    if config.otlp_endpoint:
-        # Imported here, so that a replica without a collector does not load the SDK's exporter.
-        from foredraft.telemetry.export.otlp import OtlpExporter
-
-        exporters.append(OtlpExporter(config.otlp_endpoint, resource))
-    return exporters
