@@ -1,13 +1,15 @@
 """The scaling policy of `cluster/policies/scaling.py`, in the form that Serve calls.
 
 Each replica reports a `Load` to Serve every few seconds, and Serve hands the policy those reports. The policy
-runs in Serve's controller, so it must be quick and may never raise. It leaves its latest decision in Ray's
-key-value store, since a policy has no other way to reach the gateway.
+runs in Serve's controller, so it must be quick and may never block or raise. It leaves its latest decision in
+Ray's key-value store, since a policy has no other way to reach the gateway.
+
+Serve pickles this module by value, and makes a new policy whenever a config changes. So nothing here may own
+a thread, or be meant to exist only once.
 
 Configs from `serve build` name `ScalingPolicy` by this import path, so it must stay here.
 """
 
-import contextlib
 import logging
 import math
 import time
@@ -20,18 +22,22 @@ from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.scaling import Scaling, ScalingState, decide
 from foredraft.cluster.status import ScalingStatus
-from foredraft.deployments.ray_internals import add_to_counter, store_get, store_put
+from foredraft.deployments.background_store import put_soon
+from foredraft.deployments.ray_internals import add_to_counter, store_get
+from foredraft.telemetry.guard import Guard
 
 if TYPE_CHECKING:
     from ray.serve.config import AutoscalingContext
 
 REPORT_SECONDS = 2  # between a replica's reports
 ATTAINMENT_REPORT = "attainment"  # the name under which a target reports `slo.attainment`, beside its `Load`
+STALLED_REPORT = "stalled"  # the same for whether it is stalled, as 0 or 1
 _STALE_SECONDS = 30  # after which a report is ignored
 _DECISION_SECONDS = 1  # Serve asks ten times a second, and nothing new is known most times
 _LOAD_FIELDS = [field.name for field in fields(Load)]
 
 logger = logging.getLogger("ray.serve")
+_reading_guard = Guard(logger, "Could not read a scaling decision")
 
 
 def _decision_key(app: str | None, deployment: str) -> str:
@@ -39,25 +45,35 @@ def _decision_key(app: str | None, deployment: str) -> str:
 
 
 def last_decision(app: str, deployment: str) -> ScalingStatus | None:
-    """Return the policy's latest decision for a deployment, or None if none can be read."""
-    with contextlib.suppress(Exception):
+    """Return the policy's latest decision for a deployment, or None if none can be read. It may block."""
+    with _reading_guard:
         record = store_get(_decision_key(app, deployment))
         if record is not None:
             return ScalingStatus.model_validate_json(record)
     return None
 
 
+def _stalled_replicas(context: "AutoscalingContext", now: float) -> set[object]:
+    """Return the replicas whose last report is fresh, and says that they are stalled."""
+    stalled: set[object] = set()
+    for replica, series in (context.raw_metrics or {}).get(STALLED_REPORT, {}).items():
+        if series and series[-1].value and now - series[-1].timestamp < _STALE_SECONDS:
+            stalled.add(replica)
+    return stalled
+
+
 def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
-    """Return the last report of each replica, leaving out those that are stale, incomplete or nonsense.
+    """Return the last report of each replica that is not stalled, unless it is stale, incomplete or nonsense.
 
     Serve keeps a time series for each field of `Load` and each replica.
     """
     metrics = context.raw_metrics or {}
     columns = [metrics.get(name, {}) for name in _LOAD_FIELDS]
+    stalled = _stalled_replicas(context, now)
     loads = []
     for replica, first_series in columns[0].items():
         is_fresh = bool(first_series) and now - first_series[-1].timestamp < _STALE_SECONDS
-        if not is_fresh:
+        if not is_fresh or replica in stalled:
             continue
         values = []
         for column in columns:
@@ -69,9 +85,9 @@ def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
 
 
 def _reported_attainment(context: "AutoscalingContext") -> float:
-    """Return the attainment in the latest report that has one, or else the default."""
+    """Return the attainment in the latest report that has a valid one, or else the default."""
     all_series = (context.raw_metrics or {}).get(ATTAINMENT_REPORT, {}).values()
-    latest_reports = [series[-1] for series in all_series if series]
+    latest_reports = [series[-1] for series in all_series if series and 0 < series[-1].value < 1]
     if not latest_reports:
         return Slo().attainment
     return max(latest_reports, key=lambda report: report.timestamp).value
@@ -112,6 +128,8 @@ class ScalingPolicy:
         self._decided_at = -math.inf
         self._wanted: int | None = None  # the count that was in force at the last decision
         self._metrics: _ScalingMetrics | None = None
+        self._deciding_guard = Guard(logger, "The scaling policy failed, and holds the pool's size")
+        self._reporting_guard = Guard(logger, "The scaling policy could not report a decision")
 
     def __call__(self, context: "AutoscalingContext") -> tuple[int, dict[str, object]]:
         """Return how many replicas the pool should have. The policy leaves no state with Serve."""
@@ -137,12 +155,14 @@ class ScalingPolicy:
                 attainment=self._attainment or _reported_attainment(context),
                 now=now,
                 memory=self._decision.memory,
+                stalled=len(_stalled_replicas(context, now)),
             )
         except Exception as error:
+            self._deciding_guard.count_failure(error)
             return Scaling(wanted, f"holding: the policy failed with {error!r}", ScalingState())
 
     def _record_metrics(self, context: "AutoscalingContext") -> None:
-        with contextlib.suppress(Exception):
+        with self._reporting_guard:
             if self._metrics is None:
                 self._metrics = _ScalingMetrics(context)
             self._metrics.record(context.target_num_replicas)
@@ -152,9 +172,9 @@ class ScalingPolicy:
         count_changed = decision.replicas != self._decision.replicas
         if not count_changed and decision.reason == self._decision.reason:
             return
-        with contextlib.suppress(Exception):
+        with self._reporting_guard:
             deployment = context.deployment_name
             if count_changed:
                 logger.info("%s wants %d replicas: %s.", deployment, decision.replicas, decision.reason)
             record = ScalingStatus(replicas=decision.replicas, reason=decision.reason)
-            store_put(_decision_key(context.app_name, deployment), record.model_dump_json().encode())
+            put_soon(_decision_key(context.app_name, deployment), record.model_dump_json().encode())

@@ -9,11 +9,13 @@ in replicas. The pool then needs
 - *Headroom* makes up for a wrong estimate of capacity. It rises while too many requests miss the SLO, and
   falls while fewer do than it allows.
 - *Queue* is what it would take to drain the waiting requests.
+
+A stalled replica has a place in the pool and serves nothing, so the pool needs one more for each.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foredraft.cluster.policies.capacity import Load
 
@@ -55,13 +57,44 @@ def decide(
     attainment: float,
     now: float,
     memory: ScalingState,
+    stalled: int = 0,
 ) -> Scaling:
     """Return how many replicas a pool should have.
 
-    `loads` are the fresh reports of the `running` replicas, and `wanted` is the decision that is in force.
-    `bounds` are the pool's minimum and maximum, and `attainment` is the share of requests that should meet
-    the SLO.
+    `wanted` is the decision that is in force. More than that may be `running`, since a replica on a draining
+    node serves on until its successor has started. `stalled` of them take no requests, and `loads` are the
+    fresh reports of the others. `bounds` are the pool's minimum and maximum, and `attainment` is the share of
+    requests that should meet the SLO.
     """
+    if not stalled:
+        return _decide_for_serving(loads, running, wanted, bounds, attainment, now, memory)
+
+    _, max_replicas = bounds
+    serving = _decide_for_serving(
+        loads=loads,
+        running=running - stalled,
+        wanted=max(wanted - stalled, 1),
+        bounds=(1, max_replicas),  # the requests of the stalled need somewhere to go
+        attainment=attainment,
+        now=now,
+        memory=memory,
+    )
+    # The pool does not shrink meanwhile, since Serve might stop a replica that serves.
+    replicas = min(max(serving.replicas + stalled, wanted), max_replicas)
+    reason = f"{serving.reason}, and {stalled} stalled"
+    # The requests that a stall has delayed say nothing against the headroom.
+    return Scaling(replicas, reason, replace(serving.memory, headroom=memory.headroom))
+
+
+def _decide_for_serving(
+    loads: Sequence[Load],
+    running: int,
+    wanted: int,
+    bounds: tuple[int, int],
+    attainment: float,
+    now: float,
+    memory: ScalingState,
+) -> Scaling:
     min_replicas, max_replicas = bounds
     if not running and not wanted:
         return Scaling(min_replicas, "idle", memory)
@@ -70,8 +103,9 @@ def decide(
 
     reported = _add_up(loads)
     all_have_reported = len(loads) >= running
-    # The replicas that have not reported are taken to be like those that have.
-    extrapolation = running / len(loads)
+    # The replicas that have not reported are taken to be like those that have. One that runs beyond the
+    # wanted number only takes over another's requests, and brings none of its own.
+    extrapolation = max(min(running, wanted) / len(loads), 1)
     demand = extrapolation * max(reported.offered, reported.served)
     queued = extrapolation * reported.queued
     if demand + queued == 0 and all_have_reported:

@@ -111,3 +111,42 @@ def test_more_demand_never_asks_for_fewer(demand, more):
     before = scale([Load(offered=demand)] * 2)
     after = scale([Load(offered=demand + more)] * 2)
     assert after.replicas >= before.replicas
+
+
+def scale_with_stalled(loads, stalled, wanted, max_replicas=MAX_REPLICAS, memory=None):
+    return decide(
+        loads,
+        running=len(loads) + stalled,
+        wanted=wanted,
+        bounds=(MIN_REPLICAS, max_replicas),
+        attainment=0.95,
+        now=1,
+        memory=memory or ScalingState(),
+        stalled=stalled,
+    )
+
+
+def test_a_stalled_replica_is_no_capacity_and_brings_no_demand_of_its_own():
+    scaling = scale_with_stalled([Load(served=1)] * 2, stalled=1, wanted=3)
+    assert scaling.replicas == 4  # 2 x 1.2 needs three that serve
+    assert scaling.reason.endswith("and 1 stalled")
+
+
+def test_a_pool_that_is_all_stalled_asks_for_one_more_within_its_maximum():
+    assert scale_with_stalled([], stalled=1, wanted=1).replicas == 2
+    assert scale_with_stalled([], stalled=1, wanted=2).replicas == 2  # that one is starting
+    assert scale_with_stalled([], stalled=1, wanted=1, max_replicas=1).replicas == 1
+
+
+def test_a_stall_neither_shrinks_the_pool_nor_raises_the_headroom():
+    assert scale_with_stalled([Load()] * 3, stalled=1, wanted=4).replicas == 4
+    memory = ScalingState(at=0, level=1, headroom=1.3)
+    missing = [Load(served=1, finished=1, missed=1)]
+    assert scale_with_stalled(missing, stalled=1, wanted=2, memory=memory).memory.headroom == 1.3
+
+
+def test_a_replica_on_a_draining_node_and_its_successor_count_as_one():
+    before_its_first_report = scale([Load(served=0.8)] * 2, running=3, wanted=2)
+    sharing = scale([Load(served=0.8), Load(served=0.4), Load(served=0.4)], wanted=2)
+    assert before_its_first_report.replicas == 2
+    assert sharing.replicas == 2

@@ -1,20 +1,71 @@
 """The scaling policy that Serve's controller calls, given a stand-in for Serve's context."""
 
+import logging
 import math
+import threading
 from dataclasses import asdict
 from types import SimpleNamespace
 
 import pytest
+from ray import cloudpickle
+from ray.serve.config import AutoscalingPolicy
 
 from foredraft.cluster.policies.capacity import Load
+from foredraft.cluster.status import ScalingStatus
+from foredraft.deployments import background_store
 from foredraft.deployments.autoscaling import ScalingPolicy
+from foredraft.deployments.background_store import BackgroundWriter
+from tests.support.serving import wait_for
 
 NOW = 100.0
 WANTED = 3
 
 
+class StandInStore:
+    """Takes the place of Ray's key-value store. It answers only while `is_up` is set."""
+
+    def __init__(self):
+        self.values = {}
+        self.errors = []
+        self.is_up = threading.Event()
+        self.is_up.set()
+
+    def put(self, key, value):
+        assert self.is_up.wait(20)
+        if self.errors:
+            raise self.errors.pop()
+        self.values[key] = value
+
+    def decided_replicas(self):
+        return [ScalingStatus.model_validate_json(value).replicas for value in list(self.values.values())]
+
+
+@pytest.fixture(autouse=True)
+def store(monkeypatch):
+    store = StandInStore()
+    monkeypatch.setattr(background_store, "_writer", BackgroundWriter(store.put, retry_seconds=0.01))
+    yield store
+    store.is_up.set()
+    wait_for(lambda: not store_threads())
+
+
+@pytest.fixture
+def log(caplog):
+    """What reaches Serve's logger, which passes nothing on to the root."""
+    logger = logging.getLogger("ray.serve")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+def store_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "foredraft-store"]
+
+
 def stand_in_context(metrics, now=NOW):
     return SimpleNamespace(
+        app_name="app",
+        deployment_name="Target",
         raw_metrics=metrics,
         current_time=now,
         current_num_replicas=1,
@@ -60,3 +111,66 @@ def test_a_decision_stands_for_a_second():
 def test_it_holds_on_stale_or_broken_statistics_and_never_raises(metrics):
     policy = ScalingPolicy(attainment=0.95)
     assert policy(stand_in_context(metrics)) == (WANTED, {})
+
+
+def series(**values):
+    """One metric's time series, given each replica's value and its age."""
+    return {
+        replica: [SimpleNamespace(timestamp=NOW - age, value=value)]
+        for replica, (value, age) in values.items()
+    }
+
+
+def test_a_store_that_does_not_answer_holds_up_no_policy_and_one_thread_and_then_gets_the_latest(store):
+    pickled = AutoscalingPolicy(policy_function=ScalingPolicy).get_serialized_policy_def()
+    store.is_up.clear()
+    for offered in range(3, 8):
+        policy = cloudpickle.loads(pickled)()  # as Serve's controller makes one at each change of a config
+        policy(stand_in_context(report(offered=offered)))
+    assert len(store_threads()) == 1
+    assert store.values == {}
+
+    store.is_up.set()
+    wait_for(lambda: not store_threads())
+    assert store.decided_replicas() == [9]
+
+
+def test_a_write_that_fails_is_logged_and_tried_again(store, log):
+    store.errors.append(ConnectionError("the store is away"))
+    ScalingPolicy()(stand_in_context(report(offered=4)))
+    wait_for(lambda: store.decided_replicas() == [5])
+    assert "the store is away" in log.text
+
+
+def test_a_policy_that_fails_says_so_in_the_log(log):
+    ScalingPolicy()(stand_in_context(7))
+    assert "The scaling policy failed" in log.text
+    assert "AttributeError" in log.text
+
+
+@pytest.mark.parametrize(("stalled", "replicas"), [((1, 1), WANTED), ((0, 1), 5), ((1, 99), 5)])
+def test_a_stalled_replicas_load_is_left_out(stalled, replicas):
+    metrics = report(offered=4) | {"stalled": series(replica=stalled)}
+    assert ScalingPolicy()(stand_in_context(metrics)) == (replicas, {})
+
+
+@pytest.mark.parametrize(
+    ("argument", "reported", "headroom_rises"),
+    [
+        (None, {}, True),  # the default is 0.95
+        (None, {"old": (0.99, 5), "new": (0.5, 1)}, False),
+        (None, {"old": (0.5, 5), "new": (0.99, 1)}, True),
+        (None, {"old": (0.5, 5), "new": (math.nan, 1)}, False),
+        (0.99, {"new": (0.5, 1)}, True),
+    ],
+)
+def test_the_attainment_is_the_argument_or_else_the_latest_report(argument, reported, headroom_rises):
+    policy = ScalingPolicy(argument)
+    metrics = report(offered=1, finished=10, missed=2) | {"attainment": series(**reported)}
+    for now in (NOW, NOW + 20):
+        context = stand_in_context(metrics, now)
+        context.current_num_replicas = 2
+        context.target_num_replicas = 2
+        policy(context)
+    headroom = policy._decision.memory.headroom
+    assert headroom > 1.2 if headroom_rises else headroom < 1.2
