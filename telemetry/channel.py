@@ -29,7 +29,8 @@ from pathlib import Path
 
 import msgspec
 
-from foredraft.telemetry.records import Step, StepCounts, StepTimes, join
+from foredraft.telemetry.guard import Guard
+from foredraft.telemetry.records import ENGINE_SHIFT, Step, StepCounts, StepTimes, join
 
 # A variable rather than an engine argument, which would change the key of vLLM's compilation cache.
 ADDRESS_VARIABLE = "FOREDRAFT_ROUNDS_ADDRESS"
@@ -43,6 +44,7 @@ _MAX_UNMATCHED_STEPS = 10_000  # past this, the reader forgets the oldest step t
 _POLL_SECONDS = 0.02
 _EMPTY_POLLS = 3  # after this many in a row, the reader goes back to waiting on the socket
 _WAIT_SECONDS = 0.2  # the longest that it then takes to notice `close`
+_CLOSE_SECONDS = 5
 
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(StepCounts | StepTimes).decode
@@ -85,7 +87,11 @@ class RoundReader:
         path = private_directory / "rounds"
         path.unlink(missing_ok=True)
         self.address = str(path)
+        # The number of each data-parallel engine's last step, by the scheduler's report alone.
+        self.latest_steps: dict[int, int] = {}
         self._on_step = on_step
+        self._step_guard = Guard(logger, "Lost the records of a step")
+        self._socket_guard = Guard(logger, "Could not read the engine's reports")
         self._listener = socket.create_server(self.address, family=socket.AF_UNIX)
         self._buffers: dict[socket.socket, bytearray] = {}  # each writer's bytes that are not decoded yet
         self._unmatched: dict[int, StepCounts | StepTimes] = {}  # the report that came first, by step
@@ -96,9 +102,9 @@ class RoundReader:
     def close(self) -> None:
         """Stop reading, once everything that has arrived has been passed on."""
         self._closing = True
-        self._thread.join()
+        self._thread.join(_CLOSE_SECONDS)
         self._listener.close()
-        for connection in self._buffers:
+        for connection in list(self._buffers):
             connection.close()
 
     def _run(self) -> None:
@@ -115,10 +121,11 @@ class RoundReader:
                     polls_left -= 1
 
                 for key, _ in ready:
-                    if key.fileobj is self._listener:
-                        self._accept(selector)
-                    else:
-                        self._receive(selector, connection=key.data)
+                    with self._socket_guard:
+                        if key.fileobj is self._listener:
+                            self._accept(selector)
+                        else:
+                            self._receive(selector, connection=key.data)
                 if polls_left:
                     time.sleep(_POLL_SECONDS)
 
@@ -132,6 +139,8 @@ class RoundReader:
         data = connection.recv(_RECEIVE_BYTES)
         if not data:  # the writer has gone
             selector.unregister(connection)
+            del self._buffers[connection]
+            connection.close()
             return
 
         buffer = self._buffers[connection]
@@ -142,13 +151,13 @@ class RoundReader:
                 return
             payload = buffer[_HEADER_BYTES:end]
             del buffer[:end]
-            try:
+            with self._step_guard:
                 self._match(_decode(payload))
-            except Exception:
-                logger.exception("Lost the records of one step")
 
     def _match(self, report: StepCounts | StepTimes) -> None:
         """Pass the step on if this is its second report, and otherwise keep the report until that comes."""
+        if isinstance(report, StepCounts):
+            self.latest_steps[report.step >> ENGINE_SHIFT] = report.step
         earlier = self._unmatched.pop(report.step, None)
         if isinstance(report, StepCounts) and isinstance(earlier, StepTimes):
             self._on_step(join(report, earlier))
@@ -159,3 +168,4 @@ class RoundReader:
             if len(self._unmatched) > _MAX_UNMATCHED_STEPS:
                 oldest = next(iter(self._unmatched))
                 del self._unmatched[oldest]
+                self._step_guard.count_failure()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-# Above this bit, a step's number names its engine, because data-parallel engines share one reader.
+# Above this bit, a step's number holds its engine's index, because data-parallel engines share one reader.
 ENGINE_SHIFT = 40
 
 

@@ -1,6 +1,7 @@
 """The Target deployment: one vLLM engine behind its own OpenAI app."""
 
 import asyncio
+import logging
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -16,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 from foredraft.cluster.config.live import Settings
 from foredraft.cluster.status import DrafterInfo, TargetReport
 from foredraft.deployments import ray_internals
-from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS
+from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS, STALLED_REPORT
 from foredraft.deployments.broadcast import ask_replicas
 from foredraft.deployments.launch import Launch
 from foredraft.deployments.messages import Call, Part, TargetLoad
@@ -27,7 +28,10 @@ from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.deployments.target.metrics import TargetMetrics
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.telemetry.context import TraceContext
+from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.tracing.spans import Attributes
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -81,7 +85,7 @@ class Target:
             replica=self._id,
             node=self._node,
             list_drafters=partial(ask_replicas, drafters, "status", DrafterInfo),
-            connect=partial(connect_engine, self._hosted.engine, self._id, self._node),
+            connect=self._connect_engine,
             pairing_key=pairing_key(pair),
         )
         # If a drafter is up, the first request then has drafts. None has to be.
@@ -89,15 +93,21 @@ class Target:
         self._cancel_at_exit(asyncio.create_task(finder.keep_refreshing()))
         return finder
 
+    async def _connect_engine(self, drafter: DrafterInfo) -> bool:
+        connecting = connect_engine(self._hosted.engine, self._id, self._node, drafter)
+        return await self._hosted.watcher.wait_for(connecting)
+
     def _cancel_at_exit(self, task: asyncio.Task[None]) -> None:
         """Keep a background task until `__del__`, which may run on another thread than the task's."""
         loop = task.get_loop()
         self._resources.callback(lambda: loop.call_soon_threadsafe(task.cancel))
 
     async def _keep_reporting(self, metrics: TargetMetrics) -> None:
+        guard = Guard(logger, "Could not bring the metrics up to date")
         while True:
-            drafter_connected = None if self._finder is None else bool(self._finder.drafter)
-            metrics.report(self._hosted.status(), drafter_connected)
+            with guard:
+                drafter_connected = None if self._finder is None else bool(self._finder.drafter)
+                metrics.report(self._hosted.status(), drafter_connected)
             await asyncio.sleep(REPORT_SECONDS)
 
     async def reconfigure(self, settings: Settings) -> None:
@@ -130,19 +140,24 @@ class Target:
             ongoing_requests=self._hosted.ongoing,
             max_batch=config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size,
             speed=self._hosted.steering.measured_speed(),
+            stalled=self._hosted.is_stalled,
         )
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """Return the fields of this replica's `Load`, which Serve passes to the scaling policy."""
+        """Return this replica's state and the fields of its `Load`, for the scaling policy."""
+        report = {
+            ATTAINMENT_REPORT: self._launch.config.slo.attainment,
+            STALLED_REPORT: float(self._hosted.is_stalled),
+        }
         load = self._hosted.measure()
         if load is None:
-            return {}
-        return asdict(load) | {ATTAINMENT_REPORT: self._launch.config.slo.attainment}
+            return report
+        return report | asdict(load)
 
     async def check_health(self) -> None:
-        """Raise if the engine has died, so that Serve replaces the replica."""
+        """Raise if the engine has died or is hung, so that Serve replaces the replica."""
         with _plain_errors():
-            await self._hosted.engine.check_health()
+            await self._hosted.check_health()
 
     def __del__(self) -> None:
         """Stop everything. Serve calls this once the replica has drained."""

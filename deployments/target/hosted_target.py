@@ -2,14 +2,16 @@
 
 Requests go down through vLLM's OpenAI app to the engine core, which is another process. The core reports each
 step back over a socket, and a thread here hands those records to the tracer, the policies and the metrics.
+A `StallWatcher` sees to it that nothing here waits for ever on an engine that takes no steps.
 """
 
 import asyncio
 import contextvars
+import logging
 import os
 import time
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,19 +21,24 @@ import msgspec
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import Load
+from foredraft.cluster.policies.stall import Health
 from foredraft.cluster.status import EngineStatus
-from foredraft.deployments.messages import CHAT, COMPLETIONS, Body, Call, Head, Part, Prefilled
+from foredraft.deployments.messages import CHAT, Body, Call, Head, Part, Prefilled
 from foredraft.deployments.target.asgi import PieceQueue, call_app
 from foredraft.deployments.target.pacing import pause_for
+from foredraft.deployments.target.probe import is_only_a_probe, probe
 from foredraft.deployments.target.request_timing import Observer, RequestTimer, TimedRequest
+from foredraft.deployments.target.stall_watcher import StallWatcher, WatchedCall
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
+from foredraft.engine.launch.processes import EngineProcesses, engine_core_pids
 from foredraft.engine.launch.steering import steering_for
 from foredraft.engine.length_table import create_length_table
 from foredraft.engine.startup import without_collection
 from foredraft.telemetry.channel import ADDRESS_VARIABLE, RoundReader
-from foredraft.telemetry.context import TraceContext, start_trace
+from foredraft.telemetry.context import TraceContext
+from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Step
 from foredraft.telemetry.tracing.spans import Attributes, RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
@@ -41,10 +48,16 @@ if TYPE_CHECKING:
 
 _MEASURE_SECONDS = 1  # the least time between two measurements of the load
 _FINISH_REASON = b'"finish_reason":"'  # as vLLM writes one that is not null
+_RECONFIGURE_SECONDS = 5  # for which a change waits for the workers to take it
+# With several ranks, vLLM would end an engine whose step takes five minutes, as a first compilation may.
+_STEP_TIMEOUT_VARIABLE = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+_STEP_TIMEOUT_SECONDS = 24 * 3600
+
+logger = logging.getLogger(__name__)
 
 
 class HostedTarget:
-    """One vLLM engine and its OpenAI app. `engine` and `steering` exist once `start` has returned."""
+    """One vLLM engine and its OpenAI app. `start` adds its `engine`, `steering` and `watcher`."""
 
     def __init__(self, pair: Pair, replica: Attributes, private_directory: Path) -> None:
         """`replica` describes this replica in its spans. The engine's processes share `private_directory`."""
@@ -55,19 +68,22 @@ class HostedTarget:
         self._created_at = time.monotonic()
         self._measured_at = self._created_at
         self._load: Load | None = Load()
-        # The warm-up is no demand, so this timer tells nobody of it.
-        self._timer = RequestTimer(on_arrival=lambda count: None, observers=[])
+        self._timer = RequestTimer(lambda requests: self.steering.arrive(requests), self.observers)
+        self._tracer_guard = Guard(logger, "The tracer missed a step")
+        self._reconfiguring = asyncio.Lock()
+        self._workers_capture_text = self._config.tracing.capture_text
 
         self._resources = ExitStack()
         self._tracer = Tracer(self._config.tracing, replica)
         self._resources.callback(self._tracer.close)
-        reader = RoundReader(private_directory, self._on_step)
-        self._resources.callback(reader.close)
+        self._reader = RoundReader(private_directory, self._on_step)
+        self._resources.callback(self._reader.close)
 
         # The engine's processes inherit the environment, and find these three by it.
-        os.environ[ADDRESS_VARIABLE] = reader.address
+        os.environ[ADDRESS_VARIABLE] = self._reader.address
         os.environ[failures.FILE_VARIABLE] = str(private_directory / "failure")
         self._length_table = create_length_table(private_directory / "lengths")
+        os.environ.setdefault(_STEP_TIMEOUT_VARIABLE, str(_STEP_TIMEOUT_SECONDS))
 
     async def start(self, on_cpu: bool) -> None:
         """Load the models and serve a first request. Raises `DeployError` with the first cause of failure."""
@@ -76,22 +92,21 @@ class HostedTarget:
             with without_collection():
                 await self._start_engine()
                 self.steering = steering_for(self._pair, self.engine.vllm_config, self._length_table)
-                await self._warm_up()
+                self.steering.stall_s = self._config.limits.stall_s
+                await self.watcher.warm_up()
                 self.observers.append(self.steering)
-                self._timer = RequestTimer(self.steering.arrive, self.observers)
                 self._startup_seconds = time.monotonic() - self._created_at
         except Exception as error:
             self.close()
             raise DeployError(f"vLLM could not start: {failures.first_cause(error)}") from None
 
     async def reconfigure(self, config: Config) -> None:
-        """Follow the SLO, the limits and the tracing of a changed config."""
-        before = self._config
-        self._config = config
-        self.steering.set_slo(config.slo)
-        if config.tracing.capture_text != before.tracing.capture_text:
-            await self.engine.collective_rpc("capture_text", args=(config.tracing.capture_text,))
-        if config.tracing != before.tracing:
+        """Follow the SLO, the limits and the tracing of a changed config, even if the engine is frozen."""
+        async with self._reconfiguring:
+            self._config = config
+            self.steering.set_slo(config.slo)
+            self.steering.stall_s = config.limits.stall_s
+            await self._tell_workers_to_capture_text(config.tracing.capture_text)
             await asyncio.to_thread(self._tracer.reconfigure, config.tracing)
 
     def close(self) -> None:
@@ -99,18 +114,20 @@ class HostedTarget:
         self._resources.close()
 
     async def handle(self, call: Call, context: TraceContext) -> AsyncGenerator[Part]:
-        """Yield the reply to a call, and trace it. Raises `ConnectionError` if the engine stops meanwhile."""
+        """Yield the reply to a call, and trace it.
+
+        Raises `ConnectionError` if the engine has stopped or stalled, or if it does so meanwhile.
+        """
         from foredraft.engine.launch.frontend import Serving, current_request
 
         trace = self._new_trace(call, context)
         queue: PieceQueue = asyncio.Queue()
         loop = asyncio.get_running_loop()
         send_prefilled = partial(loop.call_soon_threadsafe, queue.put_nowait, Prefilled())
-        timer = self._timer
         timed = TimedRequest(trace, on_first_token=send_prefilled, refused=call.refused)
 
         # vLLM's app stands between us and the engine, which finds this request in a context variable.
-        serving = Serving(trace, partial(timer.add_sequence, timed), call.resume)
+        serving = Serving(trace, partial(self._timer.add_sequence, timed), call.resume)
         variables = contextvars.copy_context()
         variables.run(current_request.set, serving)
 
@@ -119,24 +136,37 @@ class HostedTarget:
         pause = partial(self._pause, share_of_gateway)
         is_stream = False
         try:
-            async with aclosing(call_app(self._app, call, variables, queue, pause)) as pieces:
-                async for piece in pieces:
-                    self._require_running_engine(trace)
-                    if isinstance(piece, bytes):
-                        yield _with_tokens(piece, serving, is_stream)
-                        continue
-                    if isinstance(piece, Head):
-                        _record_status(trace, piece.status)
-                        is_stream = piece.is_event_stream
-                    yield piece
+            with self.watcher.watching(timed, wake=send_prefilled) as watched:
+                async with aclosing(call_app(self._app, call, variables, queue, pause)) as pieces:
+                    async for piece in pieces:
+                        self._require_running_engine(watched)
+                        if isinstance(piece, bytes):
+                            yield _with_tokens(piece, serving, is_stream)
+                            continue
+                        if isinstance(piece, Head):
+                            _record_status(trace, piece.status)
+                            is_stream = piece.is_event_stream
+                        yield piece
         except BaseException as error:
             _record_error(trace, error)
             raise
         finally:
             self.ongoing -= 1
-            timer.end(timed)
+            self._timer.end(timed)
             if call.generates:
                 self._tracer.end(trace)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether calls are being turned away, because the engine takes no steps."""
+        return self.watcher.diagnosis.health is not Health.WELL
+
+    async def check_health(self) -> None:
+        """Raise if the engine has died or is hung. This never waits for the engine."""
+        diagnosis = self.watcher.diagnosis
+        if diagnosis.health is Health.HUNG:
+            raise ConnectionError(diagnosis.reason)
+        await self.engine.check_health()
 
     def measure(self) -> Load | None:
         """Return the load for the scaling policy, measuring it anew if the last is a second old."""
@@ -156,6 +186,7 @@ class HostedTarget:
             **self.steering.status().model_dump(),
             **msgspec.structs.asdict(self._tracer.totals),
             dropped_spans=self._tracer.dropped_spans,
+            stalled=self.is_stalled,
         )
 
     async def _start_engine(self) -> None:
@@ -166,20 +197,34 @@ class HostedTarget:
 
         arguments, vllm_config = configure_target(self._pair, self._on_cpu)
         self.engine, self._app = await start_frontend(arguments, vllm_config, self._tracer)
+        processes = EngineProcesses(engine_core_pids(self.engine), self._on_cpu)
+        self._resources.callback(processes.kill)  # those that vLLM's shutdown, which comes first, has left
         self._resources.callback(self.engine.shutdown)
+        self.watcher = StallWatcher(
+            engine=self.engine,
+            processes=processes,
+            latest_steps=self._reader.latest_steps,
+            probe=partial(probe, self._app),
+            stall_s=lambda: self._config.limits.stall_s,
+        )
+        self._resources.callback(self.watcher.close)
 
-    async def _warm_up(self) -> None:
-        """Do the first request's one-off work, and prove that the engine runs, before taking traffic."""
-        body = msgspec.json.encode({"prompt": [0], "max_tokens": 1, "temperature": 0})
-        unsampled = start_trace({}, 0)
-        parts = self.handle(Call(COMPLETIONS, body), unsampled)
-        head, *reply = [part async for part in parts if not isinstance(part, Prefilled)]
-        if isinstance(head, Head) and head.status != 200:
-            raise DeployError(f"a first request failed: {reply!r}")
+    async def _tell_workers_to_capture_text(self, is_on: bool) -> None:
+        is_lost = self.engine.errored or self.watcher.diagnosis.health is Health.HUNG
+        if is_lost or is_on == self._workers_capture_text:
+            return
+        # The engine takes its messages in order, so one that is busy or frozen acts on this when it can.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RECONFIGURE_SECONDS):
+                await self.engine.collective_rpc("capture_text", args=(is_on,))
+        self._workers_capture_text = is_on
 
     def _on_step(self, step: Step) -> None:
         """Take the record of one engine step. This runs on the thread that reads them."""
-        self._tracer.on_rounds(step.rounds)
+        if is_only_a_probe(step):
+            return
+        with self._tracer_guard:
+            self._tracer.on_rounds(step.rounds)
         self._timer.on_step(step)
 
     def _new_trace(self, call: Call, context: TraceContext) -> RequestTrace:
@@ -203,12 +248,14 @@ class HostedTarget:
         gateway_streams = self.ongoing / share_of_gateway
         return pause_for(gateway_streams, self._config.limits, self._on_cpu)
 
-    def _require_running_engine(self, trace: RequestTrace) -> None:
-        """Raise if the engine has stopped, so that the gateway takes the request elsewhere.
+    def _require_running_engine(self, call: WatchedCall) -> None:
+        """Raise if the engine has stopped or stalled, so that the gateway takes the request elsewhere.
 
         vLLM would pass that on as an error of the request's own, or as a reply that just ends.
         """
-        was_aborted = any(choice.finish_reason == "abort" for choice in trace.choices.values())
+        if call.why_withdrawn is not None:
+            raise ConnectionError(call.why_withdrawn)
+        was_aborted = any(choice.finish_reason == "abort" for choice in call.timed.trace.choices.values())
         if self.engine.errored or was_aborted:
             raise ConnectionError("the engine has stopped")
 

@@ -51,7 +51,9 @@ _COUNTERS = [
         "Proposals that had to be drafted in turn, although overlap is on.",
     ),
     _CounterSpec(
-        "dropped_spans", "dropped_spans", "Spans that a full disk or an unreachable collector cost."
+        "dropped_spans",
+        "dropped_spans",
+        "Spans that a full disk, an unreachable collector or a backlog cost.",
     ),
 ]
 _GAUGES = {
@@ -62,6 +64,7 @@ _GAUGES = {
     "capacity_tokens_per_second": "What it could commit within the SLO.",
     "drafter_broken": "1 while next to no drafts are accepted.",
     "drafter_connected": "1 while a disaggregated target has a drafter that answers.",
+    "target_stalled": "1 while the engine has work and takes no step.",
 }
 _HISTOGRAMS = {
     "ttft": "From the gateway to a request's first token.",
@@ -91,6 +94,7 @@ class _ExportedStatus(BaseModel):
     demand_tokens_per_second: float | None = None
     capacity: _ExportedCapacity = _ExportedCapacity(tokens_per_second=None)
     alarm: object = None
+    stalled: bool = False
 
 
 def start_at_zero(counter: "RayCounter", **tags: str) -> "RayCounter":
@@ -162,6 +166,7 @@ class TargetMetrics:
         self._set_gauge("capacity_tokens_per_second", current.capacity.tokens_per_second)
         self._set_gauge("drafter_broken", bool(current.alarm))
         self._set_gauge("drafter_connected", drafter_connected)
+        self._set_gauge("target_stalled", current.stalled)
 
     def _set_gauge(self, name: str, value: float | None) -> None:
         if value is not None:

@@ -3,15 +3,19 @@
 First tokens are read from the engine's round records, since an unstreamed reply shows none until its end.
 """
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Step
 from foredraft.telemetry.tracing.spans import RequestTrace
 
 _NANOSECONDS_PER_SECOND = 1e9
+
+logger = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
@@ -31,6 +35,7 @@ class TimedRequest:
     on_first_token: Callable[[], object]  # called on the thread that reads the rounds
     refused: int = 0  # requests that arrived with it, and that the gateway turned away
     first_token_ns: int = 0  # 0 until it has one
+    has_ended: bool = False
 
 
 class RequestTimer:
@@ -40,9 +45,12 @@ class RequestTimer:
         self._on_arrival = on_arrival
         self._observers = observers  # shared with the caller, who may add more
         self._prefilling: dict[str, TimedRequest] = {}  # by the engine's id of each sequence
+        self._guard = Guard(logger, "The policies or the metrics missed a step or a reply")
 
     def add_sequence(self, request: TimedRequest, sequence: str) -> None:
         """Note a sequence that is about to enter the engine. A request arrives with its first."""
+        if request.has_ended:  # its client left while its prompt was being read
+            return
         if not request.trace.choices:
             self._on_arrival(1 + request.refused)
         self._prefilling[sequence] = request
@@ -52,10 +60,12 @@ class RequestTimer:
         if has_prefills:
             self._note_first_tokens(step)
         for observer in self._observers:
-            observer.on_step(step)
+            with self._guard:
+                observer.on_step(step)
 
     def end(self, request: TimedRequest) -> None:
         """Forget a request, and report its times if it delivered any token."""
+        request.has_ended = True
         trace = request.trace
         now_ns = time.time_ns()
         for sequence in trace.choices:
@@ -67,7 +77,8 @@ class RequestTimer:
         ttft = _seconds_between(trace.context.received_ns, first_token_ns)
         decoding = _seconds_between(first_token_ns, now_ns)
         for observer in self._observers:
-            observer.on_reply(ttft, decoding, tokens, len(trace.choices))
+            with self._guard:
+                observer.on_reply(ttft, decoding, tokens, len(trace.choices))
 
     def _note_first_tokens(self, step: Step) -> None:
         for record in step.rounds:

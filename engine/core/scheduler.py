@@ -8,7 +8,6 @@ which is empty until its prefill ends.
 """
 
 import hashlib
-import os
 from itertools import count, repeat
 from operator import attrgetter
 from types import SimpleNamespace
@@ -41,7 +40,8 @@ class RecordingScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._writer = StepWriter()
-        self._step_numbers = count(os.getpid() << ENGINE_SHIFT)
+        engine = self.vllm_config.parallel_config.data_parallel_index
+        self._step_numbers = count(engine << ENGINE_SHIFT)
         self._resumptions = Resumptions()
         self._length_table = open_length_table()
         self._skip_tracker = SkipTracker(EngineSettings.of(self.vllm_config).drafter_skips)

@@ -3,6 +3,7 @@
 The thread that reads the records calls `on_step`, and the replica's event loop calls the other methods.
 """
 
+import math
 import mmap
 import threading
 import time
@@ -45,6 +46,7 @@ class Steering:
         has_model: bool,
         engines: int = 1,
     ) -> None:
+        self.stall_s = math.inf  # a step that takes this long has stalled, and is no measure of a prefill
         self._controller = controller
         self._slo = slo
         self._table = table
@@ -115,6 +117,8 @@ class Steering:
         controller = self._controller
         last_phase = step.draft or step.verify
         seconds = (last_phase.end - step.verify.start) / _NS_PER_SECOND
+        if seconds >= self.stall_s:
+            return
         if step.decoding and step.length in controller.lengths:
             round_seconds = controller.cost.seconds([len(step.decoding)])  # [1, lengths]
             decoding_seconds = round_seconds[0, controller.lengths.index(step.length)]

@@ -37,3 +37,10 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "{{ $labels.application }}: targets are decoding without their drafter"
+
+  - alert: ForedraftTargetStalled
+    # Over a window, since a stalled replica may be replaced before anyone has looked.
+    expr: max by (application) (max_over_time(ray_foredraft_target_stalled[10m])) == 1
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $labels.application }}: a target's engine has had work and taken no step; see the replica's log"

@@ -61,3 +61,22 @@ tests:
       exp_annotations: {summary: "b: targets are decoding without their drafter"}
     - exp_labels: {application: c, severity: warning}
       exp_annotations: {summary: "c: targets are decoding without their drafter"}
+
+- name: one target of two stalls for a minute, and is replaced
+  interval: 1m
+  input_series:
+  - {series: 'ray_foredraft_target_stalled{application="a", replica="1"}', values: 0x4 1 stale}
+  - {series: 'ray_foredraft_target_stalled{application="a", replica="2"}', values: 0x20}
+  - {series: 'ray_foredraft_target_stalled{application="b", replica="3"}', values: 0x20}
+  alert_rule_test:
+  - alertname: ForedraftTargetStalled
+    eval_time: 4m
+    exp_alerts: []
+  - alertname: ForedraftTargetStalled
+    eval_time: 9m
+    exp_alerts:
+    - exp_labels: {application: a, severity: warning}
+      exp_annotations: {summary: "a: a target's engine has had work and taken no step; see the replica's log"}
+  - alertname: ForedraftTargetStalled
+    eval_time: 18m
+    exp_alerts: []

@@ -13,15 +13,18 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 
 from foredraft.cluster.config import parse_config
+from foredraft.cluster.config.live import with_settings
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
+from foredraft.engine.launch.processes import engine_core_pids
 from foredraft.engine.length_table import TABLE_VARIABLE
 from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import cpu_environment, register
@@ -113,6 +116,15 @@ class Engine:
         while not any(self.run(self.hosted.engine.collective_rpc("use_drafter", args=address))):
             assert time.monotonic() < deadline
 
+    def reconfigure(self, **sections):
+        """Change keys of the live sections of the config, as Serve would have the replica do."""
+        self.run(self.hosted.reconfigure(with_settings(self.hosted._config, sections)))
+
+    def processes(self):
+        """The engine's cores, each followed by its ranks."""
+        cores = map(psutil.Process, engine_core_pids(self.hosted.engine))
+        return [process for core in cores for process in (core, *core.children(recursive=True))]
+
     def set_length(self, length):
         """Write one proposal length to the length table, for every batch size that the tests reach."""
         self.hosted._length_table[:64] = bytes([length]) * 64
@@ -148,7 +160,15 @@ class Lab:
         self._traces = traces
 
     def config(
-        self, placement, ranks=1, drafter=None, speculation=None, pair=None, tracing=None, **engine_args
+        self,
+        placement,
+        ranks=1,
+        drafter=None,
+        speculation=None,
+        pair=None,
+        tracing=None,
+        limits=None,
+        **engine_args,
     ):
         if ON_GPU and ranks > torch.cuda.device_count():
             pytest.skip(f"it needs {ranks} GPUs")
@@ -158,7 +178,7 @@ class Lab:
             "model": pair.target,
             "speculation": "none" if placement == "plain" else drafting,
             "target": {"tensor_parallel_size": ranks, "engine_args": ENGINE | engine_args},
-            "limits": {"stream_messages_per_second": 1e6},  # so that each round is a message
+            "limits": {"stream_messages_per_second": 1e6, **(limits or {})},  # each round is a message
             "tracing": {"directory": self._traces, **(tracing or {})},
         }
         if placement == "disaggregated":

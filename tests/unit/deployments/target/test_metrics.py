@@ -41,9 +41,13 @@ def test_counters_follow_the_status_and_rates_cover_the_time_since_the_last_repo
     metrics = TargetMetrics()
     metrics.report(form(target | {"rounds": 10, "proposed": 40, "accepted": 5}), None)
     assert "drafter_connected" not in exported
+    assert exported["target_stalled"] == 0
     metrics.report(form(target | {"rounds": 20, "proposed": 80, "accepted": 35, "alarm": "broken"}), True)
 
     assert (exported["rounds"], exported["proposed_tokens"], exported["accepted_tokens"]) == (20, 80, 35)
     assert (exported["mean_accepted_length"], exported["acceptance_rate"]) == (4, 0.75)
     assert exported["capacity_tokens_per_second"] == target["capacity"]["tokens_per_second"]
     assert (exported["drafter_broken"], exported["drafter_connected"]) == (1, 1)
+
+    metrics.report(form(target | {"stalled": True}), True)
+    assert exported["target_stalled"] == 1
