@@ -35,6 +35,7 @@ class Assignment:
     target: KnownTarget
     prompt_tokens: float = 0  # what the request adds to the backlog, until it is prefilled
     is_answered: bool = False  # some part of the reply has come
+    is_prefilled: bool = False
     _wait: asyncio.Timeout | None = None  # for the next part
     _withdrawn_with: Exception | None = None
 
@@ -68,6 +69,7 @@ class Assignment:
         """Take the request's prompt out of the backlog, since it no longer delays others."""
         self.target.backlog.prompt_tokens -= self.prompt_tokens
         self.prompt_tokens = 0
+        self.is_prefilled = True
 
     async def _next_part(self, reply: PendingReply) -> Part | None:
         """Return the next part of the reply, or None at its end."""

@@ -7,14 +7,15 @@ from foredraft.deployments.messages import RefusalError
 
 MOST_ATTEMPTS = 3
 
-# When an engine fails, every request in it is equally suspect, so each gets another. A request that a second
-# engine fails under is either the cause or travels with it, and would only cost a third.
+# A request that an engine cannot run ends it before its first token. One such failure proves nothing, since
+# others were waiting too. After a second, a third engine would only be lost as well. The requests that those
+# engines were already decoding are not blamed, so they outlive the one that was the cause.
 _MOST_ENGINES = 2
 # Engines that fail together should be known to have failed before the request is blamed for the next one.
 _SETTLING_SECONDS = 0.5
 _PAUSE_SECONDS = 0.05  # after a call that was not taken
 
-_ENGINES_FAILED = "Two engines failed while they had this request. It may be the cause, so it gets no third."
+_ENGINES_FAILED = "Two engines failed as they began this request. It may be the cause, so it gets no third."
 
 
 class Losses:
@@ -36,10 +37,10 @@ class Losses:
         self.lost_at[replica] = now
         self.waiting_since = None
 
-    def note_engine_failure(self, replica: str, now: float, seemed_sound: bool) -> None:
-        """Note that a loss was that of an engine. One that had failed before is not held against us."""
+    def note_engine_failure(self, replica: str, now: float, is_suspect: bool) -> None:
+        """Note that a loss was that of an engine, and whether the request may have been its cause."""
         self.not_before = now + _SETTLING_SECONDS
-        if seemed_sound:
+        if is_suspect:
             self._failed_engines.add(replica)
 
     def require_another_chance(self) -> None:

@@ -147,7 +147,8 @@ class Router:
             return
         losses.note_loss(assignment.replica, now)
         if isinstance(error, ConnectionError):  # which a target raises when its engine has died or stalled
-            losses.note_engine_failure(assignment.replica, now, seemed_sound)
+            is_suspect = seemed_sound and not assignment.is_prefilled
+            losses.note_engine_failure(assignment.replica, now, is_suspect)
 
     async def _wait_for_replicas(self, losses: Losses) -> list[str]:
         if losses.waiting_since is None:

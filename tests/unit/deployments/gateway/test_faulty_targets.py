@@ -149,7 +149,7 @@ async def test_a_request_keeps_its_last_attempt_for_the_replacement_of_a_dead_ta
 
 
 @in_event_loop
-async def test_a_request_under_which_two_engines_fail_is_kept_from_a_third(clock):
+async def test_a_request_that_two_engines_fail_to_begin_is_kept_from_a_third(clock):
     router = await router_of(StandInPool(a=FAST, b=FAST, c=FAST), clock=clock)
     losses = Losses()
     for _ in range(2):
@@ -157,6 +157,20 @@ async def test_a_request_under_which_two_engines_fail_is_kept_from_a_third(clock
         await poll(router, clock)
     with pytest.raises(RefusalError, match="Two engines failed"):
         await choice(router, losses=losses)
+
+
+@in_event_loop
+async def test_a_request_that_was_being_decoded_outlives_the_one_that_kills_two_engines(clock):
+    router = await router_of(StandInPool(a=FAST, b=FAST, c=FAST), clock=clock)
+    losses = Losses()
+    with contextlib.suppress(ConnectionError):
+        async with router.assign({}, losses) as first:
+            first.mark_prefilled()
+            raise ConnectionError
+    await poll(router, clock)
+    second = await lose(router, losses=losses)
+    await poll(router, clock)
+    assert {first.replica, second, await choice(router, losses=losses)} == {"a", "b", "c"}
 
 
 @in_event_loop
