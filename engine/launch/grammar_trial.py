@@ -73,8 +73,8 @@ class GrammarTrials:
         if not self._has_passed[digest]:
             raise refusal(
                 field,
-                "gives a grammar that is too complex to follow without holding up other requests; "
-                "make it smaller or less ambiguous.",
+                "is too complex to follow without holding up other requests. Make the schema, pattern or "
+                "grammar smaller or less ambiguous; it may come from `response_format` or `tools`.",
             )
 
     def close(self) -> None:

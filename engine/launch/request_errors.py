@@ -13,6 +13,7 @@ from vllm.exceptions import VLLMClientError, VLLMValidationError
 
 _MOST_MESSAGE_CHARACTERS = 2000
 _CLIENT_ERRORS = (VLLMClientError, ValueError, TypeError, OverflowError)  # vLLM answers these with a 4xx
+_UNSUPPORTED = NotImplementedError  # and this with a 501, which would tell a client to try again
 # What vLLM raises where it takes a request's shape for granted.
 _SHAPE_ERRORS = (AttributeError, LookupError, AssertionError, ArithmeticError, RecursionError)
 
@@ -39,14 +40,14 @@ def as_refusal(error: BaseException, field: str | None = None) -> VLLMClientErro
 
 
 def shorten_client_errors(app: FastAPI) -> None:
-    """Have `app` cut the message of each 4xx that it answers an exception with."""
-    for kind in _CLIENT_ERRORS:
+    """Have `app` answer with a short 4xx each exception that is the request's fault."""
+    for kind in (*_CLIENT_ERRORS, _UNSUPPORTED):
         app.add_exception_handler(kind, answer_error)
 
 
 async def answer_error(request: Request, error: Exception) -> Response:
     """Return vLLM's reply to an error that is the request's fault."""
-    if len(str(error)) > _MOST_MESSAGE_CHARACTERS:
+    if isinstance(error, _UNSUPPORTED) or len(str(error)) > _MOST_MESSAGE_CHARACTERS:
         error = as_refusal(error)
     response: Response = await exception_handler(request, error)
     return response
