@@ -126,7 +126,7 @@ class ScalingPolicy:
         self._attainment = attainment
         self._decision = Scaling(0, "", ScalingState())
         self._decided_at = -math.inf
-        self._wanted: int | None = None  # the count that was in force at the last decision
+        self._counts: tuple[int, int] | None = None  # the wanted and running replicas, at the last decision
         self._metrics: _ScalingMetrics | None = None
         self._deciding_guard = Guard(logger, "The scaling policy failed, and holds the pool's size")
         self._reporting_guard = Guard(logger, "The scaling policy could not report a decision")
@@ -135,9 +135,11 @@ class ScalingPolicy:
         """Return how many replicas the pool should have. The policy leaves no state with Serve."""
         now = context.current_time or time.time()
         is_recent = 0 <= now - self._decided_at < _DECISION_SECONDS
-        if not is_recent or context.target_num_replicas != self._wanted:
+        # Serve applies a decision without its delay while no replica runs, so none may outlast a replica.
+        counts = (context.target_num_replicas, context.current_num_replicas)
+        if not is_recent or counts != self._counts:
             self._decided_at = now
-            self._wanted = context.target_num_replicas
+            self._counts = counts
             self._record_metrics(context)
             decision = self._decide(context, now)
             self._publish(context, decision)

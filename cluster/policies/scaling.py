@@ -81,7 +81,7 @@ def decide(
     )
     # The pool does not shrink meanwhile, since Serve might stop a replica that serves.
     replicas = min(max(serving.replicas + stalled, wanted), max_replicas)
-    reason = f"{serving.reason}, and {stalled} stalled"
+    reason = f"{serving.reason}, and {stalled} stalled" if running > stalled else "every replica is stalled"
     # The requests that a stall has delayed say nothing against the headroom.
     return Scaling(replicas, reason, replace(serving.memory, headroom=memory.headroom))
 

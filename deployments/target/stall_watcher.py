@@ -50,7 +50,7 @@ class WatchedCall:
 
 
 class StallWatcher:
-    """The watcher of one target. It needs a running event loop, and watches until it is closed.
+    """The watcher of one target, until that is hung or closed. It needs a running event loop.
 
     `latest_steps` is kept up to date by another thread, with each data-parallel engine's last step.
     `probe` makes one of those engines take a step, and `stall_s` returns the limit that is in force.
@@ -139,7 +139,7 @@ class StallWatcher:
             self._overdue_answers -= 1
 
     async def _keep_looking(self) -> None:
-        while self.diagnosis.health is not Health.HUNG:
+        while True:
             await asyncio.sleep(stall.look_seconds(self._stall_s()))
             with self._guard:
                 self._look()
@@ -212,7 +212,10 @@ class StallWatcher:
             if is_hung or not stall.may_stay(call.as_waiting(), self._silence, stall_s):
                 call.why_withdrawn = diagnosis.reason
                 call.wake()
-        if is_hung and diagnosis is not _STOPPED:
+        if not is_hung:
+            return
+        self._cancel_tasks()
+        if diagnosis is not _STOPPED:
             # Serve may kill the replica before it has cleaned up, and a frozen process would keep its GPU.
             self._processes.kill()
 

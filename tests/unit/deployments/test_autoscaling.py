@@ -174,3 +174,13 @@ def test_the_attainment_is_the_argument_or_else_the_latest_report(argument, repo
         policy(context)
     headroom = policy._decision.memory.headroom
     assert headroom > 1.2 if headroom_rises else headroom < 1.2
+
+
+def test_the_extra_replica_for_a_stalled_one_is_not_asked_for_once_that_has_gone():
+    policy = ScalingPolicy()
+    context = stand_in_context({"stalled": series(replica=(1, 1))})
+    context.target_num_replicas = 1
+    assert policy(context) == (2, {})
+    context.current_num_replicas = 0
+    context.raw_metrics = {}
+    assert policy(context) == (1, {})
