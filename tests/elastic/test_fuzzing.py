@@ -115,3 +115,29 @@ def test_any_request_gets_a_reply_or_a_4xx_in_openais_shape_and_harms_no_engine(
     assert {200, 400} <= statuses
     assert running_targets(elastic) == targets_before
     elastic.complete(EASY_TOPIC)
+
+
+LINKS = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(15_000)}
+OVERFLOWING_SCHEMA = {"$defs": LINKS | {f"d{len(LINKS)}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+HARMFUL = [
+    ("/v1/completions", {"allowed_token_ids": [1] * 1025}, "`allowed_token_ids` has 1025 tokens"),
+    ("/v1/completions", {"top_k": 2**70}, "`top_k` has an integer"),
+    ("/v1/completions", {"vllm_xargs": {"kv_transfer_params": "x"}}, "`vllm_xargs` cannot hold"),
+    ("/v1/completions", {"structured_outputs": {"json": OVERFLOWING_SCHEMA}}, "too complex"),
+    # A replica's fork passes this grammar, and vLLM then finds what is wrong with it.
+    ("/v1/completions", {"structured_outputs": {"regex": "("}}, "Grammar error"),
+    ("/v1/chat/completions", {"messages": [{"content": "a"}] * 100_000}, "`messages` has 100000 messages"),
+    ("/v1/chat/completions", {"messages": [{"content": "a"}] * 4096}, "11 validation errors"),
+]
+
+
+@pytest.mark.usefixtures("one_pair")
+def test_a_harmful_request_gets_a_400_even_as_a_stream_and_the_same_target_serves_on(elastic):
+    targets_before = running_targets(elastic)
+    for path, change, message in HARMFUL:
+        for stream in (False, True):
+            response = elastic.http.post(path, json=VALID_BODIES[path] | change | {"stream": stream})
+            assert response.status_code == 400
+            assert message in response.json()["error"]["message"]
+    elastic.complete(EASY_TOPIC)
+    assert running_targets(elastic) == targets_before
