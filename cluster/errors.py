@@ -15,6 +15,10 @@ class DeployError(click.ClickException, ValueError):
     """
 
 
+class PassingError(DeployError):
+    """A reason that may pass without any change to the config, such as a hub that does not answer."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """Return the end of an error message, which gives the nearest valid name and, if they are few, all."""
     names = sorted(valid)

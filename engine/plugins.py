@@ -23,6 +23,8 @@ _CONFIGS_MODULE = "foredraft.engine.speculator_configs"
 
 def cpu_platform() -> str | None:
     """The platform class that Foredraft has asked for in this process, if any."""
+    if FILE_VARIABLE in os.environ:  # an engine or a rank can fail before vLLM calls `register` in it
+        record_first_cause()
     return _PLATFORMS.get(os.environ.get(PLATFORM_VARIABLE, ""))
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.cpu_resource_utils import get_memory_affinity
 
 from foredraft.engine.startup import EXPECTED_ON_CPU, hide_warnings
 
@@ -31,6 +32,12 @@ class ForedraftCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         pass
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        """The NUMA node of a data-parallel rank. vLLM would want one for each, but nothing is bound here."""
+        node: int = get_memory_affinity()[0]
+        return node
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
