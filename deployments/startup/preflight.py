@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from foredraft.cluster.errors import DeployError
+from foredraft.cluster.errors import DeployError, PassingError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint
 from foredraft.drafters.checkpoints.pair import Pair
@@ -29,12 +29,15 @@ class _MemoryCgroup:
     limit_file: str
     used_statistic: str  # in memory.stat; it leaves out the page cache, which the kernel can free
 
+    def limit_bytes(self) -> int:
+        """Raises if this version is not in use, or sets no limit."""
+        return int((self.folder / self.limit_file).read_text())
+
     def available_bytes(self) -> int:
         """What the limit leaves. Raises if this version is not in use, or sets no limit."""
         lines = (self.folder / "memory.stat").read_text().splitlines()
         statistics = dict(line.split() for line in lines)
-        limit = int((self.folder / self.limit_file).read_text())
-        return limit - int(statistics[self.used_statistic])
+        return self.limit_bytes() - int(statistics[self.used_statistic])
 
 
 _CGROUPS = (
@@ -52,8 +55,20 @@ def available_memory() -> int:
     return available
 
 
+def total_memory() -> int:
+    """The bytes that this machine has, or the container's limit if that is less."""
+    total = psutil.virtual_memory().total
+    for cgroup in _CGROUPS:
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, cgroup.limit_bytes())
+    return total
+
+
 def check_memory(pair: Pair, replicas: Iterable[DeploymentSpec]) -> None:
-    """Raise if these CPU replicas would not fit. Weights whose size cannot be learnt count as nothing."""
+    """Raise if these CPU replicas would not fit. Weights whose size cannot be learnt count as nothing.
+
+    The error is a `PassingError` if they would fit once other processes have freed their memory.
+    """
     weights = 0
     cache = 0
     runtime = 0
@@ -65,7 +80,8 @@ def check_memory(pair: Pair, replicas: Iterable[DeploymentSpec]) -> None:
     needed = weights + cache + runtime
     available = available_memory()
     if needed > available:
-        raise DeployError(
+        error_type = DeployError if needed > total_memory() else PassingError
+        raise error_type(
             f"not enough memory: {needed / 1e9:.1f} GB is needed ({weights / 1e9:.1f} for weights, "
             f"{cache / 1e9:.1f} for the KV cache, {runtime / 1e9:.1f} for vLLM) and "
             f"{available / 1e9:.1f} GB is available; free some, choose a smaller model, or lower "

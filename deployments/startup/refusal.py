@@ -1,5 +1,6 @@
 """Refuse a configuration while its application is being built, so that Serve stops no running replica."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from foredraft.deployments.startup.vetting import vet
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review, review
 
+logger = logging.getLogger("ray.serve")
+
 
 class BuildError(DeployError, RayServeException):
     """A refusal, as an error of Serve's own kind.
@@ -31,34 +34,45 @@ class BuildError(DeployError, RayServeException):
 def refuse_on_this_machine(config: Config, wanted: Sequence[DeploymentSpec], placement: Placement) -> None:
     """Raise if the config cannot run under a `serve run` that is about to start Ray itself.
 
-    The quick checks come first.
+    The quick checks come first. A hub that is away is no reason to refuse, since the replicas wait for it.
     """
     if placement.problems:  # such a cluster never grows
         raise DeployError("\n".join(placement.problems))
     pair = Pair.open(config, Path.cwd())
-    review(pair).require()
+    findings = review(pair)
+    if findings.may_pass:
+        pair = _without_the_hub(config, Path.cwd(), findings)
+    else:
+        findings.require()
     preflight.check_memory(pair, _first_cpu_replicas(wanted))
     http = HTTPOptions()
     assert http.host is not None  # only an option that is set to None turns the proxy off
     preflight.check_port(http.host, http.port)
     if not _is_default_pair(config):
-        vet(pair, wanted).findings.require()
+        _vet(pair, wanted, Path.cwd(), may_be_elsewhere=findings.may_pass, needs_hub=False).require()
 
 
 def refuse_for_cluster(
-    config: Config, wanted: Sequence[DeploymentSpec], placement: Placement, nodes: Sequence[Node] | None
+    config: Config,
+    wanted: Sequence[DeploymentSpec],
+    placement: Placement,
+    nodes: Sequence[Node] | None,
+    needs_hub: bool = False,
 ) -> None:
     """Raise if the config cannot run on a cluster of these nodes, which others may yet join.
 
     The checks run on a node that a target could use, since that has its folders, its hub token and its
     packages. If none has joined yet they run here, where a checkpoint that cannot be found is no fault.
+
+    If the hub is away, what needs it is left to the replicas, which wait for it. With `needs_hub`, that
+    raises `PassingError` instead, which suits a caller who would stop running replicas for this config.
     """
     if _is_default_pair(config):
         return
     node = _node_for_a_target(wanted, placement, nodes or ())
-    findings = None if node is None else _findings_on(node, config, wanted)
+    findings = None if node is None else _findings_on(node, config, wanted, needs_hub)
     if findings is None:
-        findings = _findings(config, wanted, Path.cwd(), may_be_elsewhere=True)
+        findings = _findings(config, wanted, Path.cwd(), may_be_elsewhere=True, needs_hub=needs_hub)
     findings.require()
 
 
@@ -71,18 +85,40 @@ def _first_cpu_replicas(wanted: Sequence[DeploymentSpec]) -> list[DeploymentSpec
     return replicas
 
 
-def _findings(config: Config, wanted: Sequence[DeploymentSpec], base: Path, may_be_elsewhere: bool) -> Review:
-    pair = Pair.open(config, base)
-    return vet(pair, wanted, may_be_elsewhere=may_be_elsewhere).findings
+def _findings(
+    config: Config, wanted: Sequence[DeploymentSpec], base: Path, may_be_elsewhere: bool, needs_hub: bool
+) -> Review:
+    return _vet(Pair.open(config, base), wanted, base, may_be_elsewhere, needs_hub)
 
 
-def _findings_on(node: Node, config: Config, wanted: Sequence[DeploymentSpec]) -> Review | None:
+def _vet(
+    pair: Pair, wanted: Sequence[DeploymentSpec], base: Path, may_be_elsewhere: bool, needs_hub: bool
+) -> Review:
+    """Run the checks. If the hub is away and is not needed, run those that can do without it."""
+    findings = vet(pair, wanted, may_be_elsewhere=may_be_elsewhere).findings
+    if needs_hub or not findings.may_pass:
+        return findings
+    offline = _without_the_hub(pair.config, base, findings)
+    findings = vet(offline, wanted, may_be_elsewhere=True).findings
+    findings.problems = [problem for problem in findings.problems if problem not in findings.passing]
+    return findings
+
+
+def _without_the_hub(config: Config, base: Path, findings: Review) -> Pair:
+    """Say that the hub is away, and return the pair as far as it is downloaded."""
+    logger.warning("Leaving to the replicas the checks that need the hub: %s", "; ".join(findings.problems))
+    return Pair.open(config, base, offline=True)
+
+
+def _findings_on(
+    node: Node, config: Config, wanted: Sequence[DeploymentSpec], needs_hub: bool
+) -> Review | None:
     """Run the checks as a task on the node. None if it has just gone, or cannot see what this process can."""
     on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
     task = ray.remote(_findings).options(num_cpus=0, max_retries=0, scheduling_strategy=on_that_node)
     may_be_elsewhere = brings_its_own_environment()
     try:
-        findings: Review = ray.get(task.remote(config, wanted, Path.cwd(), may_be_elsewhere))
+        findings: Review = ray.get(task.remote(config, wanted, Path.cwd(), may_be_elsewhere, needs_hub))
     except RayError:
         return None
     return findings

@@ -14,6 +14,7 @@ from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review, checkpoints_exist, method_and_placement, review
 from foredraft.drafters.methods import method_of
+from foredraft.engine.causes import is_about_an_absent_hub
 from foredraft.engine.preview import CONFIGURATION_CHECK, Question, preview
 
 # Engine options that name a file, each with the options that mean nothing without that file.
@@ -70,6 +71,7 @@ def vet(
     for question, answer in zip(questions, preview(questions), strict=True):
         if review_failed:  # vLLM's account of the same faults would only confuse
             answer.findings.problems = _about_engine_options(answer.findings.problems)
+        answer.findings.passing += filter(is_about_an_absent_hub, answer.findings.problems)
         findings.include(answer.findings)
         if is_readable:
             engines.append(Engine(question.spec.name, question.hardware.name, answer.graphs))
@@ -80,9 +82,12 @@ def _review_checkpoints(pair: Pair, may_be_elsewhere: bool) -> Review:
     """Review the pair or, if its checkpoints may be elsewhere and are not here, check what needs neither."""
     if not may_be_elsewhere:
         return review(pair)
-    absences = Review().run(pair, checkpoints_exist).problems
+    existence = Review().run(pair, checkpoints_exist)
+    absences = existence.problems
     if not absences:
         return review(pair)
+    if existence.may_pass:  # the hub is away, which says nothing of where they are
+        return existence
 
     findings = Review(skipped={"checkpoints": "; ".join(absences)})
     drafter_may_be_in_target = pair.separate is None and method_of(pair).checkpoint == "needed"

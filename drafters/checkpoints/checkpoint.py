@@ -14,9 +14,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from foredraft.cluster.errors import DeployError
+from foredraft.cluster.errors import DeployError, PassingError
 from foredraft.cluster.placement.memory import ModelSize
-from foredraft.drafters.checkpoints.errors import BadCheckpointError, UnreadError
+from foredraft.drafters.checkpoints.errors import BadCheckpointError, HubAwayError, UnreadError
 from foredraft.drafters.checkpoints.headers import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -43,8 +43,8 @@ def _any_tensor(name: str) -> bool:
 class Checkpoint:
     """A model's files, in a folder or on the hub. Each is read when it is first needed.
 
-    Reading raises `DeployError` if the checkpoint is absent or damaged, and `UnreadError` if this machine
-    cannot tell.
+    Reading raises `DeployError` if the checkpoint is absent or damaged, `PassingError` if the hub is away,
+    and `UnreadError` if this machine cannot tell.
     """
 
     key: str  # the configuration's key that names it, such as `speculation.model`, for messages
@@ -82,6 +82,12 @@ class Checkpoint:
             return path if path.is_file() else None
         with self._blaming_the_key():
             return self._repository.file(relative_path)
+
+    def require_hub(self) -> None:
+        """Raise `PassingError` if the checkpoint is on the hub and that is away, whatever the cache holds."""
+        if not self.is_folder:
+            with self._blaming_the_key():
+                self._repository.require_hub()
 
     # Its configuration and its tokenizer
 
@@ -164,6 +170,19 @@ class Checkpoint:
             raise UnreadError(f"{self.location} is not in the safetensors format")
         raise self.error(f"the folder {self.location!r} holds no weights; download its *.safetensors files")
 
+    def weight_map(self) -> dict[str, str]:
+        """Return the file that holds each tensor, according to its index. It is empty without an index."""
+        index = self._read_json(INDEX_FILE) or {}
+        return dict(index.get("weight_map", {}))
+
+    def has_local_weights(self) -> bool:
+        """Return whether its weights are on this machine: all of its safetensors files, or another format."""
+        config_file = self.file("config.json")
+        if config_file is None:
+            return False
+        has_other_format = any(path.suffix in _OTHER_WEIGHT_SUFFIXES for path in config_file.parent.iterdir())
+        return has_other_format or bool(self._local_weight_files())
+
     def weights_by_dtype(self, wanted: Callable[[str], bool] = _any_tensor) -> Counter[str]:
         """Count the elements of each type, in the tensors whose names are `wanted`.
 
@@ -218,6 +237,8 @@ class Checkpoint:
     def _blaming_the_key(self) -> Iterator[None]:
         try:
             yield
+        except HubAwayError as error:
+            raise PassingError(f"{self.key}: {error}") from None
         except BadCheckpointError as error:
             raise self.error(str(error)) from None
 
@@ -233,11 +254,6 @@ class Checkpoint:
         except (OSError, ValueError, TypeError) as error:
             raise self.error(f"cannot read {name} of {self.location!r}: {error}") from None
 
-    def _weight_map(self) -> dict[str, str]:
-        """Return the file that holds each tensor, according to its index."""
-        index = self._read_json(INDEX_FILE) or {}
-        return dict(index.get("weight_map", {}))
-
     def _local_weight_files(self) -> list[Path]:
         """Return its safetensors files, or none at all if some have yet to be downloaded from the hub."""
         config_file = self.file("config.json")
@@ -248,7 +264,7 @@ class Checkpoint:
             pattern = "*.safetensors" if self.is_folder else SINGLE_FILE
             return sorted(folder.glob(pattern))
 
-        names = set(self._weight_map().values())
+        names = set(self.weight_map().values())
         files = [folder / name for name in sorted(names)]
         if self.is_folder or all(path.exists() for path in files):
             return files
@@ -263,7 +279,7 @@ class Checkpoint:
 
         folder = files[0].parent
         if (folder / INDEX_FILE).exists():
-            absent = self._weight_map().keys() - tensors.keys()
+            absent = self.weight_map().keys() - tensors.keys()
             if absent:
                 raise self.error(f"its index lists {min(absent)}, which no file holds; download it again")
         return tensors

@@ -1,4 +1,4 @@
-"""The two ways in which reading a checkpoint can fail."""
+"""The ways in which reading a checkpoint can fail."""
 
 
 class UnreadError(Exception):
@@ -13,3 +13,7 @@ class BadCheckpointError(Exception):
 
     `Checkpoint` turns this into a `DeployError` that names the configuration's key.
     """
+
+
+class HubAwayError(BadCheckpointError):
+    """The hub gave no answer, or said to try again. `Checkpoint` turns this into a `PassingError`."""

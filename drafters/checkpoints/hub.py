@@ -3,20 +3,24 @@
 The hub's library is imported late, since it reads its environment variables as it is imported.
 """
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foredraft.drafters.checkpoints.errors import BadCheckpointError, UnreadError
+from foredraft.drafters.checkpoints.errors import BadCheckpointError, HubAwayError, UnreadError
 from foredraft.drafters.checkpoints.headers import SINGLE_FILE, StoredTensor
 
 if TYPE_CHECKING:
     from huggingface_hub.utils import SafetensorsFileMetadata
 
 _HEADER_TIMEOUT_SECONDS = 20
+_TRY_AGAIN = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 _GGUF_NAME = re.compile(r"[^/]+/[^/]+:\w+")  # such as org/model:Q4_K_M
 
 
@@ -55,6 +59,15 @@ class HubRepository:
             except RemoteEntryNotFoundError:
                 return None
             return Path(downloaded)
+
+    def require_hub(self) -> None:
+        """Ask the hub about the repository, whatever the cache holds, and raise unless it answers."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        self._require_network()
+        with self._explaining_errors():
+            url = hf_hub_url(self.name, "config.json", revision=self.revision)
+            get_hf_file_metadata(url, token=self.token)
 
     def tensors(self, subfolder: str | None) -> dict[str, StoredTensor]:
         """Return the tensors of the repository, or of a subfolder of it, fetching only the files' headers."""
@@ -107,15 +120,26 @@ class HubRepository:
                 f"{self.name!r} is neither a folder nor a hub name such as Qwen/Qwen3-8B"
             ) from None
         except Exception as error:  # the hub's HTTP library raises its own kinds
-            status = _http_status(error)
-            if status is None:
-                raise BadCheckpointError(
-                    f"{self.name!r} is not a folder, and the hub is unreachable: {error}"
-                ) from None
-            raise BadCheckpointError(
-                f"{self.name!r} is not a folder, and the Hugging Face hub answered {status}; "
-                "check the spelling, and set HF_TOKEN if it is gated or private"
-            ) from None
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> BadCheckpointError:
+        """Return what to tell the operator of this error, as a `HubAwayError` if it may pass."""
+        from huggingface_hub.constants import is_offline_mode
+
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            return BadCheckpointError(f"cannot download {self.name!r} to this machine: {error}")
+        opening = f"{self.name!r} is not a folder, and"
+        status = _http_status(error)
+        if status is None and is_offline_mode():
+            return BadCheckpointError(f"{opening} it is not downloaded, while HF_HUB_OFFLINE is set")
+        if status is None:
+            return HubAwayError(f"{opening} the hub is unreachable: {error.__cause__ or error}")
+        if status in _TRY_AGAIN or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return HubAwayError(f"{opening} the Hugging Face hub answered {status}")
+        return BadCheckpointError(
+            f"{opening} the Hugging Face hub answered {status}; "
+            "check the spelling, and set HF_TOKEN if it is gated or private"
+        )
 
 
 def _http_status(error: Exception) -> int | None:

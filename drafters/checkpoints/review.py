@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from foredraft.cluster.errors import DeployError
+from foredraft.cluster.errors import DeployError, PassingError
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair, in_default_subfolder
 from foredraft.drafters.methods import made_for, method_of
@@ -36,6 +36,7 @@ class Review:
     problems: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     crashed: dict[str, str] = field(default_factory=dict)  # a check's name, to its exception and where
+    passing: list[str] = field(default_factory=list)  # those of the problems that may pass by themselves
 
     def run(self, pair: Pair, *checks: Check) -> "Review":
         """Run these checks, record what they find, and return this review."""
@@ -54,15 +55,25 @@ class Review:
         self.passed += other.passed
         self.skipped |= other.skipped
         self.problems += other.problems
+        self.passing += other.passing
         self.advice += other.advice
         for name, what in other.crashed.items():
             self.add_crash(name, what)
         self._drop_repeats()
 
+    @property
+    def may_pass(self) -> bool:
+        """Whether there are problems, and all of them may pass by themselves."""
+        return bool(self.problems) and set(self.problems) <= set(self.passing)
+
     def require(self) -> None:
-        """Raise `DeployError` if there are problems. A crash says nothing against the configuration."""
+        """Raise `DeployError` if there are problems, as a `PassingError` if they all may pass.
+
+        A crash says nothing against the configuration.
+        """
         if self.problems:
-            raise DeployError("\n".join(self.problems))
+            error_type = PassingError if self.may_pass else DeployError
+            raise error_type("\n".join(self.problems))
 
     def _run_one(self, pair: Pair, check: Check) -> None:
         """Run a check. What it has yielded before it raises still counts."""
@@ -75,6 +86,9 @@ class Review:
                     self.advice.append(finding)
                 else:
                     self.problems.append(finding)
+        except PassingError as error:
+            self.problems.append(str(error))
+            self.passing.append(str(error))
         except DeployError as error:
             self.problems.append(str(error))
         except UnreadError as reason:
@@ -89,6 +103,7 @@ class Review:
         """Keep one of each finding. A check that was skipped for any deployment has not passed."""
         self.passed = [name for name in _unique(self.passed) if name not in self.skipped]
         self.problems = _unique(self.problems)
+        self.passing = _unique(self.passing)
         self.advice = _unique(self.advice)
 
 
@@ -125,7 +140,8 @@ def method_and_placement(pair: Pair) -> Iterator[str]:
     if pair.is_remote and method.why_colocated:
         yield f"placement: {method.name} cannot be disaggregated, since {method.why_colocated}; {COLOCATE}"
     if method.checkpoint == "needed" and not pair.separate:
-        in_default_subfolder(pair.target, method.name)  # raises if the target's subfolders cannot be seen
+        if in_default_subfolder(pair.target, method.name):  # raises if the subfolders cannot be seen
+            raise PassingError("model: the hub was away when its drafter was looked for; try again")
         yield (
             f"speculation: method {method.name} needs `model`, the drafter's hub name or folder, or "
             "`subfolder`, its folder in the target"
@@ -138,14 +154,16 @@ def checkpoints_exist(pair: Pair) -> Iterator[str]:
     if pair.separate:
         checkpoints.append(pair.separate)
 
-    unread = None
+    unread: UnreadError | PassingError | None = None
     for checkpoint in checkpoints:
         try:
             _ = checkpoint.config
+        except PassingError as error:
+            unread = error
         except DeployError as error:
             yield str(error)
         except UnreadError as reason:
-            unread = reason
+            unread = unread or reason
     if unread:
         raise unread
 
