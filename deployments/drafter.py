@@ -21,9 +21,11 @@ from foredraft.cluster.policies.capacity import DrafterMeter
 from foredraft.cluster.status import DrafterInfo
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.differences import Difference, compare
+from foredraft.deployments.drafter_health import HangDetector
 from foredraft.deployments.launch import Launch
 from foredraft.deployments.pairing_key import pairing_key
 from foredraft.deployments.replica import drafter_secret, starting
+from foredraft.engine.causes import cause_of
 from foredraft.engine.startup import without_collection
 
 if TYPE_CHECKING:
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
 
 _DRAIN_SECONDS = 5
 _DRAIN_POLL_SECONDS = 0.1
-_HUNG_SECONDS = 120
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Drafter:
         self._launch = launch.with_settings(ray_internals.starting_user_config())
         self._built_with = launch
         self._outdated_by: list[Difference] = []
+        self._limits = self._launch.config.limits
         self._id = serve.get_replica_context().replica_id.unique_id
         self._host = ray.util.get_node_ip_address()
         self._node = ray.get_runtime_context().get_node_id()
@@ -56,6 +58,7 @@ class Drafter:
             self._thread.start()
             self._server = await asyncio.wrap_future(started)
 
+        self._hang_detector = HangDetector(self._thread)
         self._startup_seconds = time.monotonic() - began
         self._meter = DrafterMeter(self._launch.config.drafter.utilisation, time.monotonic())
 
@@ -63,13 +66,17 @@ class Drafter:
         """Load the model and serve until stopped. The model is built and used on this one thread."""
         try:
             server = self._build_server()
-        except Exception as error:
+        except BaseException as error:  # even a `SystemExit`, or the constructor would wait for ever
             logger.exception("The drafter failed to start.")
-            cause = f"{type(error).__name__}: {error}"
-            started.set_exception(DeployError(f"the drafter could not start: {cause}"))
+            failure = DeployError(f"the drafter could not start: {cause_of(error).text}")
+            failure.__context__ = error
+            started.set_exception(failure)
             return
         started.set_result(server)
-        server.serve()
+        try:
+            server.serve()
+        except Exception:
+            logger.exception("The drafter's loop has failed.")
 
     def _build_server(self) -> "DraftServer":
         launch = self._launch
@@ -91,6 +98,7 @@ class Drafter:
         """
         config = self._built_with.with_settings(settings).config
         self._meter.utilisation = config.drafter.utilisation
+        self._limits = config.limits
         self._outdated_by = compare(self._launch.config, config).drafters
         ray_internals.follow_autoscaling_config()
 
@@ -124,12 +132,16 @@ class Drafter:
             raise RuntimeError(f"the drafter is being replaced: {'; '.join(map(str, self._outdated_by))}")
         if not self._thread.is_alive():
             raise RuntimeError("the drafter's loop has ended; its log has the cause")
-        if self._server.seconds_in_pass > _HUNG_SECONDS:
-            raise RuntimeError(f"a forward pass has run for over {_HUNG_SECONDS} seconds")
+        if self._is_hung():
+            raise RuntimeError(f"a forward pass has hung for {self._server.seconds_in_pass:.0f} seconds")
+
+    def _is_hung(self) -> bool:
+        return self._hang_detector.is_hung(self._server.seconds_in_pass, self._limits.stall_s)
 
     def __del__(self) -> None:
         """Stop the server. Serve does not drain our socket, so first give the targets a moment to move."""
-        if not hasattr(self, "_server"):  # it never started
+        has_started = hasattr(self, "_hang_detector")
+        if not has_started or self._is_hung():  # a hung loop would see neither its targets leave nor a stop
             return
         deadline = time.monotonic() + _DRAIN_SECONDS
         while self._server.status().targets and time.monotonic() < deadline:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from ray import serve
 
@@ -19,15 +20,21 @@ from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments import ray_internals
 from foredraft.deployments.launch import Launch
 from foredraft.deployments.log_file import keep_log_file
+from foredraft.deployments.start_attempt import StartAttempt
 from foredraft.deployments.startup import preflight
+from foredraft.deployments.watchdog import Watchdog
+from foredraft.drafters.checkpoints.download import download
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import review
+from foredraft.engine.causes import cause_of
+from foredraft.engine.failures import diagnose
 from foredraft.engine.launch.options import pool_environment
 from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
 _CLUSTER_KEY_NAME = "foredraft/drafter-secret"  # in Ray's key-value store
 _SECRET_BYTES = 32
+_OPTIONS_THAT_CHOOSE_FILES = ("load_format", "ignore_patterns", "model_weights", "draft_load_config")
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 
 logger = logging.getLogger(__name__)
@@ -35,9 +42,33 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def starting(launch: Launch) -> AsyncIterator[Pair]:
-    """Prepare this replica, and yield its checkpoints. The body of the `with` statement loads them."""
+    """Prepare this replica, and yield its checkpoints. The body of the `with` statement loads them.
+
+    Faults that may pass are waited out. Any failure is recorded for the next replica, and is a `DeployError`.
+    """
     keep_log_file()
-    yield prepare_replica(launch, drafter_secret())
+    watchdog = Watchdog()
+    attempt = StartAttempt(launch)
+    await attempt.begin()
+    try:
+        yield await _prepare_patiently(launch, attempt)
+    except Exception as error:
+        # The body raises a `DeployError` in place of what it met, which says more about the outlook.
+        cause = diagnose(error.__context__ or error)
+        message = cause_of(error).text
+        attempt.fail(message, cause.outlook)
+        raise DeployError(message) from (None if isinstance(error, DeployError) else error)
+    attempt.succeed()
+    watchdog.start_beating()
+
+
+async def _prepare_patiently(launch: Launch, attempt: StartAttempt) -> Pair:
+    pair = await attempt.patiently(partial(prepare_replica, launch, drafter_secret()))
+    if attempt.follows_hub_failure:  # vLLM needs more of the hub than is downloaded here
+        for checkpoint in (pair.target, pair.drafter):
+            await attempt.patiently(checkpoint.require_hub)
+    attempt.stop_waiting()
+    return pair
 
 
 def drafter_secret() -> bytes:
@@ -54,7 +85,8 @@ def drafter_secret() -> bytes:
 def prepare_replica(launch: Launch, secret: bytes) -> Pair:
     """Set this process's environment, and return the checked checkpoints of the target and the drafter.
 
-    Raises `DeployError` if the models do not fit each other, or cannot be loaded on this node.
+    Raises `DeployError` if the models do not fit each other, or cannot be loaded on this node. If that is a
+    `PassingError`, it may be called again.
     """
     _set_environment(launch, secret)
 
@@ -67,14 +99,23 @@ def prepare_replica(launch: Launch, secret: bytes) -> Pair:
     checkpoints = pair.loaded_by(launch.spec.is_drafter)
     if launch.on_cpu:
         preflight.check_memory(pair, [launch.spec])
-        for checkpoint in checkpoints:
-            checkpoint.read_ahead()
     else:
         _require_gpus(launch.spec)
+    for checkpoint in checkpoints:
+        if _loads_the_usual_files(launch):
+            download(checkpoint)
+        if launch.on_cpu:
+            checkpoint.read_ahead()
 
     models = " and ".join(checkpoint.location for checkpoint in checkpoints)
     logger.info("Loading %s on %s.", models or "the MTP head", _describe_hardware(launch))
     return pair
+
+
+def _loads_the_usual_files(launch: Launch) -> bool:
+    """Return whether no option has vLLM choose other files of a repository than its safetensors."""
+    options = [*launch.spec.pool.engine_args, *launch.config.speculation.options]
+    return not any(option.startswith(_OPTIONS_THAT_CHOOSE_FILES) for option in options)
 
 
 def _describe_hardware(launch: Launch) -> str:
@@ -103,7 +144,10 @@ def _require_gpus(spec: DeploymentSpec) -> None:
 
     They are counted in another process, since HIP reads its environment once and vLLM has yet to finish that.
     """
-    counting = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True, check=True)
+    counting = subprocess.run([sys.executable, "-c", _COUNT_GPUS], capture_output=True, text=True)
+    if counting.returncode:
+        _, _, last_line = counting.stderr.strip().rpartition("\n")
+        raise RuntimeError(f"counting the GPUs ended with code {counting.returncode}: {last_line}")
     visible = int(counting.stdout.split()[-1])
     if visible < max(spec.gpus, 1):
         raise DeployError(

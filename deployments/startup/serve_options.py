@@ -16,6 +16,12 @@ from foredraft.deployments.startup.actor_options import actor_options
 
 _UNLIMITED_REQUESTS = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
 _HEALTH_CHECK_SECONDS = 2
+# Three checks in a row must time out, so only a replica that answers nothing for two minutes is stopped.
+# If it is frozen it cannot drain, and `deployments/watchdog.py` kills it.
+_HEALTH_CHECK_TIMEOUT_SECONDS = 40
+# Serve allows the lesser of this and three failed starts for each replica that it wants. Its own default, 20,
+# would let one lost node end a large pool. `deployments/start_attempt.py` decides how the tries are spent.
+_MOST_FAILED_STARTS = 1_000_000
 _DRAFTER_SHUTDOWN_SECONDS = 20
 _DRAIN_POLL_SECONDS = 0.2
 _REPORTS_TO_LOOK_BACK = 5
@@ -60,9 +66,10 @@ def pool_deployment(
         user_config=live_settings(config),
         max_ongoing_requests=_UNLIMITED_REQUESTS,
         health_check_period_s=_HEALTH_CHECK_SECONDS,
+        health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_SECONDS,
         graceful_shutdown_timeout_s=_DRAFTER_SHUTDOWN_SECONDS if spec.is_drafter else config.limits.drain_s,
         graceful_shutdown_wait_loop_s=_DRAIN_POLL_SECONDS,
-        max_constructor_retry_count=max(pool.min_replicas, 1),
+        max_constructor_retry_count=_MOST_FAILED_STARTS,
         logging_config={"enable_access_log": False},
         request_router_config={"request_router_class": NamedReplicaRouter},
     )
