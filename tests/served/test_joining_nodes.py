@@ -1,13 +1,18 @@
 """Replicas that were planned before their nodes joined, on a real Ray cluster that starts as a bare head.
 
 Each replica is a stand-in: an actor that loads nothing, and has the options that ours would have.
-The tests share the cluster and run in this order. Each leaves the GPUs that it added in use.
+The tests share the cluster and run in this order. Each leaves its GPUs in use, and the last drains the head.
 """
 
+import asyncio
+import os
+import subprocess
+import sys
 from dataclasses import dataclass, field
 
 import pytest
 import ray
+from ray import serve
 from ray.cluster_utils import Cluster
 
 from foredraft.cluster.config import parse_config
@@ -16,9 +21,11 @@ from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.cluster.placement.seating import place
 from foredraft.deployments.startup.actor_options import actor_options
 from foredraft.deployments.startup.nodes import running_cluster
+from foredraft.deployments.startup.serve_options import gateway_deployment
 from tests.support import kuberay
 from tests.support.raycluster import ray_cluster
 from tests.support.serving import wait_for
+from tests.support.source import ROOT
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -38,6 +45,7 @@ def scene():
     with ray_cluster([], num_cpus=0, include_dashboard=False) as cluster:
         ray.init(cluster.address, log_to_driver=False)
         yield Scene(cluster, {kind: whole_node_options(kind) for kind in ("auto", "mi300x")})
+        serve.shutdown()  # or else this process keeps its client of this cluster
 
 
 def options_now(arguments):
@@ -54,7 +62,7 @@ def whole_node_options(hardware):
     ]
 
 
-def start(cluster, options):
+def start(scene, options):
     """Start a stand-in as Serve starts a replica, and return a reference to the id of its node."""
 
     class Replica:
@@ -125,3 +133,34 @@ def test_a_replica_whose_planned_nodes_are_full_or_gone_gets_a_new_pod(scene):
 
     detected = join(scene, {ACCELERATOR_LABEL: "AMD-Instinct-MI300X-HF"})
     assert ray.get(landed, timeout=SECONDS) == detected
+
+
+def test_the_hook_of_a_stopping_head_returns_once_the_gateway_has_answered(scene, tmp_path):
+    release = tmp_path / "release"
+
+    class StandInGateway:
+        def reconfigure(self, settings):
+            pass
+
+        async def __call__(self):
+            yield "begun"
+            while not release.exists():  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            yield "finished"
+
+    def gateway_states():
+        return serve.status().applications["default"].deployments["Gateway"].replica_states
+
+    serve.start(proxy_location="Disabled")
+    gateway = serve.run(gateway_deployment(StandInGateway, parse_config({})).bind())
+    reply = gateway.options(stream=True).remote()
+    assert next(reply) == "begun"
+
+    environment = os.environ | {"RAY_ADDRESS": scene.cluster.address}
+    hook = subprocess.Popen([sys.executable, ROOT / "infra/drain_head.py"], env=environment)
+    wait_for(lambda: "STOPPING" in gateway_states() or hook.poll() is not None, SECONDS, pause=0.2)
+    with pytest.raises(subprocess.TimeoutExpired):
+        hook.wait(2)
+    release.touch()
+    assert list(reply) == ["finished"]
+    assert hook.wait(SECONDS) == 0
