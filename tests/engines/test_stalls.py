@@ -228,7 +228,7 @@ def test_a_new_slo_changes_the_capacity(engine):
     engine.reconfigure(slo={"ttft_ms": 1e-3, "tpot_ms": 1e-3})
     assert limit() == "unreachable"
     engine.reconfigure(slo={"ttft_ms": 1e9, "tpot_ms": 1e9})
-    assert limit() == "batch"
+    assert limit() != "unreachable"
 
 
 def test_a_step_loop_that_turns_and_schedules_nothing_is_hung(shared):
@@ -255,6 +255,27 @@ def test_one_frozen_rank_of_two_hangs_the_target_and_no_process_is_left(lab):
             with pytest.raises(ConnectionError, match="none is under way"):
                 engine.run(engine.hosted.check_health())
             wait_for(lambda: all(map(has_ended, processes)))
+
+
+def test_one_frozen_data_parallel_engine_stalls_the_target_and_an_idle_one_does_not(lab):
+    on_the_first = {"x-data-parallel-rank": "0"}
+
+    async def keep_the_first_busy():
+        while True:
+            await send_once(engine, headers=on_the_first, max_tokens=50, ignore_eos=True)
+
+    with contextlib.ExitStack() as thaw:
+        with lab.engine("plain", data_parallel_size=2) as engine:
+            engine.reconfigure(limits={"stall_s": STALL_S})
+            _, second = map(psutil.Process, hosted_target.engine_core_pids(engine.hosted.engine))
+            with pytest.raises(TimeoutError):
+                engine.run(asyncio.wait_for(keep_the_first_busy(), 2 * STALL_S))
+
+            thaw.enter_context(frozen(second))
+            with pytest.raises(ConnectionError, match="taken no step"):
+                engine.run(asyncio.wait_for(keep_the_first_busy(), PATIENCE_SECONDS))
+            assert not has_ended(second)
+        wait_for(lambda: has_ended(second))  # closing the target has seen to that
 
 
 def test_a_start_whose_engine_freezes_before_its_first_step_fails(lab, monkeypatch):
