@@ -114,6 +114,10 @@ class StallWatcher:
             await asyncio.wait([answer], timeout=stall.look_seconds(self._stall_s()))
             if not answer.done():
                 await self._wait_for_overdue(answer)
+            has_succeeded = answer.done() and answer.exception() is None
+            if not has_succeeded and self.diagnosis.health is Health.HUNG:
+                # Killing a hung engine makes the question fail, with an error that does not say why.
+                raise ConnectionError(self.diagnosis.reason)
             return answer.result()
         finally:
             answer.cancel()
@@ -131,9 +135,7 @@ class StallWatcher:
     async def _wait_for_overdue(self, answer: asyncio.Task[_Result]) -> None:
         self._overdue_answers += 1
         try:
-            while not answer.done():
-                if self.diagnosis.health is Health.HUNG:
-                    raise ConnectionError(self.diagnosis.reason)
+            while not answer.done() and self.diagnosis.health is not Health.HUNG:
                 await asyncio.wait([answer], timeout=stall.look_seconds(self._stall_s()))
         finally:
             self._overdue_answers -= 1

@@ -257,6 +257,7 @@ def test_one_frozen_rank_of_two_hangs_the_target_and_no_process_is_left(lab):
             wait_for(lambda: all(map(has_ended, processes)))
 
 
+@pytest.mark.skipif(ON_GPU, reason="it would need two GPUs")
 def test_one_frozen_data_parallel_engine_stalls_the_target_and_an_idle_one_does_not(lab):
     on_the_first = {"x-data-parallel-rank": "0"}
 
@@ -265,7 +266,9 @@ def test_one_frozen_data_parallel_engine_stalls_the_target_and_an_idle_one_does_
             await send_once(engine, headers=on_the_first, max_tokens=50, ignore_eos=True)
 
     with contextlib.ExitStack() as thaw:
-        with lab.engine("plain", data_parallel_size=2) as engine:
+        with lab.engine(
+            "plain", data_parallel_size=2, worker_cls="tests.engines.seeded.SeededWorker"
+        ) as engine:
             engine.reconfigure(limits={"stall_s": STALL_S})
             _, second = map(psutil.Process, hosted_target.engine_core_pids(engine.hosted.engine))
             with pytest.raises(TimeoutError):
