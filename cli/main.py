@@ -4,6 +4,7 @@ Every sub-command is imported here, even to print `--help`. So each imports Ray,
 slow to load, inside the function that needs it.
 """
 
+from foredraft.cli.apply import apply
 from foredraft.cli.bench import bench
 from foredraft.cli.check import check
 from foredraft.cli.output.terminal import Program
@@ -14,11 +15,11 @@ from foredraft.cli.sweep import sweep
 from foredraft.cli.trace import trace
 
 app = Program(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (check, plan, status, trace, bench, sweep):
+for command in (check, plan, apply, status, trace, bench, sweep):
     app.command()(command)
 app.add_typer(simulate, name="simulate")
 
 
 @app.callback()
 def main() -> None:
-    """Inspect and measure Foredraft. To deploy it, use `serve run foredraft:build`."""
+    """Deploy, inspect and measure Foredraft. To try it on one machine, use `serve run foredraft:build`."""

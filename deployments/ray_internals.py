@@ -4,13 +4,24 @@ Each function says which behaviour it relies on, and a test fails when an upgrad
 imports what it needs when it is called, so importing this module costs nothing.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import copy
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from foredraft.cluster.policies.rollout import Rollout
+
 if TYPE_CHECKING:
+    from ray import ObjectRef
     from ray.actor import ActorHandle
+    from ray.serve import Application
+    from ray.serve._private.client import ServeControllerClient
+    from ray.serve._private.common import DeploymentID
+    from ray.serve._private.config import DeploymentConfig, ReplicaConfig
+    from ray.serve._private.deployment_info import DeploymentInfo
     from ray.serve._private.replica import ReplicaActor
+    from ray.serve.schema import ServeApplicationSchema
     from ray.util.metrics import Counter
 
     from foredraft.cluster.config.live import Settings
@@ -148,13 +159,18 @@ def follow_autoscaling_config() -> None:
     ray.get_runtime_context().current_actor.__ray_call__.remote(follow)  # runs on the actor's own loop
 
 
-def _serve_controller() -> "ActorHandle[object]":
-    """Return Serve's controller. Relies on the private client keeping its handle, and raising without one."""
+def _serve_client() -> "ServeControllerClient":
+    """Return Serve's private client. Relies on it raising if there is no controller."""
     from ray.serve.context import _get_global_client
 
     client = _get_global_client()
     assert client is not None
-    controller: ActorHandle[object] = client._controller
+    return client
+
+
+def _serve_controller() -> "ActorHandle[object]":
+    """Return Serve's controller. Relies on the private client keeping its handle."""
+    controller: ActorHandle[object] = _serve_client()._controller
     return controller
 
 
@@ -183,3 +199,194 @@ async def fetch_running_replicas(app_name: str) -> dict[str, list[RunningReplica
                 for replica in replicas
             ]
     return running
+
+
+def is_serve_running() -> bool:
+    """Return whether the connected cluster has Serve's controller. Relies on the private client's lookup."""
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def controller_runtime_env() -> dict[str, object]:
+    """Return the runtime environment that Serve's build tasks and replicas inherit from its controller."""
+    import ray
+
+    def read(controller: object) -> dict[str, object]:
+        return dict(ray.get_runtime_context().runtime_env)
+
+    answer: ObjectRef[dict[str, object]] = _serve_controller().__ray_call__.remote(read)
+    return ray.get(answer)
+
+
+@dataclass(frozen=True)
+class VersionedDeployment:
+    """A deployment as Serve's controller keeps it.
+
+    Serve restarts a deployment's replicas when its `version` or its actor options change, and otherwise
+    reconfigures them. Its public interfaces give no way to keep a version.
+    """
+
+    name: str
+    version: str
+    _config: "DeploymentConfig"
+    _replica: "ReplicaConfig"
+
+    @property
+    def init_args(self) -> tuple[object, ...]:
+        return tuple(self._replica.init_args or ())
+
+    @property
+    def user_config(self) -> "Settings | None":
+        user_config: Settings | None = self._config.user_config
+        return user_config
+
+    @property
+    def min_replicas(self) -> int:
+        autoscaling = self._config.autoscaling_config
+        return autoscaling.min_replicas if autoscaling else self._config.num_replicas or 0
+
+    @property
+    def rollout(self) -> Rollout:
+        return Rollout(self._config.max_surge_percent, self._config.rolling_update_percentage)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        """What Ray reserves for each replica, such as `GPU`."""
+        return dict(self._replica.resource_dict)
+
+    def options_that_restart(self) -> dict[str, object]:
+        """Return the options of which any change restarts the replicas, with the actor's among them."""
+        replica = self._replica
+        others = {
+            "placement_group_bundles": replica.placement_group_bundles,
+            "placement_group_strategy": replica.placement_group_strategy,
+            "placement_group_bundle_label_selector": replica.placement_group_bundle_label_selector,
+            "max_replicas_per_node": replica.max_replicas_per_node,
+            "gang_scheduling_config": self._config.gang_scheduling_config,
+        }
+        return {**replica.ray_actor_options, **others}
+
+    def options_in_place(self) -> dict[str, object]:
+        """Return the options that change under running replicas, but for those of the rollout."""
+        left_out = {
+            "version",
+            "user_configured_option_names",
+            "max_surge_percent",
+            "rolling_update_percentage",
+        }
+        return self._config.model_dump(exclude=left_out)
+
+    def is_like(self, other: "VersionedDeployment") -> bool:
+        """Return whether handing Serve one in place of the other would change nothing."""
+        has_same_options = self.options_in_place() == other.options_in_place()
+        return has_same_options and self.version == other.version and self.rollout == other.rollout
+
+    def keeping_replicas_of(self, running: "VersionedDeployment") -> "VersionedDeployment":
+        """Return this deployment with the version and the actor options of a running one."""
+        replica = copy.copy(self._replica)
+        replica.ray_actor_options = running._replica.ray_actor_options
+        return replace(self, version=running.version, _replica=replica)
+
+    def with_rollout(self, rollout: Rollout) -> "VersionedDeployment":
+        options = {
+            "max_surge_percent": rollout.surge_percent,
+            "rolling_update_percentage": rollout.stop_share,
+        }
+        return replace(self, _config=self._config.model_copy(update=options))
+
+
+def fetch_deployments(app_name: str) -> dict[str, VersionedDeployment]:
+    """Return an application's deployments by name, as they were last deployed.
+
+    Relies on the controller's `list_deployments_internal`, which has them even while a later config is being
+    built or has been refused.
+    """
+    import ray
+
+    answer: ObjectRef[dict[DeploymentID, tuple[DeploymentInfo, str | None]]]
+    answer = _serve_controller().list_deployments_internal.remote()
+    everywhere = ray.get(answer)
+    return {
+        key.name: VersionedDeployment(
+            key.name, info.version or "", info.deployment_config, info.replica_config
+        )
+        for key, (info, _) in everywhere.items()
+        if key.app_name == app_name
+    }
+
+
+def build_deployments(
+    app: "Application", entry: "ServeApplicationSchema", runtime_env: Mapping[str, object]
+) -> dict[str, VersionedDeployment]:
+    """Return an application's deployments by name, under a new version, with a config entry's overrides.
+
+    Relies on these being the steps of Serve's own build task, if that ran in `runtime_env`.
+    """
+    from ray.serve._private.application_state import override_deployment_info
+    from ray.serve._private.build_app import build_app
+    from ray.serve._private.deployment_info import DeploymentInfo
+
+    version = uuid.uuid4().hex
+    built = build_app(app, name=entry.name, default_runtime_env=dict(runtime_env))
+    infos = {
+        each.name: DeploymentInfo(each._deployment_config, each._replica_config, 0, deployer_job_id="")
+        for each in built.deployments
+    }
+    deployments = {}
+    for name, info in override_deployment_info(infos, entry).items():
+        config = info.deployment_config
+        if config.logging_config is None and entry.logging_config:
+            config.logging_config = entry.logging_config.model_dump()
+        # Through Serve's wire format and back, so that it compares with what the controller holds.
+        config = type(config).from_proto_bytes(config.to_proto_bytes())
+        deployments[name] = VersionedDeployment(name, version, config, info.replica_config)
+    return deployments
+
+
+def deploy(entry: "ServeApplicationSchema", ingress: str, deployments: Iterable[VersionedDeployment]) -> None:
+    """Make these deployments the application that a config entry names, and do not wait for them.
+
+    Relies on the private client's `deploy_applications` keeping each deployment's version.
+    """
+    from ray.serve import Deployment
+    from ray.serve._private.build_app import BuiltApplication
+
+    app = BuiltApplication(
+        name=entry.name,
+        route_prefix=entry.route_prefix,
+        logging_config=None,
+        ingress_deployment_name=ingress,
+        deployments=[
+            Deployment(each.name, each._config, each._replica, each.version, _internal=True)
+            for each in deployments
+        ],
+        deployment_handles={},
+        external_scaler_enabled=entry.external_scaler_enabled,
+    )
+    _serve_client().deploy_applications(
+        [app], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
+    _forget_stored_config(entry.name)
+
+
+def _forget_stored_config(app_name: str) -> None:
+    """Take an application out of the config that Serve has stored, and leave the others as they are.
+
+    A controller that restarts deploys that config again, which would undo whatever was deployed since.
+    Relies on a config leaving alone the applications that were last deployed without one.
+    """
+    from ray.serve.schema import ServeDeploySchema
+
+    client = _serve_client()
+    details = client.get_serve_details()
+    stored = {
+        name: app["deployed_app_config"]
+        for name, app in details["applications"].items()
+        if app.get("deployed_app_config") and app["status"] != "DELETING"
+    }
+    if app_name in stored:
+        others = [stored[name] for name in stored if details["applications"][name]["source"] == "declarative"]
+        client.deploy_apps(
+            ServeDeploySchema(applications=others, target_capacity=details.get("target_capacity"))
+        )

@@ -1,5 +1,7 @@
-"""Read a Foredraft configuration from a Serve config file, or from a file of its arguments alone."""
+"""Read Foredraft's applications from a Serve config, from a RayService, or from a file of arguments alone."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,54 +10,128 @@ import yaml
 
 from foredraft.cli.inputs.files import FileError, reading
 from foredraft.cluster.config import Config, parse_config
+from foredraft.cluster.config.live import with_settings
 from foredraft.cluster.errors import DeployError
 
 ConfigArgument = Annotated[
-    Path, typer.Argument(help="A Serve config, or a file of Foredraft's arguments alone.")
+    Path, typer.Argument(help="A Serve config, a RayService, or a file of Foredraft's arguments alone.")
 ]
 AppOption = Annotated[str | None, typer.Option(help="Which application, if the config has several.")]
 
+Document = dict[str, Any]  # a YAML mapping, unchecked
+
+DEFAULT_APP_NAME = "default"  # Serve's
 _IMPORT_PATHS = ("foredraft:build", "foredraft.build", "foredraft:app", "foredraft.app")
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """A file that describes one or more of Foredraft's applications."""
+
+    path: Path
+    serve_config: Document  # for a file of arguments alone, one that is made around them
+    is_arguments_alone: bool = False
+    manifests: tuple[Document, ...] = ()  # if it holds a RayService: that, and the objects beside it
+
+    @property
+    def applications(self) -> dict[str, Document]:
+        """The entries of the Serve config's `applications` that deploy Foredraft, by name."""
+        entries = self.serve_config["applications"]
+        if not isinstance(entries, list):
+            return {}
+        ours = [
+            entry
+            for entry in entries
+            if isinstance(entry, dict) and entry.get("import_path") in _IMPORT_PATHS
+        ]
+        return {str(entry.get("name", DEFAULT_APP_NAME)): entry for entry in ours}
+
+    def choose(self, wanted: str | None, may_be_several: bool = False) -> list[str]:
+        """Return the names of the applications that are meant. Raises `DeployError` if that is unclear."""
+        names = list(self.applications)
+        if not names:
+            raise DeployError(f"{self.path}: no application has `import_path: foredraft:build`")
+        if self.is_arguments_alone or (wanted is None and (may_be_several or len(names) == 1)):
+            return names
+        if wanted is None or wanted not in names:
+            raise DeployError(f"{self.path}: choose an application with --app, one of {', '.join(names)}")
+        return [wanted]
+
+    def config(self, name: str) -> Config:
+        """Return an application's configuration, with the live settings that its overrides hold."""
+        entry = self.applications[name]
+        config = parse_config(entry.get("args"))
+        settings = _live_settings(entry)
+        return with_settings(config, settings) if settings else config
 
 
 def read_config(path: Path, app: str | None = None) -> Config:
     """Return the file's configuration, or raise `DeployError`. `app` chooses among several applications."""
-    document = _read_yaml(path)
-    if not isinstance(document, dict):
-        raise DeployError(f"{path}: expected a Serve config with `applications`")
-    if "applications" not in document:
-        return parse_config(document)
-
-    applications = _our_applications(document["applications"])
-    name = _choose_application(path, list(applications), app)
-    return parse_config(applications[name].get("args"))
+    file = read_config_file(path)
+    (name,) = file.choose(app)
+    return file.config(name)
 
 
-def _read_yaml(path: Path) -> object:
+def read_config_file(path: Path) -> ConfigFile:
+    """Return what a file holds, or raise `DeployError`. Its applications are not yet validated."""
     try:
         with reading(path) as text:
-            return yaml.safe_load(text)
+            documents = _parse_yaml(text, str(path))
     except FileError as error:
         raise DeployError(str(error)) from None
+
+    services = [document for document in documents if is_ray_service(document)]
+    if len(services) > 1:
+        raise DeployError(f"{path}: it has {len(services)} RayServices; give each a file of its own")
+    if services:
+        return ConfigFile(path, _serve_config_of(services[0], path), manifests=tuple(documents))
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise DeployError(f"{path}: expected a Serve config with `applications`")
+    if "applications" in documents[0]:
+        return ConfigFile(path, documents[0])
+    entry = {"import_path": "foredraft:build", "args": documents[0]}
+    return ConfigFile(path, {"applications": [entry]}, is_arguments_alone=True)
+
+
+def is_ray_service(document: object) -> bool:
+    """Return whether a YAML document is KubeRay's RayService."""
+    return isinstance(document, dict) and document.get("kind") == "RayService"
+
+
+def _parse_yaml(text: str, source: str) -> list[Any]:
+    """Return the documents that are not empty."""
+    try:
+        return [document for document in yaml.safe_load_all(text) if document is not None]
     except yaml.YAMLError as error:
-        raise DeployError(f"{path} is not YAML: {error}") from None
+        raise DeployError(f"{source} is not YAML: {error}") from None
 
 
-def _our_applications(entries: object) -> dict[str, dict[str, Any]]:
-    """Return, by name, the entries of a Serve config's `applications` that deploy Foredraft."""
-    if not isinstance(entries, list):
+def _serve_config_of(service: Document, path: Path) -> Document:
+    spec = service.get("spec")
+    text = spec.get("serveConfigV2") if isinstance(spec, dict) else None
+    documents = _parse_yaml(text, f"{path}: spec.serveConfigV2") if isinstance(text, str) else []
+    if len(documents) != 1 or not isinstance(documents[0], dict) or "applications" not in documents[0]:
+        raise DeployError(
+            f"{path}: spec.serveConfigV2 must be the text of a Serve config with `applications`"
+        )
+    return documents[0]
+
+
+def _live_settings(entry: Document) -> Mapping[str, Mapping[str, object]]:
+    """Return the `user_config` that an entry's overrides share, as `foredraft apply --print` writes it."""
+    overrides = entry.get("deployments") or []
+    if not isinstance(overrides, list) or not all(
+        isinstance(each, dict) and "name" in each for each in overrides
+    ):
+        raise DeployError("deployments: expected a list, each of whose entries has a `name`")
+    given = [override["user_config"] for override in overrides if override.get("user_config")]
+    if not given:
         return {}
-    ours = [
-        entry for entry in entries if isinstance(entry, dict) and entry.get("import_path") in _IMPORT_PATHS
-    ]
-    return {str(entry.get("name", "default")): entry for entry in ours}
-
-
-def _choose_application(path: Path, names: list[str], wanted: str | None) -> str:
-    if not names:
-        raise DeployError(f"{path}: no application has `import_path: foredraft:build`")
-    if wanted is None and len(names) == 1:
-        return names[0]
-    if wanted is None or wanted not in names:
-        raise DeployError(f"{path}: choose an application with --app, one of {', '.join(names)}")
-    return wanted
+    settings = given[0]
+    if any(other != settings for other in given):
+        raise DeployError("deployments: each `user_config` must be the same")
+    if not isinstance(settings, dict) or not all(isinstance(section, dict) for section in settings.values()):
+        raise DeployError(
+            "deployments: a `user_config` holds sections of `args`, such as `slo: {ttft_ms: 500}`"
+        )
+    return settings

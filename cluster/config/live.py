@@ -10,6 +10,10 @@ from foredraft.cluster.config.application import Config, parse_config
 
 Settings = dict[str, dict[str, object]]  # by section, and then by key
 
+# As `speculation.model`, this leaves the drafter's name to the live settings, since Serve restarts every
+# replica when `args` change. `foredraft apply --print` writes it.
+NAMED_IN_USER_CONFIG = "@user_config"
+
 _WHOLE_SECTIONS = ("slo", "limits", "tracing")
 _SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s")
 

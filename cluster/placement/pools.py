@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from foredraft.cluster.config import Config, Pool
+from foredraft.cluster.config import Config, DrafterPool, Pool
 from foredraft.cluster.placement.hardware import CPU, Hardware, Node, resolve
 
 # The names of the Serve deployments. In a mixed fleet, each target pool's name ends in its hardware.
@@ -35,6 +35,10 @@ class DeploymentSpec:
         """Return the spec with its pool's section taken from another configuration."""
         return replace(self, pool=config.drafter if self.is_drafter else config.target)
 
+    def on(self, hardware: Hardware) -> Self:
+        """Return the spec for the same pool on other hardware."""
+        return replace(self, hardware=hardware, gpus=_gpus(hardware, self.pool))
+
     def needs(self) -> str:
         """Return what one replica needs as a phrase for messages, such as `4 GPUs on one mi300x node`."""
         if self.hardware == CPU:
@@ -56,7 +60,7 @@ def deployment_specs(config: Config, nodes: Sequence[Node]) -> list[DeploymentSp
         target = DeploymentSpec(
             name=TARGET if len(kinds) == 1 else f"{TARGET}-{kind.name}",
             hardware=kind,
-            gpus=0 if kind == CPU else config.target.ranks,
+            gpus=_gpus(kind, config.target),
             pool=config.target,
             rehearsed=config.rehearsal,
         )
@@ -66,9 +70,16 @@ def deployment_specs(config: Config, nodes: Sequence[Node]) -> list[DeploymentSp
         drafter = DeploymentSpec(
             name=DRAFTER,
             hardware=kind,
-            gpus=0 if kind == CPU else config.drafter.gpus,
+            gpus=_gpus(kind, config.drafter),
             pool=config.drafter,
             rehearsed=config.rehearsal,
         )
         specs.append(drafter)
     return specs
+
+
+def _gpus(hardware: Hardware, pool: Pool) -> float:
+    """Return the GPUs that one replica of a pool takes on this hardware."""
+    if hardware == CPU:
+        return 0
+    return pool.gpus if isinstance(pool, DrafterPool) else pool.ranks

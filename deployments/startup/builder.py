@@ -4,19 +4,20 @@ The application is one gateway in front of a pool of targets for each kind of ha
 pool of drafters if they are disaggregated.
 """
 
+import contextlib
 import logging
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from ray.serve import Application
 
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import Config, DrafterPool, Speculation
+from foredraft.cluster.config.live import NAMED_IN_USER_CONFIG
 from foredraft.cluster.config.secret_names import looks_like_secret
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
-from foredraft.cluster.placement.seating import Placement, place
+from foredraft.cluster.placement.seating import place
 from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway.deployment import Gateway
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
@@ -33,39 +34,62 @@ def build_app(config: Config) -> Application:
     with joined_cluster() as cluster:
         nodes = cluster or [this_machine()]
         wanted = deployment_specs(config, nodes)
-        placement = place(wanted, nodes)
         if cluster is None and under_serve_run():
-            refuse_on_this_machine(config, wanted, placement)
+            refuse_on_this_machine(config, wanted, place(wanted, nodes))
         else:
-            refuse_for_cluster(config, wanted, placement, cluster)
-
-    config = with_absolute_trace_directory(config, Path.cwd())
-    pools = _bind_pools(config, wanted, nodes=nodes, placement=placement)
-    return bind_gateway(config, wanted, pools)
+            check_for_cluster(config, wanted, cluster, Path.cwd())
+    return bind_app(config, wanted, nodes, base=Path.cwd(), api_key_digest=local_key_digest())
 
 
-def bind_gateway(config: Config, wanted: list[DeploymentSpec], pools: dict[str, Application]) -> Application:
-    """Put a gateway in front of these pools. It is given the API key's digest, and never the key."""
-    key = os.environ.get(API_KEY_VARIABLE)
-    digest = key_digest(key) if key else None
-    return gateway_deployment(Gateway, config).bind(config, digest, wanted, pools)
+def check_for_cluster(
+    config: Config, wanted: list[DeploymentSpec], nodes: Sequence[Node] | None, base: Path
+) -> None:
+    """Raise `DeployError` if the config cannot run on these nodes, or on a cluster of which none is known."""
+    if config.speculation.model == NAMED_IN_USER_CONFIG:
+        # The builder cannot see that drafter. `foredraft apply --print` checks it, as do its replicas.
+        without_drafter = {"speculation": Speculation(method="none"), "drafter": DrafterPool()}
+        config = config.model_copy(update={"placement": "colocated", **without_drafter})
+        wanted = [spec for spec in wanted if not spec.is_drafter]
+    with contextlib.chdir(base if base.is_dir() else Path.cwd()):
+        refuse_for_cluster(config, wanted, place(wanted, nodes or [this_machine()]), nodes)
 
 
-def _bind_pools(
-    config: Config, wanted: list[DeploymentSpec], nodes: Sequence[Node], placement: Placement
-) -> dict[str, Application]:
-    """Each pool, by its deployment's name. Every target is given the pool of drafters, if there is one."""
+def bind_app(
+    config: Config,
+    wanted: list[DeploymentSpec],
+    nodes: Sequence[Node],
+    base: Path,
+    api_key_digest: bytes | None,
+) -> Application:
+    """Bind the deployments of a checked config. Every target is given the drafters, if there are any."""
+    config = with_absolute_trace_directory(config, base)
+    placement = place(wanted, nodes)
 
     def bind(replica_class: type, spec: DeploymentSpec, *arguments: Application | None) -> Application:
-        threads = _cpu_threads(spec, wanted, nodes)
-        launch = Launch(config=config, spec=spec, cpu_threads=threads, base=Path.cwd())
+        launch = Launch(config=config, spec=spec, base=base, pools=wanted, nodes=nodes)
         preferred_nodes = placement.order.get(spec.name, [])
         return pool_deployment(replica_class, config, spec, preferred_nodes).bind(launch, *arguments)
 
     drafter_pools = {spec.name: bind(Drafter, spec) for spec in wanted if spec.is_drafter}
     drafters = next(iter(drafter_pools.values()), None)
     target_pools = {spec.name: bind(Target, spec, drafters) for spec in wanted if not spec.is_drafter}
-    return target_pools | drafter_pools
+    return bind_gateway(config, wanted, target_pools | drafter_pools, api_key_digest)
+
+
+def bind_gateway(
+    config: Config,
+    wanted: list[DeploymentSpec],
+    pools: dict[str, Application],
+    api_key_digest: bytes | None = None,
+) -> Application:
+    """Put a gateway in front of these pools. It is given the API key's digest, and never the key."""
+    return gateway_deployment(Gateway, config).bind(config, api_key_digest, wanted, pools)
+
+
+def local_key_digest() -> bytes | None:
+    """Return the digest of the API key in this process's environment, if there is one."""
+    key = os.environ.get(API_KEY_VARIABLE)
+    return key_digest(key) if key else None
 
 
 def _warn_of_secrets(config: Config) -> None:
@@ -77,22 +101,3 @@ def _warn_of_secrets(config: Config) -> None:
                     "Set it in the nodes' environment instead.",
                     name,
                 )
-
-
-def _cpu_threads(spec: DeploymentSpec, wanted: list[DeploymentSpec], nodes: Sequence[Node]) -> int | None:
-    """The threads of each rank of a replica, or None if it uses a GPU.
-
-    Unless its pool reserves cores, all the ranks on a machine split that machine's cores.
-    """
-    if not spec.on_cpu:
-        return None
-    if spec.pool.cpus:
-        return max(spec.pool.cpus // spec.pool.ranks, 1)
-
-    # A drafter runs while its target waits, but idle threads spin, so it needs cores of its own too.
-    all_ranks = sum(other.pool.max_replicas * other.pool.ranks for other in wanted if other.on_cpu)
-    with_cores = [node for node in nodes if node.cpus]
-    machines = max(len({node.name for node in with_cores}), 1)
-    ranks_on_a_machine = max(math.ceil(all_ranks / machines), spec.pool.ranks)
-    fewest_cores = min((node.cpus for node in with_cores), default=1)
-    return max(fewest_cores // ranks_on_a_machine, 1)

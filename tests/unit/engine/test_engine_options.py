@@ -138,7 +138,7 @@ hidden = {{"env": {{"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}}}}
 config = parse_config(arguments | {{"speculation": speculation, "target": hidden, "drafter": hidden}})
 spec = deployment_specs(config, [])[{is_drafter}]
 try:
-    replica.prepare_replica(Launch(config, spec, None, Path()), secret=b"")
+    replica.prepare_replica(Launch(config, spec, Path(), [spec], nodes=[]), secret=b"")
 except ValueError as error:
     print(error, sorted({{"torch", "triton"}} & set(sys.modules)))
 """

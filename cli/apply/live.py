@@ -1,0 +1,175 @@
+"""`foredraft apply` on a running cluster: plan every application of the file, and then change each."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from ray import serve
+from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
+
+from foredraft.cli.apply.report import describe_plan
+from foredraft.cli.apply.schema import serve_schema
+from foredraft.cli.inputs.configs import DEFAULT_APP_NAME, ConfigFile
+from foredraft.cli.output.terminal import out, printable
+from foredraft.cluster.config import Config
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.placement.hardware import Node
+from foredraft.deployments import ray_internals
+from foredraft.deployments.changing.applying import apply_plan
+from foredraft.deployments.changing.building import Request
+from foredraft.deployments.changing.planning import Plan, make_plan
+from foredraft.deployments.changing.running import (
+    foredraft_applications,
+    read_application,
+    read_details,
+    read_instance,
+)
+from foredraft.deployments.connecting import join_cluster
+from foredraft.deployments.startup.nodes import running_cluster
+
+_USE_PRINT = "deploy the output of `foredraft apply --print` instead"
+
+
+def apply_file(
+    file: ConfigFile,
+    configs: Mapping[str, Config],
+    app: str | None,
+    *,
+    address: str,
+    dry_run: bool,
+    patience_seconds: float,
+) -> None:
+    """Apply these applications of the file. None is changed unless all pass their checks."""
+    schema = serve_schema(file)
+    _refuse_what_only_a_config_can_do(file, schema, configs)
+    with _connect(address):
+        nodes = running_cluster() or []
+        if file.is_arguments_alone:
+            plans = [_plan_arguments(configs[DEFAULT_APP_NAME], app, nodes)]
+        else:
+            plans = [
+                _plan_entry(configs[entry.name], entry, schema, nodes) for entry in _entries(schema, configs)
+            ]
+        _require_free_routes(plans)
+
+        for plan in plans:
+            for line in describe_plan(plan):
+                _say(line)
+        if app is None:
+            _say_what_is_left_alone(file, schema)
+        if dry_run:
+            return
+
+        _start_serve(file, schema)
+        for plan in plans:
+            _carry_out(plan, patience_seconds)
+
+
+def _say(text: str) -> None:
+    out.print(printable(text), soft_wrap=True)
+
+
+def _refuse_what_only_a_config_can_do(
+    file: ConfigFile, schema: ServeDeploySchema, configs: Mapping[str, Config]
+) -> None:
+    if file.manifests:
+        raise DeployError(f"{file.path}: KubeRay deploys a RayService, and would undo this; {_USE_PRINT}")
+    if schema.target_capacity is not None:
+        raise DeployError(f"target_capacity: Serve takes it only from a config; {_USE_PRINT}")
+    if any(entry.autoscaling_policy for entry in _entries(schema, configs)):
+        raise DeployError(f"autoscaling_policy: Serve takes it only from a config; {_USE_PRINT}")
+
+
+def _connect(address: str) -> ExitStack:
+    try:
+        cluster = ray_internals.find_cluster_address(address)
+        if cluster is not None and cluster != "local":
+            return join_cluster(cluster, serve_log_level=logging.ERROR)
+    except ConnectionError:
+        pass
+    raise DeployError(
+        f"no Ray cluster is running at {address}; start one, name it with --address, "
+        "or use `serve run`, which starts its own"
+    )
+
+
+def _entries(schema: ServeDeploySchema, configs: Mapping[str, Config]) -> list[ServeApplicationSchema]:
+    return [entry for entry in schema.applications if entry.name in configs]
+
+
+def _plan_entry(
+    config: Config, entry: ServeApplicationSchema, schema: ServeDeploySchema, nodes: list[Node]
+) -> Plan:
+    if entry.logging_config is None:
+        entry.logging_config = schema.logging_config
+    return make_plan(Request(config, entry), read_application(entry.name), nodes)
+
+
+def _plan_arguments(config: Config, app: str | None, nodes: list[Node]) -> Plan:
+    """Plan a file of arguments alone. The application keeps its name, its route and its environment."""
+    names = [app] if app else foredraft_applications() or [DEFAULT_APP_NAME]
+    if len(names) > 1:
+        raise DeployError(f"choose an application with --app, one of {', '.join(names)}")
+    entry = ServeApplicationSchema(name=names[0], import_path="foredraft:build")
+    running = read_application(entry.name)
+    if running is not None:
+        kept = {"route_prefix": running.details.route_prefix, "runtime_env": running.runtime_env}
+        entry = entry.model_copy(update=kept)
+    return make_plan(Request(config, entry), running, nodes)
+
+
+def _require_free_routes(plans: list[Plan]) -> None:
+    if not ray_internals.is_serve_running():
+        return
+    owners = {read_details(name).route_prefix: name for name in read_instance().applications}
+    for plan in plans:
+        route = plan.entry.route_prefix
+        owner = owners.get(route, plan.entry.name)
+        if route is not None and owner != plan.entry.name:
+            raise DeployError(
+                f"route_prefix: the running application {owner} has {route}; to change that one, "
+                f"give {plan.entry.name} its name, and else choose another route"
+            )
+
+
+def _say_what_is_left_alone(file: ConfigFile, schema: ServeDeploySchema) -> None:
+    for entry in schema.applications:
+        if entry.name not in file.applications:
+            _say(f"{entry.name}: left alone, since it is not Foredraft's.")
+    if not ray_internals.is_serve_running():
+        return
+    instance = read_instance()
+    if not file.is_arguments_alone:
+        for name in instance.applications.keys() - {entry.name for entry in schema.applications}:
+            _say(f"{name}: left running, though the file does not have it.")
+    for option in schema.http_options.model_fields_set & {"host", "port"}:
+        current = getattr(instance.http_options, option, None)
+        if current is not None and getattr(schema.http_options, option) != current:
+            _say(f"http_options.{option}: stays {current}, since Serve takes it only when it starts.")
+
+
+def _start_serve(file: ConfigFile, schema: ServeDeploySchema) -> None:
+    """Start Serve as `serve run` would for this file, unless it is running."""
+    if ray_internals.is_serve_running():
+        return
+    if file.is_arguments_alone:
+        serve.start()
+        return
+    serve.start(
+        proxy_location=schema.proxy_location,
+        http_options=schema.http_options.model_dump(),
+        grpc_options=schema.grpc_options.model_dump(),
+        logging_config=schema.logging_config,
+        tracing_config=schema.tracing_config,
+        controller_options=schema.controller_options,
+    )
+
+
+def _carry_out(plan: Plan, patience_seconds: float) -> None:
+    try:
+        apply_plan(plan, patience_seconds, _say)
+    except KeyboardInterrupt:
+        _say("Serve goes on with the change. Apply this config again to follow it, or the last to undo it.")
+        raise
+    if plan.changes_anything:
+        _say(f"{plan.entry.name} is applied.")

@@ -1,0 +1,63 @@
+"""`foredraft apply --print`: the same file, rewritten so that Serve changes its live settings in place."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from foredraft.cli.apply.schema import serve_schema
+from foredraft.cli.inputs.configs import DEFAULT_APP_NAME, ConfigFile, is_ray_service
+from foredraft.cluster.config import Config
+from foredraft.cluster.placement.pools import deployment_specs
+from foredraft.deployments.changing.printing import printed_entry
+from foredraft.deployments.startup.builder import check_for_cluster
+from foredraft.deployments.startup.nodes import this_machine
+
+_HEADING = (
+    "# Written by `foredraft apply --print`. Change the config that it came from, and print it again.\n"
+)
+
+
+class _Dumper(yaml.SafeDumper):
+    """A YAML writer that keeps a text of several lines readable."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def print_file(file: ConfigFile, configs: Mapping[str, Config], app: str | None) -> None:
+    """Check these applications of the file as far as this machine can, and print the file."""
+    serve_schema(file)
+    for config in configs.values():
+        check_for_cluster(config, deployment_specs(config, [this_machine()]), nodes=None, base=Path.cwd())
+    print(printed_text(file, configs, app), end="")
+
+
+def printed_text(file: ConfigFile, configs: Mapping[str, Config], app: str | None) -> str:
+    """Return the file with these applications rewritten. `app` names that of a file of arguments alone."""
+    rewritten = copy.deepcopy(file)
+    for name, config in configs.items():
+        entry = rewritten.applications[name]
+        entry.update(printed_entry(entry, config))
+    serve_config = rewritten.serve_config
+    if file.is_arguments_alone:
+        (entry,) = serve_config["applications"]
+        named = {"name": app or DEFAULT_APP_NAME, "route_prefix": "/", **entry}
+        # A Serve config listens on every interface unless it says otherwise.
+        serve_config = {"http_options": {"host": "127.0.0.1"}, "applications": [named]}
+
+    text = _as_yaml([serve_config])
+    if not rewritten.manifests:
+        return _HEADING + text
+    for manifest in rewritten.manifests:
+        if is_ray_service(manifest):
+            manifest["spec"]["serveConfigV2"] = text
+    return _HEADING + _as_yaml(list(rewritten.manifests))
+
+
+def _as_yaml(documents: list[object]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False)

@@ -1,0 +1,26 @@
+"""How the replicas that compute on the CPU share their machines' cores."""
+
+import math
+from collections.abc import Sequence
+
+from foredraft.cluster.placement.hardware import Node
+from foredraft.cluster.placement.pools import DeploymentSpec
+
+
+def cpu_threads(spec: DeploymentSpec, wanted: Sequence[DeploymentSpec], nodes: Sequence[Node]) -> int | None:
+    """The threads of each rank of a replica, or None if it uses a GPU.
+
+    Unless its pool reserves cores, all the ranks on a machine split that machine's cores.
+    """
+    if not spec.on_cpu:
+        return None
+    if spec.pool.cpus:
+        return max(spec.pool.cpus // spec.pool.ranks, 1)
+
+    # A drafter runs while its target waits, but idle threads spin, so it needs cores of its own too.
+    all_ranks = sum(other.pool.max_replicas * other.pool.ranks for other in wanted if other.on_cpu)
+    with_cores = [node for node in nodes if node.cpus]
+    machines = max(len({node.name for node in with_cores}), 1)
+    ranks_on_a_machine = max(math.ceil(all_ranks / machines), spec.pool.ranks)
+    fewest_cores = min((node.cpus for node in with_cores), default=1)
+    return max(fewest_cores // ranks_on_a_machine, 1)

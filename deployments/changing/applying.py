@@ -1,0 +1,196 @@
+"""Hand a plan to Serve, and see it through: unblock a rollout that sticks, and undo one that fails.
+
+Serve goes on with a change if this process ends. Only the unblocking and the undoing are then lost, and
+applying the same config again takes those up.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from ray.exceptions import RayActorError
+
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.placement.pools import TARGET
+from foredraft.cluster.policies.rollout import Progress, choose_rollout, unblock
+from foredraft.deployments import ray_internals
+from foredraft.deployments.changing.details import ApplicationDetails
+from foredraft.deployments.changing.planning import Action, Plan, remember_replaced
+from foredraft.deployments.changing.room import measure_room
+from foredraft.deployments.changing.running import (
+    RunningApplication,
+    launch_of,
+    progress_of,
+    read_details,
+)
+from foredraft.deployments.messages import GATEWAY
+from foredraft.deployments.ray_internals import VersionedDeployment
+from foredraft.deployments.startup.nodes import running_cluster
+
+Say = Callable[[str], None]  # shows the operator a sentence
+
+_POLL_SECONDS = 0.5
+_TAKE_UP_SECONDS = 60
+
+
+class _OvertakenError(DeployError):
+    """Someone else has changed or deleted the application, which must not be undone."""
+
+
+def apply_plan(plan: Plan, patience_seconds: float, say: Say) -> None:
+    """Carry out a plan, and return once its replicas serve.
+
+    `patience_seconds` is how long a replica may wait for a node. Raises `DeployError` if the change fails,
+    after putting back what ran before.
+    """
+    deployments = {step.name: step.deployment for step in plan.steps if step.action is not Action.REMOVE}
+    change = _Change(plan, deployments, patience_seconds, say)
+    try:
+        if plan.changes_anything:
+            remember_replaced(plan)
+            change.submit()
+        change.follow()
+    except _OvertakenError:
+        raise
+    except DeployError as failure:
+        if plan.running is None or not plan.changes_anything:
+            raise
+        say(f"{failure.message}\nGoing back to what ran before.")
+        try:
+            _undo(plan, plan.running, patience_seconds, say)
+        except DeployError as second_failure:
+            raise DeployError(f"the change failed, and so did going back: {second_failure.message}") from None
+        raise DeployError(f"the change was undone, since {failure.message}") from None
+
+
+def _undo(plan: Plan, before: RunningApplication, patience_seconds: float, say: Say) -> None:
+    """Deploy again what ran before a plan. The replicas that are left of that have its version, and stay."""
+    failed = ray_internals.fetch_deployments(plan.entry.name)
+    details = read_details(plan.entry.name)
+    deployments = dict(before.deployments)
+    for name, old in before.deployments.items():
+        if name in failed and failed[name].version != old.version:
+            room = measure_room(old, failed[name], details.deployment(name), running_cluster() or [])
+            deployments[name] = old.with_rollout(
+                choose_rollout(details.deployment(name).target_num_replicas, room)
+            )
+
+    entry = plan.entry.model_copy(update={"route_prefix": before.details.route_prefix})
+    change = _Change(replace(plan, entry=entry), deployments, patience_seconds, say)
+    change.submit()
+    change.follow()
+
+
+class _Change:
+    """One set of deployments on its way to running."""
+
+    def __init__(
+        self, plan: Plan, deployments: dict[str, VersionedDeployment], patience_seconds: float, say: Say
+    ) -> None:
+        self._entry = plan.entry
+        self._deployments = deployments
+        self._before = {step.name: step.before for step in plan.steps}
+        self._replaced = {} if plan.running is None else plan.running.deployments
+        self._patience_seconds = patience_seconds
+        self._say = say
+        self._shown: dict[str, Progress] = {}
+        self._blocked_since: dict[str, float] = {}
+        self._left_waiting: set[str] = set()  # pools whose further replicas the cluster has no room for
+
+    def submit(self) -> None:
+        """Hand the deployments to Serve, and wait until its controller has taken them up."""
+        ray_internals.deploy(self._entry, GATEWAY, self._deployments.values())
+        deadline = time.monotonic() + _TAKE_UP_SECONDS
+        while not self._is_taken_up():
+            if time.monotonic() > deadline:
+                raise _OvertakenError("Serve has not taken up the change; see whether another was deployed")
+            time.sleep(_POLL_SECONDS / 5)
+
+    def follow(self) -> None:
+        """Return once every deployment is done. Raises `DeployError` if one cannot be."""
+        while True:
+            with contextlib.suppress(RayActorError):  # the controller has died, and Ray restarts it
+                details = read_details(self._entry.name)
+                if details.status in ("", "DELETING"):
+                    raise _OvertakenError(f"{self._entry.name} was deleted meanwhile")
+                if self._is_overtaken():
+                    raise _OvertakenError(f"another change to {self._entry.name} has taken this one's place")
+                done = [self._advance(name, details) for name in self._deployments]
+                if all(done):
+                    return
+            time.sleep(_POLL_SECONDS)
+
+    def _is_taken_up(self) -> bool:
+        held = ray_internals.fetch_deployments(self._entry.name)
+        return all(name in held and held[name].is_like(each) for name, each in self._deployments.items())
+
+    def _is_overtaken(self) -> bool:
+        held = ray_internals.fetch_deployments(self._entry.name)
+        return any(
+            name in held and held[name].version != each.version for name, each in self._deployments.items()
+        )
+
+    def _advance(self, name: str, application: ApplicationDetails) -> bool:
+        """Do what one deployment needs now, and return whether it is done."""
+        details = application.deployment(name)
+        if details.failed_to_start:
+            raise DeployError(
+                f"{name} could not start: {details.message.rpartition('DeployError: ')[-1].strip()}"
+            )
+        progress = progress_of(details)
+        # Replicas that the scaling policy adds meanwhile are not waited for.
+        needed = min(progress.wanted, max(self._deployments[name].min_replicas, self._before[name].serving))
+        is_listed = name in application.deployments
+        if is_listed and not progress.outdated and (progress.current >= needed or name in self._left_waiting):
+            return True
+
+        self._show(name, progress)
+        if not progress.is_blocked:
+            self._blocked_since.pop(name, None)
+            return False
+        now = time.monotonic()
+        if now - self._blocked_since.setdefault(name, now) > self._patience_seconds:
+            del self._blocked_since[name]
+            self._deal_with_block(name, progress, application)
+        return False
+
+    def _deal_with_block(self, name: str, progress: Progress, application: ApplicationDetails) -> None:
+        """Make room for a replica that has stayed unplaced, or give up on it."""
+        new = self._deployments[name]
+        launch = launch_of(new)
+        needs = "the head node" if launch is None else launch.spec.needs()
+        wait = f"{name} has waited {self._patience_seconds:g} s for {needs}"
+        if not progress.outdated and (progress.current or not self._before[name].serving):
+            self._say(f"{wait}. Serve starts its other replicas when there is room.")
+            self._left_waiting.add(name)
+            return
+
+        old = self._replaced.get(name, new)
+        room = measure_room(new, old, application.deployment(name), running_cluster() or [])
+        rollout = unblock(progress, room)
+        if rollout is None:
+            raise DeployError(f"{wait}, and stopping an old replica would not make room")
+        self._say(f"{wait}, so an old replica stops first.")
+        if _serving_targets(application) == 1 and name.startswith(TARGET):
+            self._say("It is the only target, so service pauses until the new one has loaded.")
+        self._deployments[name] = new.with_rollout(rollout)
+        self.submit()
+
+    def _show(self, name: str, progress: Progress) -> None:
+        if progress == self._shown.get(name):
+            return
+        self._shown[name] = progress
+        others = {
+            "outdated": progress.outdated,
+            "loading": progress.loading,
+            "waiting for a node": progress.unplaced,
+            "stopping": progress.stopping,
+        }
+        counts = [f"{count} {stage}" for stage, count in others.items() if count]
+        self._say(", ".join([f"{name}: {progress.current} of {progress.wanted} up to date", *counts]))
+
+
+def _serving_targets(application: ApplicationDetails) -> int:
+    pools = [details for name, details in application.deployments.items() if name.startswith(TARGET)]
+    return sum(progress_of(pool).serving for pool in pools)

@@ -1,0 +1,150 @@
+"""Build a new config's deployments as Serve would, but so that they fit those that are running."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ServeApplicationSchema
+
+from foredraft.cluster.config import Config, DrafterPool
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.placement.hardware import Node
+from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
+from foredraft.deployments import ray_internals
+from foredraft.deployments.changing.running import RunningApplication, config_of
+from foredraft.deployments.gateway.http import API_KEY_VARIABLE
+from foredraft.deployments.ray_internals import VersionedDeployment
+from foredraft.deployments.startup.builder import bind_app, check_for_cluster, local_key_digest
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One application as a file asks for it."""
+
+    config: Config
+    entry: ServeApplicationSchema  # its name, its route, its runtime environment and its overrides
+
+
+@dataclass(frozen=True)
+class Build:
+    """A request's deployments, all under a new version, with what is needed to check them."""
+
+    config: Config
+    specs: list[DeploymentSpec]
+    deployments: dict[str, VersionedDeployment]
+    runtime_env: dict[str, object]
+    base: Path
+
+    def check(self, nodes: Sequence[Node]) -> None:
+        """Run the builder's checks in the application's own environment. Raises `DeployError` to refuse."""
+        task = ray.remote(_check).options(num_cpus=0, max_retries=0, runtime_env=self.runtime_env)
+        refusal = _result_of(task.remote(self.config, self.specs, nodes, self.base))
+        if refusal:
+            raise DeployError(refusal)
+
+
+def build(request: Request, running: RunningApplication | None, nodes: Sequence[Node]) -> Build:
+    """Build the deployments, without checking the config. Raises `DeployError` for a bad override."""
+    runtime_env = _runtime_env(request.entry)
+    base = _base(runtime_env, running)
+    specs = deployment_specs(request.config, nodes)
+    if running is not None:
+        specs = _continuing(running, request.config, specs)
+
+    app = bind_app(request.config, specs, nodes, base, _api_key_digest(request.entry, running))
+    try:
+        deployments = ray_internals.build_deployments(app, request.entry, runtime_env)
+    except (TypeError, ValueError, RayServeException) as error:
+        raise DeployError(f"deployments: {error}") from None
+    return Build(request.config, specs, deployments, runtime_env, base)
+
+
+def _continuing(
+    running: RunningApplication, config: Config, specs: list[DeploymentSpec]
+) -> list[DeploymentSpec]:
+    """Return the specs, changed so that a running pool goes on wherever the config still asks for it.
+
+    `auto` keeps the hardware that it once found, whichever nodes have joined since. A pool keeps its name
+    when pools of other hardware come or go, since Serve would take another name for another deployment.
+    """
+    running_by_name = {spec.name: spec for spec in running.specs}
+    running_targets = [spec for spec in running.specs if not spec.is_drafter]
+    before = config_of(running.deployments[running_targets[0].name])
+    stays_auto = config.hardware == before.hardware == ("auto",)
+
+    continuing = []
+    for spec in specs:
+        old = running_by_name.get(spec.name) if spec.is_drafter else running_targets[0]
+        if old is not None and _keeps_auto_hardware(spec, old, stays_auto):
+            spec = spec.on(old.hardware)
+        if not spec.is_drafter:
+            names = [target.name for target in running_targets if target.hardware == spec.hardware]
+            spec = replace(spec, name=names[0] if names else spec.name)
+        continuing.append(spec)
+    return continuing
+
+
+def _keeps_auto_hardware(spec: DeploymentSpec, old: DeploymentSpec, targets_stay_auto: bool) -> bool:
+    if not isinstance(spec.pool, DrafterPool) or not isinstance(old.pool, DrafterPool):
+        return targets_stay_auto
+    if spec.pool.hardware is None:  # the drafters follow the targets
+        return targets_stay_auto and old.pool.hardware is None
+    return spec.pool.hardware == old.pool.hardware
+
+
+def _runtime_env(entry: ServeApplicationSchema) -> dict[str, object]:
+    """Return the environment in which Serve's own build task would run."""
+    inherited = ray_internals.controller_runtime_env() if ray_internals.is_serve_running() else {}
+    runtime_env = {**inherited, **entry.runtime_env}
+    variables = _variables(inherited) | _variables(entry.runtime_env)
+    if variables:
+        runtime_env["env_vars"] = variables
+    return runtime_env
+
+
+def _variables(runtime_env: Mapping[str, object]) -> dict[str, str]:
+    variables = runtime_env.get("env_vars")
+    return dict(variables) if isinstance(variables, Mapping) else {}
+
+
+def _base(runtime_env: dict[str, object], running: RunningApplication | None) -> Path:
+    """Return what the config's relative paths are relative to, which a running application keeps."""
+    if "working_dir" in runtime_env:
+        task = ray.remote(_working_directory).options(num_cpus=0, max_retries=0, runtime_env=runtime_env)
+        return _result_of(task.remote())
+    return Path.cwd() if running is None else running.base
+
+
+def _api_key_digest(entry: ServeApplicationSchema, running: RunningApplication | None) -> bytes | None:
+    """Return the digest that the gateway is built with. A shell without the key must not open the API."""
+    if API_KEY_VARIABLE in _variables(entry.runtime_env):
+        return None  # the gateway reads its own environment
+    return local_key_digest() if running is None else running.api_key_digest
+
+
+def _result_of(task: "ray.ObjectRef[Result]") -> Result:
+    try:
+        return ray.get(task)
+    except RayTaskError:
+        raise
+    except RayError as error:
+        raise DeployError(f"the checks could not run in the application's runtime_env: {error}") from None
+
+
+def _working_directory() -> Path:
+    return Path.cwd()
+
+
+def _check(config: Config, specs: list[DeploymentSpec], nodes: Sequence[Node], base: Path) -> str | None:
+    """Return why the config is refused, if it is."""
+    try:
+        check_for_cluster(config, specs, nodes, base)
+    except DeployError as error:
+        return error.message
+    return None

@@ -1,0 +1,184 @@
+"""Decide what a new config does to each deployment of an application."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ray.serve.schema import ServeApplicationSchema
+
+from foredraft.cluster.placement.hardware import Node
+from foredraft.cluster.placement.pools import TARGET
+from foredraft.cluster.placement.seating import place
+from foredraft.cluster.policies.rollout import Progress, Rollout, Room, choose_rollout
+from foredraft.deployments import ray_internals
+from foredraft.deployments.changing.building import Build, Request, build
+from foredraft.deployments.changing.differences import compare
+from foredraft.deployments.changing.reasons import restart_reasons
+from foredraft.deployments.changing.room import measure_room
+from foredraft.deployments.changing.running import RunningApplication, config_of, progress_of
+from foredraft.deployments.messages import GATEWAY
+from foredraft.deployments.ray_internals import VersionedDeployment
+
+# Serve's options that follow from the live settings.
+_DERIVED_OPTIONS = ("user_config", "num_replicas", "autoscaling_config", "graceful_shutdown_timeout_s")
+
+
+class Action(Enum):
+    """What happens to a deployment's replicas."""
+
+    KEEP = "keep"
+    START = "start"
+    RESTART = "restart"
+    REMOVE = "remove"
+
+
+@dataclass(frozen=True)
+class Step:
+    """What happens to one deployment."""
+
+    name: str
+    action: Action
+    deployment: VersionedDeployment  # what Serve is handed, unless it is being removed
+    before: Progress  # its replicas as the plan found them
+    reasons: list[str] = field(default_factory=list)  # for a restart
+    room: Room | None = None  # for a restart
+
+    @property
+    def leaves_none_serving(self) -> bool:
+        """Whether the deployment has no replica for a while, or from now on."""
+        if self.action is Action.RESTART and not self.deployment.rollout.starts_new_first:
+            return self.before.serving <= 1
+        return self.action is Action.REMOVE or not self.before.serving
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one application gets from what is running to what a file asks for."""
+
+    entry: ServeApplicationSchema
+    running: RunningApplication | None
+    steps: list[Step]
+    in_place: list[str]  # a phrase for each thing that changes under the running replicas
+    notes: list[str]
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self.in_place) or any(step.action is not Action.KEEP for step in self.steps)
+
+    @property
+    def pauses_service(self) -> bool:
+        """Whether there are targets serving now, and will be none for a while."""
+        pools = [step for step in self.steps if step.name.startswith(TARGET)]
+        serves_now = any(step.before.serving for step in pools)
+        return serves_now and all(step.leaves_none_serving for step in pools)
+
+
+def make_plan(request: Request, running: RunningApplication | None, nodes: Sequence[Node]) -> Plan:
+    """Check a request, and plan it. Nothing is changed. Raises `DeployError` to refuse it."""
+    built = build(request, running, nodes)
+    steps = [_step(new, request.entry, running, nodes) for new in built.deployments.values()]
+    if running is not None:
+        for name, old in running.deployments.items():
+            if name not in built.deployments:
+                steps.append(Step(name, Action.REMOVE, old, progress_of(running.details.deployment(name))))
+
+    # The checks concern what replicas load, so they can find nothing new if none does.
+    if any(step.action in (Action.START, Action.RESTART) and step.name != GATEWAY for step in steps):
+        built.check(nodes)
+    in_place = [] if running is None else _changes_in_place(request.entry, running, steps)
+    return Plan(request.entry, running, steps, in_place, _notes(built, running, nodes))
+
+
+def remember_replaced(plan: Plan) -> None:
+    """Store each deployment that the plan restarts, so that going back can keep what is left of it."""
+    if plan.running is None:
+        return
+    for step in plan.steps:
+        if step.action is Action.RESTART and not step.before.outdated:
+            replaced = plan.running.deployments[step.name]
+            ray_internals.store_put(_replaced_key(plan.entry.name, step.name), pickle.dumps(replaced))
+
+
+def _step(
+    new: VersionedDeployment,
+    entry: ServeApplicationSchema,
+    running: RunningApplication | None,
+    nodes: Sequence[Node],
+) -> Step:
+    if running is None or new.name not in running.deployments:
+        return Step(new.name, Action.START, new, Progress(wanted=0))
+    old = running.deployments[new.name]
+    details = running.details.deployment(new.name)
+    before = progress_of(details)
+    overrides_placement = _overrides_placement(entry, new.name)
+
+    reasons = restart_reasons(old, new, overrides_placement)
+    if not reasons and details.failed_to_start:
+        reasons = ["its replicas failed to start"]
+    if not reasons:
+        kept = new.keeping_replicas_of(old).with_rollout(_rollout_in_place(old, new, before))
+        return Step(new.name, Action.KEEP, kept, before)
+
+    replaced = _recall_replaced(entry.name, new.name) if before.outdated else None
+    if replaced is not None and not restart_reasons(replaced, new, overrides_placement):
+        new = new.keeping_replicas_of(replaced)
+        reasons.append("this undoes an unfinished change, so the replicas from before it stay")
+    room = measure_room(new, old, details, nodes)
+    rollout = choose_rollout(before.wanted, room)
+    return Step(new.name, Action.RESTART, new.with_rollout(rollout), before, reasons, room)
+
+
+def _rollout_in_place(old: VersionedDeployment, new: VersionedDeployment, before: Progress) -> Rollout:
+    """Return the rollout of a deployment that keeps its replicas, by which Serve paces reconfiguring too."""
+    if before.outdated:  # an earlier change is still rolling
+        return old.rollout
+    if new.min_replicas > before.serving:
+        # Serve counts the missing replicas as out of service, and would reconfigure none until they run.
+        return Rollout(stop_share=1)
+    return Rollout()
+
+
+def _overrides_placement(entry: ServeApplicationSchema, name: str) -> bool:
+    overrides = [override for override in entry.deployments if override.name == name]
+    return any("ray_actor_options" in override.model_fields_set for override in overrides)
+
+
+def _changes_in_place(
+    entry: ServeApplicationSchema, running: RunningApplication, steps: list[Step]
+) -> list[str]:
+    kept = {step.name: step.deployment for step in steps if step.action is Action.KEEP}
+    (gateway,) = [step.deployment for step in steps if step.name == GATEWAY]
+    changes = [str(difference) for difference in compare(running.config, config_of(gateway)).in_place]
+    has_other_causes = bool(changes) or len(kept) < len(steps)
+    for name, deployment in kept.items():
+        old_options = running.deployments[name].options_in_place()
+        for option, value in deployment.options_in_place().items():
+            is_explained = has_other_causes and option in _DERIVED_OPTIONS
+            if value != old_options[option] and not is_explained:
+                changes.append(f"{name}'s {option} changes")
+    if entry.route_prefix != running.details.route_prefix:
+        changes.append(f"route_prefix: {running.details.route_prefix} -> {entry.route_prefix}")
+    return changes
+
+
+def _notes(built: Build, running: RunningApplication | None, nodes: Sequence[Node]) -> list[str]:
+    notes = list(place(built.specs, nodes).problems)
+    if running is not None and running.config.model != built.config.model:
+        notes.append(
+            "Until the old targets have stopped, either model may answer a request. To switch at one moment, "
+            "deploy the new model as an application of its own."
+        )
+    return notes
+
+
+def _replaced_key(app_name: str, deployment: str) -> str:
+    return f"foredraft/replaced/{app_name}/{deployment}"
+
+
+def _recall_replaced(app_name: str, deployment: str) -> VersionedDeployment | None:
+    stored = ray_internals.store_get(_replaced_key(app_name, deployment))
+    if stored is None:
+        return None
+    replaced: VersionedDeployment = pickle.loads(stored)  # only holders of Ray's token can write there
+    return replaced

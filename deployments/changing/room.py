@@ -1,0 +1,81 @@
+"""How much room the cluster has for a deployment's new replicas, beside its old ones and in their place."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.placement.hardware import Node
+from foredraft.cluster.placement.seating import place
+from foredraft.cluster.policies.rollout import Room
+from foredraft.deployments import ray_internals
+from foredraft.deployments.changing.details import DeploymentDetails
+from foredraft.deployments.changing.running import launch_of
+from foredraft.deployments.launch import Launch
+from foredraft.deployments.ray_internals import VersionedDeployment
+from foredraft.deployments.startup.preflight import check_memory
+from foredraft.drafters.checkpoints.pair import Pair
+
+Resources = Mapping[str, float]  # by Ray's names, such as `GPU`
+
+_PLENTY = 1_000_000  # of replicas that reserve nothing
+_ROUNDING = 1e-6
+
+
+def measure_room(
+    new: VersionedDeployment, old: VersionedDeployment, replicas: DeploymentDetails, nodes: Sequence[Node]
+) -> Room:
+    """Return the room for `new`'s replicas. `replicas` are those that the deployment has now."""
+    launch = launch_of(new)
+    if launch is None:  # a gateway reserves next to nothing
+        return Room(beside_old=_PLENTY, without_old=_PLENTY)
+
+    eligible = place([launch.spec], nodes).order.get(launch.spec.name, nodes)  # only GPU pools have an order
+    free_by_node = ray_internals.free_resources_by_node()
+    outdated_by_node = Counter(
+        replica.node_id
+        for replica in replicas.replicas
+        if new.version != old.version or replica.version != replicas.target_version
+    )
+    beside_old: dict[Node, int] = {}
+    without_old = 0
+    for node in eligible:
+        free = free_by_node.get(node.id, {})
+        held = {name: amount * outdated_by_node[node.id] for name, amount in old.resources.items()}
+        beside_old[node] = _how_many_fit(new.resources, free)
+        without_old += _how_many_fit(new.resources, Counter(free) + Counter(held))
+
+    if launch.on_cpu:  # Ray does not count the memory that these take
+        has_memory = any(_has_memory(node, launch) for node, count in beside_old.items() if count)
+        return Room(beside_old=1 if has_memory else 0, without_old=without_old)
+    return Room(beside_old=sum(beside_old.values()), without_old=without_old)
+
+
+def _how_many_fit(needed: Resources, free: Resources) -> int:
+    counts = [math.floor(free.get(name, 0) / amount + _ROUNDING) for name, amount in needed.items() if amount]
+    return min(counts, default=_PLENTY)
+
+
+def _has_memory(node: Node, launch: Launch) -> bool:
+    """Return whether one more CPU replica would pass its own check of the node's memory."""
+    on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    task = ray.remote(_passes_memory_check).options(
+        num_cpus=0, max_retries=0, scheduling_strategy=on_that_node
+    )
+    try:
+        passes: bool = ray.get(task.remote(launch))
+    except RayError:  # the node has just gone
+        return False
+    return passes
+
+
+def _passes_memory_check(launch: Launch) -> bool:
+    try:
+        check_memory(Pair.open(launch.config, launch.base), [launch.spec])
+    except DeployError:
+        return False
+    return True
