@@ -82,8 +82,8 @@ def _refuse_what_only_a_config_can_do(
 
 def _connect(address: str) -> ExitStack:
     try:
-        cluster = ray_internals.find_cluster_address(address)
-        if cluster is not None and cluster != "local":
+        cluster = ray_internals.find_cluster_address(address) if address == "auto" else address
+        if cluster not in (None, "local"):  # for which Ray would start a new one
             return join_cluster(cluster, serve_log_level=logging.ERROR)
     except ConnectionError:
         pass

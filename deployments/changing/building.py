@@ -61,7 +61,7 @@ def build(request: Request, running: RunningApplication | None, nodes: Sequence[
     try:
         deployments = ray_internals.build_deployments(app, request.entry, runtime_env)
     except (TypeError, ValueError, RayServeException) as error:
-        raise DeployError(f"deployments: {error}") from None
+        raise DeployError(f"Serve refuses {request.entry.name}: {error}") from None
     return Build(request.config, specs, deployments, runtime_env, base)
 
 

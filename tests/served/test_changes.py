@@ -92,7 +92,9 @@ def service(tmp_path_factory):
             run.wait_until_ready("/llm")
             service.app = Elastic(run)
             service.app.wait_for_pairs(targets=2, drafters=1)
-            service.later_node = cluster.add_node(num_cpus=2, num_gpus=2, object_store_memory=100 << 20, **MI300X)
+            service.later_node = cluster.add_node(
+                num_cpus=2, num_gpus=2, object_store_memory=100 << 20, **MI300X
+            )
             with service.app.traffic(service.stream, clients=2) as service.streams:
                 yield service
             print(f"{len(service.streams)} streams")
@@ -112,15 +114,14 @@ def test_bounds_limits_and_tracing_change_in_place_after_a_node_has_joined(servi
     assert "the limit is 7" in refusal.text
     trace_id = service.traced_request()
     spans = read_trace(service.folder / "second", trace_id)
-    assert any("proposed_text" in name or "proposed_tokens" in name for span in spans for name in span.attributes), spans
+    assert any("outputs" in span.attributes for span in spans)
     assert not stored_spans(service.folder / "first", trace_id)
 
     def policy_hears_the_targets():  # which started in a pool of a fixed size
         reason = service.app.status()["scaling"].get("Target", {}).get("reason", "")
-        return reason and "report" not in reason
+        return reason.startswith("demand is")
 
     wait_for(policy_hears_the_targets, 60, "the targets' reports", pause=1)
-    print(service.app.status()["scaling"])
     service.settle()
     assert service.engines() == before
     assert service.app.ids("drafters") == drafters
