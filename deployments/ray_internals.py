@@ -325,14 +325,18 @@ def build_deployments(
     """
     from ray.serve._private.application_state import override_deployment_info
     from ray.serve._private.build_app import build_app
+    from ray.serve._private.config import ReplicaConfig
     from ray.serve._private.deployment_info import DeploymentInfo
 
     version = uuid.uuid4().hex
     built = build_app(app, name=entry.name, default_runtime_env=dict(runtime_env))
-    infos = {
-        each.name: DeploymentInfo(each._deployment_config, each._replica_config, 0, deployer_job_id="")
-        for each in built.deployments
-    }
+    infos = {}
+    for each in built.deployments:
+        # In its wire format, as in the controller, since copying a live handle would connect it.
+        replica = ReplicaConfig.from_proto_bytes(each._replica_config.to_proto_bytes())
+        infos[each.name] = DeploymentInfo(
+            each._deployment_config, replica, start_time_ms=0, deployer_job_id=""
+        )
     deployments = {}
     for name, info in override_deployment_info(infos, entry).items():
         config = info.deployment_config

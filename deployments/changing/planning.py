@@ -7,6 +7,7 @@ from enum import Enum
 
 from ray.serve.schema import ServeApplicationSchema
 
+from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.placement.seating import place
@@ -164,6 +165,9 @@ def _changes_in_place(
 
 def _notes(built: Build, running: RunningApplication | None, nodes: Sequence[Node]) -> list[str]:
     notes = list(place(built.specs, nodes).problems)
+    auto_note = describe_auto_hardware(built.config, nodes) if running is None else None
+    if auto_note is not None:
+        notes.append(auto_note)
     if running is not None and running.config.model != built.config.model:
         notes.append(
             "Until the old targets have stopped, either model may answer a request. To switch at one moment, "

@@ -127,7 +127,9 @@ def config_of(deployment: VersionedDeployment) -> Config:
 
 def progress_of(deployment: DeploymentDetails) -> Progress:
     """Count a deployment's replicas by how far its latest change has come."""
-    stages = Counter(_stage(replica, deployment.target_version) for replica in deployment.replicas)
+    # One on a draining node takes no part. Serve neither updates nor counts it, and starts its replacement.
+    replicas = [replica for replica in deployment.replicas if replica.state != "PENDING_MIGRATION"]
+    stages = Counter(_stage(replica, deployment.target_version) for replica in replicas)
     return Progress(wanted=deployment.target_num_replicas, **stages)
 
 

@@ -15,6 +15,7 @@ from ray.serve import Application
 from foredraft.cluster.config import Config, DrafterPool, Speculation
 from foredraft.cluster.config.live import NAMED_IN_USER_CONFIG
 from foredraft.cluster.config.secret_names import looks_like_secret
+from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.cluster.placement.seating import place
@@ -34,6 +35,9 @@ def build_app(config: Config) -> Application:
     with joined_cluster() as cluster:
         nodes = cluster or [this_machine()]
         wanted = deployment_specs(config, nodes)
+        auto_note = describe_auto_hardware(config, cluster) if cluster else None
+        if auto_note is not None:
+            logging.getLogger("ray.serve").warning(auto_note)
         if cluster is None and under_serve_run():
             refuse_on_this_machine(config, wanted, place(wanted, nodes))
         else:
