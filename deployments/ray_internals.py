@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # Ray gives this resource to the head node alone, so an actor that asks for some of it runs there.
 HEAD_NODE_RESOURCE = "node:__internal_head__"
+# The namespace in which Serve names its actors.
+SERVE_NAMESPACE = "serve"
 
 
 @dataclass(frozen=True)
@@ -245,6 +247,11 @@ class VersionedDeployment:
     def min_replicas(self) -> int:
         autoscaling = self._config.autoscaling_config
         return autoscaling.min_replicas if autoscaling else self._config.num_replicas or 0
+
+    @property
+    def max_replicas(self) -> int:
+        autoscaling = self._config.autoscaling_config
+        return autoscaling.max_replicas if autoscaling else self.min_replicas
 
     @property
     def rollout(self) -> Rollout:

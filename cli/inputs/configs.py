@@ -85,6 +85,9 @@ def read_config_file(path: Path) -> ConfigFile:
         raise DeployError(f"{path}: it has {len(services)} RayServices; give each a file of its own")
     if services:
         return ConfigFile(path, _serve_config_of(services[0], path), manifests=tuple(documents))
+    kinds = [repr(each["kind"]) for each in documents if isinstance(each, dict) and "kind" in each]
+    if kinds:
+        raise DeployError(f"{path}: expected an object with `kind: RayService`, and found {', '.join(kinds)}")
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise DeployError(f"{path}: expected a Serve config with `applications`")
     if "applications" in documents[0]:

@@ -28,7 +28,8 @@ class Room:
     """How many of a pool's new replicas the cluster could place."""
 
     beside_old: int
-    without_old: int  # if every old replica were stopped
+    beside_one_old: int  # if all the old replicas but one were stopped
+    without_old: int
 
     @property
     def grows_if_old_stop(self) -> bool:
@@ -56,9 +57,10 @@ class Progress:
         return self.unplaced > 0 and not self.loading and not self.stopping
 
 
-def choose_rollout(replicas: int, room: Room) -> Rollout:
-    """Return the rollout that costs a pool of this size the least service."""
-    if room.beside_old == 0 and room.grows_if_old_stop:
+def choose_rollout(replicas: int, serving: int, room: Room) -> Rollout:
+    """Return the rollout that costs the least service, from `serving` old replicas to `replicas` new ones."""
+    shrinking_makes_room = replicas < serving and room.beside_one_old > 0
+    if room.beside_old == 0 and room.grows_if_old_stop and not shrinking_makes_room:
         return Rollout()
     # Where not even stopping makes room, the old replicas serve on until a node joins.
     fitting_percent = 100 * room.beside_old // max(replicas, 1)

@@ -6,24 +6,25 @@ applying the same config again takes those up.
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import ray
 from ray.exceptions import RayActorError
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import TARGET
-from foredraft.cluster.policies.rollout import Progress, choose_rollout, unblock
+from foredraft.cluster.policies.rollout import Progress, unblock
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.details import ApplicationDetails
 from foredraft.deployments.changing.planning import Action, Plan, remember_replaced
-from foredraft.deployments.changing.room import measure_room
+from foredraft.deployments.changing.room import measure_room, rollout_for
 from foredraft.deployments.changing.running import (
     RunningApplication,
     launch_of,
     progress_of,
     read_details,
 )
+from foredraft.deployments.gateway.serve_details import ApplicationDetails, ReplicaDetails
 from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import VersionedDeployment
 from foredraft.deployments.startup.nodes import running_cluster
@@ -71,10 +72,9 @@ def _undo(plan: Plan, before: RunningApplication, patience_seconds: float, say: 
     deployments = dict(before.deployments)
     for name, old in before.deployments.items():
         if name in failed and failed[name].version != old.version:
-            room = measure_room(old, failed[name], details.deployment(name), running_cluster() or [])
-            deployments[name] = old.with_rollout(
-                choose_rollout(details.deployment(name).target_num_replicas, room)
-            )
+            replicas = details.deployment(name)
+            room = measure_room(old, failed[name], replicas, running_cluster() or [])
+            deployments[name] = old.with_rollout(rollout_for(old, progress_of(replicas), room))
 
     entry = plan.entry.model_copy(update={"route_prefix": before.details.route_prefix})
     change = _Change(replace(plan, entry=entry), deployments, patience_seconds, say)
@@ -100,12 +100,15 @@ class _Change:
 
     def submit(self) -> None:
         """Hand the deployments to Serve, and wait until its controller has taken them up."""
+        before = read_details(self._entry.name)
         ray_internals.deploy(self._entry, GATEWAY, self._deployments.values())
         deadline = time.monotonic() + _TAKE_UP_SECONDS
         while not self._is_taken_up():
             if time.monotonic() > deadline:
                 raise _OvertakenError("Serve has not taken up the change; see whether another was deployed")
             time.sleep(_POLL_SECONDS / 5)
+        for removed in before.deployments.keys() - self._deployments.keys():
+            _end_unplaced(before.deployments[removed].replicas)
 
     def follow(self) -> None:
         """Return once every deployment is done. Raises `DeployError` if one cannot be."""
@@ -116,6 +119,8 @@ class _Change:
                     raise _OvertakenError(f"{self._entry.name} was deleted meanwhile")
                 if self._is_overtaken():
                     raise _OvertakenError(f"another change to {self._entry.name} has taken this one's place")
+                for deployment in details.deployments.values():
+                    _end_unplaced(each for each in deployment.replicas if each.state == "STOPPING")
                 done = [self._advance(name, details) for name in self._deployments]
                 if all(done):
                     return
@@ -135,9 +140,7 @@ class _Change:
         """Do what one deployment needs now, and return whether it is done."""
         details = application.deployment(name)
         if details.failed_to_start:
-            raise DeployError(
-                f"{name} could not start: {details.message.rpartition('DeployError: ')[-1].strip()}"
-            )
+            raise DeployError(f"{name} could not start: {details.cause}")
         progress = progress_of(details)
         # Replicas that the scaling policy adds meanwhile are not waited for.
         needed = min(progress.wanted, max(self._deployments[name].min_replicas, self._before[name].serving))
@@ -194,3 +197,14 @@ class _Change:
 def _serving_targets(application: ApplicationDetails) -> int:
     pools = [details for name, details in application.deployments.items() if name.startswith(TARGET)]
     return sum(progress_of(pool).serving for pool in pools)
+
+
+def _end_unplaced(replicas: Iterable[ReplicaDetails]) -> None:
+    """Of these replicas, which Serve is stopping, kill those that never had a node.
+
+    Serve waits out the whole drain time for such a replica to answer, and holds up a rollout meanwhile.
+    """
+    for replica in replicas:
+        if replica.node_id is None and replica.actor_name:
+            with contextlib.suppress(ValueError):  # it has just gone
+                ray.kill(ray.get_actor(replica.actor_name, namespace=ray_internals.SERVE_NAMESPACE))

@@ -11,12 +11,12 @@ from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.placement.seating import place
-from foredraft.cluster.policies.rollout import Progress, Rollout, Room, choose_rollout
+from foredraft.cluster.policies.rollout import Progress, Rollout, Room
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.building import Build, Request, build
 from foredraft.deployments.changing.differences import compare
 from foredraft.deployments.changing.reasons import restart_reasons
-from foredraft.deployments.changing.room import measure_room
+from foredraft.deployments.changing.room import measure_room, rollout_for
 from foredraft.deployments.changing.running import RunningApplication, config_of, progress_of
 from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import VersionedDeployment
@@ -48,8 +48,9 @@ class Step:
     @property
     def leaves_none_serving(self) -> bool:
         """Whether the deployment has no replica for a while, or from now on."""
-        if self.action is Action.RESTART and not self.deployment.rollout.starts_new_first:
-            return self.before.serving <= 1
+        if self.room is not None and not self.deployment.rollout.starts_new_first:
+            is_alone = min(self.before.serving, self.deployment.max_replicas) <= 1
+            return is_alone or self.room.beside_one_old == 0
         return self.action is Action.REMOVE or not self.before.serving
 
 
@@ -126,7 +127,7 @@ def _step(
         new = new.keeping_replicas_of(replaced)
         reasons.append("this undoes an unfinished change, so the replicas from before it stay")
     room = measure_room(new, old, details, nodes)
-    rollout = choose_rollout(before.wanted, room)
+    rollout = rollout_for(new, before, room)
     return Step(new.name, Action.RESTART, new.with_rollout(rollout), before, reasons, room)
 
 

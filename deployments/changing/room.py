@@ -11,10 +11,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.seating import place
-from foredraft.cluster.policies.rollout import Room
+from foredraft.cluster.policies.rollout import Progress, Rollout, Room, choose_rollout
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.details import DeploymentDetails
 from foredraft.deployments.changing.running import launch_of
+from foredraft.deployments.gateway.serve_details import DeploymentDetails
 from foredraft.deployments.launch import Launch
 from foredraft.deployments.ray_internals import VersionedDeployment
 from foredraft.deployments.startup.preflight import check_memory
@@ -26,13 +26,19 @@ _PLENTY = 1_000_000  # of replicas that reserve nothing
 _ROUNDING = 1e-6
 
 
+def rollout_for(new: VersionedDeployment, before: Progress, room: Room) -> Rollout:
+    """Return the rollout to `new`, whose bounds may change the pool's size."""
+    replicas = min(max(before.wanted, new.min_replicas), new.max_replicas)
+    return choose_rollout(replicas, before.serving, room)
+
+
 def measure_room(
     new: VersionedDeployment, old: VersionedDeployment, replicas: DeploymentDetails, nodes: Sequence[Node]
 ) -> Room:
     """Return the room for `new`'s replicas. `replicas` are those that the deployment has now."""
     launch = launch_of(new)
     if launch is None:  # a gateway reserves next to nothing
-        return Room(beside_old=_PLENTY, without_old=_PLENTY)
+        return Room(beside_old=_PLENTY, beside_one_old=_PLENTY, without_old=_PLENTY)
 
     eligible = place([launch.spec], nodes).order.get(launch.spec.name, nodes)  # only GPU pools have an order
     free_by_node = ray_internals.free_resources_by_node()
@@ -41,18 +47,23 @@ def measure_room(
         for replica in replicas.replicas
         if new.version != old.version or replica.version != replicas.target_version
     )
-    beside_old: dict[Node, int] = {}
-    without_old = 0
-    for node in eligible:
-        free = free_by_node.get(node.id, {})
-        held = {name: amount * outdated_by_node[node.id] for name, amount in old.resources.items()}
-        beside_old[node] = _how_many_fit(new.resources, free)
-        without_old += _how_many_fit(new.resources, Counter(free) + Counter(held))
 
+    def fit_on(node: Node, stopped: int) -> int:
+        """How many new replicas fit on a node once so many of its old ones have stopped."""
+        freed = Counter({name: amount * stopped for name, amount in old.resources.items()})
+        return _how_many_fit(new.resources, Counter(free_by_node.get(node.id, {})) + freed)
+
+    beside_old = sum(fit_on(node, stopped=0) for node in eligible)
+    without_old = sum(fit_on(node, outdated_by_node[node.id]) for node in eligible)
+    costs_of_keeping_one = [
+        fit_on(node, outdated_by_node[node.id]) - fit_on(node, outdated_by_node[node.id] - 1)
+        for node in eligible
+        if outdated_by_node[node.id]
+    ]
     if launch.on_cpu:  # Ray does not count the memory that these take
-        has_memory = any(_has_memory(node, launch) for node, count in beside_old.items() if count)
-        return Room(beside_old=1 if has_memory else 0, without_old=without_old)
-    return Room(beside_old=sum(beside_old.values()), without_old=without_old)
+        has_memory = any(_has_memory(node, launch) for node in eligible if fit_on(node, stopped=0))
+        beside_old = 1 if has_memory else 0
+    return Room(beside_old, without_old - min(costs_of_keeping_one, default=0), without_old)
 
 
 def _how_many_fit(needed: Resources, free: Resources) -> int:

@@ -11,7 +11,7 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.policies.rollout import Progress
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.details import (
+from foredraft.deployments.gateway.serve_details import (
     ApplicationDetails,
     DeploymentDetails,
     InstanceDetails,
@@ -99,7 +99,9 @@ def read_application(name: str) -> RunningApplication | None:
             f"{name} runs an earlier release of Foredraft, whose replicas cannot work with new ones; "
             "delete it, and apply the config again"
         )
-    if not details.deployments:  # Serve lists none after it has refused a config, though they run on
+    if details.deployments:  # which leave out a pool that has been removed and still drains
+        deployments = {pool: deployments[pool] for pool in details.deployments}
+    else:  # Serve lists none after it has refused a config, though they run on
         running = asyncio.run(ray_internals.fetch_running_replicas(name))
         details.deployments = {
             pool: DeploymentDetails.of_unlisted(replicas) for pool, replicas in running.items()

@@ -10,9 +10,8 @@ from foredraft.deployments.gateway.serve_details import (
     DeploymentDetails,
     HttpDetails,
     InstanceDetails,
-    ReplicaDetails,
 )
-from foredraft.deployments.ray_internals import RunningReplica, fetch_running_replicas, fetch_serve_details
+from foredraft.deployments.ray_internals import fetch_running_replicas, fetch_serve_details
 
 _FRESH_SECONDS = 0.5
 _WAIT_SECONDS = 1  # for a fetch, after which callers get what was last known
@@ -57,19 +56,9 @@ class Overview:
             raise LookupError(f"it lists no application named {self.app_name!r}")
         application = ApplicationDetails.model_validate(instance.applications[self.app_name])
         if not application.deployments:
-            # While a new config is being built, and after that has failed, Serve lists no deployment,
-            # though their replicas run on and are replaced if they die.
             running = await fetch_running_replicas(self.app_name)
-            application.deployments = {name: _unlisted(replicas) for name, replicas in running.items()}
+            application.deployments = {
+                name: DeploymentDetails.of_unlisted(replicas) for name, replicas in running.items()
+            }
         self._application = application
         self.http = instance.http_options or HttpDetails()
-
-
-def _unlisted(running: list[RunningReplica]) -> DeploymentDetails:
-    """Return the details of a deployment of which only the running replicas can be seen."""
-    replicas = [
-        ReplicaDetails(replica_id=each.id, state="RUNNING", node_id=each.node_id, node_ip=each.node_ip)
-        for each in running
-    ]
-    # Serve does not scale meanwhile, so a pool at zero cannot be woken, and must not count as scaled to zero.
-    return DeploymentDetails(status="UPDATING", replicas=replicas, is_complete=False)

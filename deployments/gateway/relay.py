@@ -103,7 +103,7 @@ class _ClientReply:
 
     def error_parts(self, failure: RefusalError) -> list[Head | bytes]:
         """Return the end of a failed reply: an `error` event in a stream that has begun, else a status."""
-        body = error_body(failure.status, str(failure))
+        body = error_body(failure.status, str(failure), failure.param)
         if self.has_begun:
             return [encode_event(body) + DONE_EVENT]
         headers = {"content-type": "application/json", **failure.headers, **self._trace_header}

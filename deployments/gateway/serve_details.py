@@ -1,13 +1,17 @@
-"""What the gateway reads of Serve's details of an application.
+"""What the gateway and `foredraft apply` read of Serve's details of an application.
 
 The fields have the names that they have in `ray.serve.schema`. Serve's own models cannot read the details
 back, since the controller leaves out the fields that were never set.
 """
 
+from typing import Self
+
 from pydantic import BaseModel
 from ray.serve.config import HTTPOptions
 
+from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import TARGET
+from foredraft.deployments.ray_internals import RunningReplica
 
 _ANY_INTERFACE = ("0.0.0.0", "::")
 # A replica serves while it takes new settings, and while its node drains, until Serve stops it.
@@ -22,6 +26,8 @@ class ReplicaDetails(BaseModel):
     node_id: str | None = None
     node_ip: str | None = None
     pid: int | None = None
+    actor_name: str | None = None
+    version: str | None = None  # changes with anything that restarts or reconfigures it
 
     @property
     def is_recovering(self) -> bool:
@@ -33,10 +39,38 @@ class DeploymentDetails(BaseModel):
     """One deployment: the gateway, a pool of targets, or the drafters."""
 
     status: str = ""  # such as UPDATING, HEALTHY, UNHEALTHY or DEPLOY_FAILED
+    status_trigger: str = ""
     message: str = ""
     target_num_replicas: int = 0  # how many replicas Serve wants
+    target_version: str | None = None  # the one that they should have
     replicas: list[ReplicaDetails] = []
     is_complete: bool = True  # not one of Serve's fields: False if replicas may be missing from the list
+
+    @classmethod
+    def of_unlisted(cls, running: list[RunningReplica]) -> Self:
+        """Return the details of a deployment of which only the running replicas can be seen.
+
+        While a new config is being built, and after that has failed, Serve lists no deployment, though their
+        replicas run on and are replaced if they die. It does not scale meanwhile, so a pool at zero cannot be
+        woken, and must not count as scaled to zero.
+        """
+        replicas = [
+            ReplicaDetails(replica_id=each.id, state="RUNNING", node_id=each.node_id, node_ip=each.node_ip)
+            for each in running
+        ]
+        return cls(status="UPDATING", target_num_replicas=len(replicas), replicas=replicas, is_complete=False)
+
+    @property
+    def failed_to_start(self) -> bool:
+        """Whether Serve has given up starting its replicas."""
+        return self.status == "DEPLOY_FAILED" and self.status_trigger == "REPLICA_STARTUP_FAILED"
+
+    @property
+    def cause(self) -> str:
+        """The cause in Serve's message: the text of a `DeployError`, or else the last line."""
+        message = self.message.strip()
+        _, marker, cause = message.rpartition(f"{DeployError.__name__}: ")
+        return cause if marker else message.rpartition("\n")[-1]
 
     @property
     def running(self) -> list[ReplicaDetails]:

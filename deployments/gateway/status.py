@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from ray.serve.handle import DeploymentHandle
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.status import (
     SILENT_ALARM,
@@ -194,13 +193,6 @@ def describe_failures(application: ApplicationDetails) -> list[str]:
     if application.status == "DEPLOY_FAILED" and not has_failed_deployment:
         lines.append(f"The latest config was not deployed: {application.message.strip()}")
     for name, deployment in deployments.items():
-        message = deployment.message.strip()
-        if deployment.status in ("DEPLOY_FAILED", "UNHEALTHY") and message:
-            lines.append(f"{name}: {_without_traceback(message)}")
+        if deployment.status in ("DEPLOY_FAILED", "UNHEALTHY") and deployment.cause:
+            lines.append(f"{name}: {deployment.cause}")
     return lines
-
-
-def _without_traceback(message: str) -> str:
-    """Return the cause in one of Serve's messages: the text of a `DeployError`, or else the last line."""
-    _, marker, cause = message.rpartition(f"{DeployError.__name__}: ")
-    return cause if marker else message.splitlines()[-1]

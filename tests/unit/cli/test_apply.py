@@ -102,10 +102,11 @@ def test_printing_keeps_other_applications_and_the_operators_own_overrides(saved
         ("kind: RayService\nspec: {}", "spec.serveConfigV2 must be the text of a Serve config"),
         ("kind: RayService\nspec: {serveConfigV2: '['}", "spec.serveConfigV2 is not YAML"),
         ("kind: RayService\n---\nkind: RayService", "it has 2 RayServices"),
+        ("kind: rayservice\n---\nkind: Secret", "found 'rayservice', 'Secret'"),
         ("model: a/b\n---\nmodel: c/d", "expected a Serve config"),
         ("applications: [{import_path: 'foredraft:build', deployments: [3]}]", "has a `name`"),
         (
-            "applications: [{import_path: 'foredraft:build', deployments: [{name: a, user_config: {slo: 1}}]}]",
+            "applications: [{import_path: foredraft:build, deployments: [{name: a, user_config: {slo: 1}}]}]",
             "a `user_config` holds sections of `args`",
         ),
     ],
