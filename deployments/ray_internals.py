@@ -90,6 +90,19 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return free
 
 
+def unmet_demands() -> list[dict[str, float]]:
+    """Return the resources of each kind of actor or task that waits because no node has them free.
+
+    Relies on the state that Ray keeps for its autoscaler, whether or not one runs. That leaves out an actor
+    which holds its resources, and waits only for its process or its runtime environment.
+    """
+    from ray._private.worker import global_worker
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    state = get_cluster_resource_state(global_worker.gcs_client)
+    return [dict(each.request.resources_bundle) for each in state.pending_resource_requests]
+
+
 def started_own_cluster() -> bool:
     """Return whether this process's `ray.init` started the cluster, rather than joining a running one.
 

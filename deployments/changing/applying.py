@@ -17,7 +17,7 @@ from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.policies.rollout import Progress, unblock
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.planning import Action, Plan, remember_replaced
-from foredraft.deployments.changing.room import measure_room, rollout_for
+from foredraft.deployments.changing.room import lacks_room, measure_room, rollout_for
 from foredraft.deployments.changing.running import (
     RunningApplication,
     launch_of,
@@ -149,7 +149,7 @@ class _Change:
             return True
 
         self._show(name, progress)
-        if not progress.is_blocked:
+        if not progress.is_blocked or not lacks_room(self._deployments[name]):
             self._blocked_since.pop(name, None)
             return False
         now = time.monotonic()
@@ -187,7 +187,7 @@ class _Change:
         others = {
             "outdated": progress.outdated,
             "loading": progress.loading,
-            "waiting for a node": progress.unplaced,
+            "pending": progress.unplaced,
             "stopping": progress.stopping,
         }
         counts = [f"{count} {stage}" for stage, count in others.items() if count]

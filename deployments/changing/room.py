@@ -66,6 +66,15 @@ def measure_room(
     return Room(beside_old, without_old - min(costs_of_keeping_one, default=0), without_old)
 
 
+def lacks_room(deployment: VersionedDeployment) -> bool:
+    """Return whether Ray has no room for a replica.
+
+    Serve cannot tell. It shows no node for a replica until its process runs, which may take minutes.
+    """
+    needed = {name: amount for name, amount in deployment.resources.items() if amount}
+    return needed in ray_internals.unmet_demands()
+
+
 def _how_many_fit(needed: Resources, free: Resources) -> int:
     counts = [math.floor(free.get(name, 0) / amount + _ROUNDING) for name, amount in needed.items() if amount]
     return min(counts, default=_PLENTY)

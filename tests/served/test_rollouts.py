@@ -69,8 +69,8 @@ def replicas(pool="Target", app="llm"):
     }
 
 
-def plan_for(changes):
-    entry = ServeApplicationSchema(name="llm", import_path="foredraft:build")
+def plan_for(changes, **options):
+    entry = ServeApplicationSchema(name="llm", import_path="foredraft:build", **options)
     request = Request(parse_config(ONE_TARGET | changes), entry)
     return make_plan(request, read_application("llm"), running_cluster())
 
@@ -122,6 +122,14 @@ def test_a_pool_of_other_hardware_is_added_beside_the_running_one(apply):
     assert "Target-mi355x has waited 3 s for 1 GPU on one mi355x node" in printed
     assert "Target-mi355x is removed." in apply({})
     assert replicas() == before
+
+
+def test_a_replica_whose_process_is_slow_to_start_stops_no_old_one():
+    plan = plan_for({}, runtime_env={"worker_process_setup_hook": "tests.support.stand_in_app.start_slowly"})
+    said = []
+    apply_plan(plan, patience_seconds=1, say=said.append)
+    assert not [line for line in said if "has waited" in line]
+    assert "Target: 0 of 1 up to date, 1 outdated, 1 pending" in said
 
 
 def test_old_replicas_stop_first_if_the_room_is_taken_after_all():
