@@ -45,6 +45,7 @@ class Call:
     resume: Sequence[int] = ()  # the tokens that a lost target had generated
     neighbours: int = 0  # other requests in the same gateway
     refused: int = 0  # requests that the gateway has turned away since its last call
+    attempt: int = 0  # how many targets it has lost
 
     @property
     def http_method(self) -> str:

@@ -14,7 +14,7 @@ from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result, Store, fingerprint
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
-from foredraft.cluster.status import Status
+from foredraft.cluster.status import Status, TargetStatus
 
 if TYPE_CHECKING:
     from foredraft.client import AsyncClient
@@ -139,7 +139,7 @@ async def _run_trial(client: "AsyncClient", trial: Trial, plain: Result | None) 
         outputs=outputs,
         near_ties=mismatches.near_ties,
         differences=mismatches.differences,
-        broken=bool(status.alarms),
+        broken=any(target.alarm for target in status.targets if isinstance(target, TargetStatus)),
     )
 
 

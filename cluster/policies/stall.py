@@ -20,8 +20,6 @@ _HUNG_IF_QUIET = 5
 _HUNG_IF_WORKING = 30
 
 _LEAST_SECONDS_IF_WORKING = 1800  # a small `stall_s` makes no compiler faster
-# A call does not say that it is a second attempt, but the gateway waits this long before it makes one.
-_SECONDS_BEFORE_A_MOVE = 0.5
 _LOOKS_PER_STALL = 8
 _LONGEST_LOOK_SECONDS = 1.0
 
@@ -79,7 +77,7 @@ class WaitingRequest:
     """A request that a stalled target holds."""
 
     seconds_here: float
-    seconds_before: float  # between its arrival at the gateway and its arrival here
+    was_moved: bool  # here, from a target that it lost
     has_first_token: bool
 
 
@@ -145,9 +143,8 @@ def may_stay(request: WaitingRequest, silence: Silence, stall_s: float) -> bool:
     """
     if _is_halted(silence, stall_s):
         return False
-    may_have_been_moved = request.seconds_before >= _SECONDS_BEFORE_A_MOVE
     may_be_the_long_step = not request.has_first_token and request.seconds_here >= silence.seconds
-    return may_have_been_moved or (may_be_the_long_step and _is_working(silence, stall_s))
+    return request.was_moved or (may_be_the_long_step and _is_working(silence, stall_s))
 
 
 def _is_halted(silence: Silence, stall_s: float) -> bool:

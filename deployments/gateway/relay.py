@@ -32,8 +32,8 @@ async def deliver(
     """Yield the reply to a call: one `Head`, then the body. `request` holds the call's JSON fields."""
     reply = _ClientReply(can_continue(request), trace_id)
     failure = RefusalError(503, _TOO_MANY_LOSSES)
-    for _ in range(MOST_ATTEMPTS):
-        attempt = replace(call, resume=tuple(reply.transcript.tokens))
+    for losses in range(MOST_ATTEMPTS):
+        attempt = replace(call, resume=tuple(reply.transcript.tokens), attempt=losses)
         try:
             async with aclosing(reply.forward(send(attempt))) as parts:
                 async for part in parts:

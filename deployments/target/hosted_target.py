@@ -136,7 +136,7 @@ class HostedTarget:
         pause = partial(self._pause, share_of_gateway)
         is_stream = False
         try:
-            with self.watcher.watching(timed, wake=send_prefilled) as watched:
+            with self.watcher.watching(timed, wake=send_prefilled, was_moved=call.attempt > 0) as watched:
                 async with aclosing(call_app(self._app, call, variables, queue, pause)) as pieces:
                     async for piece in pieces:
                         self._require_running_engine(watched)
@@ -159,7 +159,7 @@ class HostedTarget:
     @property
     def is_stalled(self) -> bool:
         """Whether calls are being turned away, because the engine takes no steps."""
-        return self.watcher.diagnosis.health is not Health.WELL
+        return self.engine.errored or self.watcher.diagnosis.health is not Health.WELL
 
     async def check_health(self) -> None:
         """Raise if the engine has died or is hung. This never waits for the engine."""

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 _STOPPED = Diagnosis(Health.HUNG, "the engine has stopped")
-_NANOSECONDS_PER_SECOND = 1e9
 
 _Result = TypeVar("_Result")
 
@@ -36,7 +35,7 @@ class WatchedCall:
 
     timed: TimedRequest
     wake: Callable[[], object]  # makes whoever serves the call look at `why_withdrawn`
-    seconds_before: float  # between its arrival at the gateway and its arrival here
+    was_moved: bool
     began_at: float = field(default_factory=time.monotonic)
     why_withdrawn: str | None = None
 
@@ -44,7 +43,7 @@ class WatchedCall:
         """Return what the policy needs to know of the call."""
         return WaitingRequest(
             seconds_here=time.monotonic() - self.began_at,
-            seconds_before=self.seconds_before,
+            was_moved=self.was_moved,
             has_first_token=self.timed.first_token_ns > 0,
         )
 
@@ -92,12 +91,13 @@ class StallWatcher:
             loop.call_soon_threadsafe(self._cancel_tasks)
 
     @contextmanager
-    def watching(self, timed: TimedRequest, wake: Callable[[], object]) -> Iterator[WatchedCall]:
+    def watching(
+        self, timed: TimedRequest, wake: Callable[[], object], was_moved: bool
+    ) -> Iterator[WatchedCall]:
         """Watch a call for the length of the block. Raises `ConnectionError` unless the target is well."""
         if self.diagnosis.health is not Health.WELL:
             raise ConnectionError(self.diagnosis.reason)
-        seconds_before = (time.time_ns() - timed.trace.context.received_ns) / _NANOSECONDS_PER_SECOND
-        call = WatchedCall(timed, wake, seconds_before)
+        call = WatchedCall(timed, wake, was_moved)
         self._calls.add(call)
         try:
             yield call

@@ -94,10 +94,10 @@ def test_one_silent_engine_of_several_stalls_the_target():
 
 
 REQUESTS = {
-    "decoding": WaitingRequest(seconds_here=90, seconds_before=0, has_first_token=True),
-    "prefilling": WaitingRequest(seconds_here=60.5, seconds_before=0, has_first_token=False),
-    "came later": WaitingRequest(seconds_here=20, seconds_before=0.01, has_first_token=False),
-    "moved before": WaitingRequest(seconds_here=20, seconds_before=5, has_first_token=True),
+    "decoding": WaitingRequest(seconds_here=90, was_moved=False, has_first_token=True),
+    "prefilling": WaitingRequest(seconds_here=60.5, was_moved=False, has_first_token=False),
+    "came later": WaitingRequest(seconds_here=20, was_moved=False, has_first_token=False),
+    "moved before": WaitingRequest(seconds_here=20, was_moved=True, has_first_token=True),
 }
 
 
