@@ -6,6 +6,7 @@ those tries, and repeat a lasting failure without loading anything, which spends
 """
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Callable
@@ -75,7 +76,10 @@ class StartAttempt:
         """Return once a start on this node is worth trying. Raises `DeployError` if it would fail again."""
         application = await self._fetch_application()
         if application is not None:
-            self._deploy = f"{self._version} {application.last_deployed_time_s}"
+            # Serve moves that time only for a config file. A deploy from Python that keeps the version
+            # differs in its live settings.
+            settings = hashlib.sha256(repr(ray_internals.starting_user_config()).encode()).hexdigest()
+            self._deploy = f"{self._version} {application.last_deployed_time_s} {settings}"
         earlier = self._records.failure(self._node, self._deploy)
         self._earlier = earlier
         if earlier is None:
@@ -111,8 +115,7 @@ class StartAttempt:
     def succeed(self) -> None:
         """Record that this version can start, and that this node has nothing against it."""
         self._records.set_started(self._version)
-        if self._earlier is not None:
-            self._records.set_failure(self._node, None)
+        self._records.set_failure(self._node, None)
 
     def fail(self, message: str, outlook: Outlook) -> None:
         """Record this failure, for the next replica on this node."""
