@@ -96,10 +96,10 @@ def unmet_demands() -> list[dict[str, float]]:
     Relies on the state that Ray keeps for its autoscaler, whether or not one runs. That leaves out an actor
     which holds its resources, and waits only for its process or its runtime environment.
     """
-    from ray._private.worker import global_worker
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
+    from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-    state = get_cluster_resource_state(global_worker.gcs_client)
+    state = get_cluster_resource_state(internal_kv_get_gcs_client())
     return [dict(each.request.resources_bundle) for each in state.pending_resource_requests]
 
 

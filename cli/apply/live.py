@@ -16,8 +16,8 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.applying import apply_plan
-from foredraft.deployments.changing.building import Request
-from foredraft.deployments.changing.planning import Plan, make_plan
+from foredraft.deployments.changing.building import WantedApplication
+from foredraft.deployments.changing.planning import ChangePlan, plan_change
 from foredraft.deployments.changing.running import (
     foredraft_applications,
     read_application,
@@ -99,13 +99,13 @@ def _entries(schema: ServeDeploySchema, configs: Mapping[str, Config]) -> list[S
 
 def _plan_entry(
     config: Config, entry: ServeApplicationSchema, schema: ServeDeploySchema, nodes: list[Node]
-) -> Plan:
+) -> ChangePlan:
     if entry.logging_config is None:
         entry.logging_config = schema.logging_config
-    return make_plan(Request(config, entry), read_application(entry.name), nodes)
+    return plan_change(WantedApplication(config, entry), read_application(entry.name), nodes)
 
 
-def _plan_arguments(config: Config, app: str | None, nodes: list[Node]) -> Plan:
+def _plan_arguments(config: Config, app: str | None, nodes: list[Node]) -> ChangePlan:
     """Plan a file of arguments alone. The application keeps its name, its route and its environment."""
     names = [app] if app else foredraft_applications() or [DEFAULT_APP_NAME]
     if len(names) > 1:
@@ -115,10 +115,10 @@ def _plan_arguments(config: Config, app: str | None, nodes: list[Node]) -> Plan:
     if running is not None:
         kept = {"route_prefix": running.details.route_prefix, "runtime_env": running.runtime_env}
         entry = entry.model_copy(update=kept)
-    return make_plan(Request(config, entry), running, nodes)
+    return plan_change(WantedApplication(config, entry), running, nodes)
 
 
-def _require_free_routes(plans: list[Plan]) -> None:
+def _require_free_routes(plans: list[ChangePlan]) -> None:
     if not ray_internals.is_serve_running():
         return
     owners = {read_details(name).route_prefix: name for name in read_instance().applications}
@@ -165,7 +165,7 @@ def _start_serve(file: ConfigFile, schema: ServeDeploySchema) -> None:
     )
 
 
-def _carry_out(plan: Plan, patience_seconds: float) -> None:
+def _carry_out(plan: ChangePlan, patience_seconds: float) -> None:
     try:
         apply_plan(plan, patience_seconds, _say)
     except KeyboardInterrupt:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from foredraft.deployments.changing.planning import Action, Plan, Step
+from foredraft.deployments.changing.planning import Action, ChangePlan, DeploymentChange
 
 
-def describe_plan(plan: Plan) -> Iterator[str]:
+def describe_plan(plan: ChangePlan) -> Iterator[str]:
     """Yield the lines that say what changes in place, what restarts and why, and whether service pauses."""
     if not plan.changes_anything:
         yield f"{plan.entry.name}: nothing changes."
@@ -20,7 +20,7 @@ def describe_plan(plan: Plan) -> Iterator[str]:
     yield from (f"  note: {note}" for note in plan.notes)
 
 
-def _what_happens(step: Step) -> str:
+def _what_happens(step: DeploymentChange) -> str:
     if step.action is Action.KEEP:
         return "keeps running."
     if step.action is Action.START:

@@ -37,7 +37,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Progress:
+class RolloutProgress:
     """The replicas of a pool, by how far a change has come."""
 
     wanted: int
@@ -67,7 +67,7 @@ def choose_rollout(replicas: int, serving: int, room: Room) -> Rollout:
     return Rollout(surge_percent=min(max(fitting_percent, 1), _MOST_SURGE_PERCENT))
 
 
-def unblock(progress: Progress, room: Room) -> Rollout | None:
+def unblock(progress: RolloutProgress, room: Room) -> Rollout | None:
     """Return a rollout that stops one more old replica of a blocked pool, or None if that cannot help.
 
     One is not always enough, since a new replica may need more GPUs than an old one had.

@@ -14,9 +14,9 @@ from ray.exceptions import RayActorError
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import TARGET
-from foredraft.cluster.policies.rollout import Progress, unblock
+from foredraft.cluster.policies.rollout import RolloutProgress, unblock
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.planning import Action, Plan, remember_replaced
+from foredraft.deployments.changing.planning import Action, ChangePlan, remember_replaced
 from foredraft.deployments.changing.room import lacks_room, measure_room, rollout_for
 from foredraft.deployments.changing.running import (
     RunningApplication,
@@ -39,7 +39,7 @@ class _OvertakenError(DeployError):
     """Someone else has changed or deleted the application, which must not be undone."""
 
 
-def apply_plan(plan: Plan, patience_seconds: float, say: Say) -> None:
+def apply_plan(plan: ChangePlan, patience_seconds: float, say: Say) -> None:
     """Carry out a plan, and return once its replicas serve.
 
     `patience_seconds` is how long a replica may wait for a node. Raises `DeployError` if the change fails,
@@ -65,7 +65,7 @@ def apply_plan(plan: Plan, patience_seconds: float, say: Say) -> None:
         raise DeployError(f"the change was undone, since {failure.message}") from None
 
 
-def _undo(plan: Plan, before: RunningApplication, patience_seconds: float, say: Say) -> None:
+def _undo(plan: ChangePlan, before: RunningApplication, patience_seconds: float, say: Say) -> None:
     """Deploy again what ran before a plan. The replicas that are left of that have its version, and stay."""
     failed = ray_internals.fetch_deployments(plan.entry.name)
     details = read_details(plan.entry.name)
@@ -86,7 +86,7 @@ class _Change:
     """One set of deployments on its way to running."""
 
     def __init__(
-        self, plan: Plan, deployments: dict[str, VersionedDeployment], patience_seconds: float, say: Say
+        self, plan: ChangePlan, deployments: dict[str, VersionedDeployment], patience_seconds: float, say: Say
     ) -> None:
         self._entry = plan.entry
         self._deployments = deployments
@@ -94,7 +94,7 @@ class _Change:
         self._replaced = {} if plan.running is None else plan.running.deployments
         self._patience_seconds = patience_seconds
         self._say = say
-        self._shown: dict[str, Progress] = {}
+        self._shown: dict[str, RolloutProgress] = {}
         self._blocked_since: dict[str, float] = {}
         self._left_waiting: set[str] = set()  # pools whose further replicas the cluster has no room for
 
@@ -158,7 +158,7 @@ class _Change:
             self._deal_with_block(name, progress, application)
         return False
 
-    def _deal_with_block(self, name: str, progress: Progress, application: ApplicationDetails) -> None:
+    def _deal_with_block(self, name: str, progress: RolloutProgress, application: ApplicationDetails) -> None:
         """Make room for a replica that has stayed unplaced, or give up on it."""
         new = self._deployments[name]
         launch = launch_of(new)
@@ -180,7 +180,7 @@ class _Change:
         self._deployments[name] = new.with_rollout(rollout)
         self.submit()
 
-    def _show(self, name: str, progress: Progress) -> None:
+    def _show(self, name: str, progress: RolloutProgress) -> None:
         if progress == self._shown.get(name):
             return
         self._shown[name] = progress

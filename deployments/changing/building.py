@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Request:
+class WantedApplication:
     """One application as a file asks for it."""
 
     config: Config
@@ -49,7 +49,7 @@ class Build:
             raise DeployError(refusal)
 
 
-def build(request: Request, running: RunningApplication | None, nodes: Sequence[Node]) -> Build:
+def build(request: WantedApplication, running: RunningApplication | None, nodes: Sequence[Node]) -> Build:
     """Build the deployments, without checking the config. Raises `DeployError` for a bad override."""
     runtime_env = _runtime_env(request.entry)
     base = _base(runtime_env, running)

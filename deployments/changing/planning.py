@@ -11,9 +11,9 @@ from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.placement.seating import place
-from foredraft.cluster.policies.rollout import Progress, Rollout, Room
+from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.building import Build, Request, build
+from foredraft.deployments.changing.building import Build, WantedApplication, build
 from foredraft.deployments.changing.differences import compare
 from foredraft.deployments.changing.reasons import restart_reasons
 from foredraft.deployments.changing.room import measure_room, rollout_for
@@ -35,13 +35,13 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class DeploymentChange:
     """What happens to one deployment."""
 
     name: str
     action: Action
     deployment: VersionedDeployment  # what Serve is handed, unless it is being removed
-    before: Progress  # its replicas as the plan found them
+    before: RolloutProgress  # its replicas as the plan found them
     reasons: list[str] = field(default_factory=list)  # for a restart
     room: Room | None = None  # for a restart
 
@@ -55,12 +55,12 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChangePlan:
     """How one application gets from what is running to what a file asks for."""
 
     entry: ServeApplicationSchema
     running: RunningApplication | None
-    steps: list[Step]
+    steps: list[DeploymentChange]
     in_place: list[str]  # a phrase for each thing that changes under the running replicas
     notes: list[str]
 
@@ -76,23 +76,27 @@ class Plan:
         return serves_now and all(step.leaves_none_serving for step in pools)
 
 
-def make_plan(request: Request, running: RunningApplication | None, nodes: Sequence[Node]) -> Plan:
+def plan_change(
+    request: WantedApplication, running: RunningApplication | None, nodes: Sequence[Node]
+) -> ChangePlan:
     """Check a request, and plan it. Nothing is changed. Raises `DeployError` to refuse it."""
     built = build(request, running, nodes)
     steps = [_step(new, request.entry, running, nodes) for new in built.deployments.values()]
     if running is not None:
         for name, old in running.deployments.items():
             if name not in built.deployments:
-                steps.append(Step(name, Action.REMOVE, old, progress_of(running.details.deployment(name))))
+                steps.append(
+                    DeploymentChange(name, Action.REMOVE, old, progress_of(running.details.deployment(name)))
+                )
 
     # The checks concern what replicas load, so they can find nothing new if none does.
     if any(step.action in (Action.START, Action.RESTART) and step.name != GATEWAY for step in steps):
         built.check(nodes)
     in_place = [] if running is None else _changes_in_place(request.entry, running, steps)
-    return Plan(request.entry, running, steps, in_place, _notes(built, running, nodes))
+    return ChangePlan(request.entry, running, steps, in_place, _notes(built, running, nodes))
 
 
-def remember_replaced(plan: Plan) -> None:
+def remember_replaced(plan: ChangePlan) -> None:
     """Store each deployment that the plan restarts, so that going back can keep what is left of it."""
     if plan.running is None:
         return
@@ -107,9 +111,9 @@ def _step(
     entry: ServeApplicationSchema,
     running: RunningApplication | None,
     nodes: Sequence[Node],
-) -> Step:
+) -> DeploymentChange:
     if running is None or new.name not in running.deployments:
-        return Step(new.name, Action.START, new, Progress(wanted=0))
+        return DeploymentChange(new.name, Action.START, new, RolloutProgress(wanted=0))
     old = running.deployments[new.name]
     details = running.details.deployment(new.name)
     before = progress_of(details)
@@ -120,7 +124,7 @@ def _step(
         reasons = ["its replicas failed to start"]
     if not reasons:
         kept = new.keeping_replicas_of(old).with_rollout(_rollout_in_place(old, new, before))
-        return Step(new.name, Action.KEEP, kept, before)
+        return DeploymentChange(new.name, Action.KEEP, kept, before)
 
     replaced = _recall_replaced(entry.name, new.name) if before.outdated else None
     if replaced is not None and not restart_reasons(replaced, new, overrides_placement):
@@ -128,10 +132,10 @@ def _step(
         reasons.append("this undoes an unfinished change, so the replicas from before it stay")
     room = measure_room(new, old, details, nodes)
     rollout = rollout_for(new, before, room)
-    return Step(new.name, Action.RESTART, new.with_rollout(rollout), before, reasons, room)
+    return DeploymentChange(new.name, Action.RESTART, new.with_rollout(rollout), before, reasons, room)
 
 
-def _rollout_in_place(old: VersionedDeployment, new: VersionedDeployment, before: Progress) -> Rollout:
+def _rollout_in_place(old: VersionedDeployment, new: VersionedDeployment, before: RolloutProgress) -> Rollout:
     """Return the rollout of a deployment that keeps its replicas, by which Serve paces reconfiguring too."""
     if before.outdated:  # an earlier change is still rolling
         return old.rollout
@@ -147,7 +151,7 @@ def _overrides_placement(entry: ServeApplicationSchema, name: str) -> bool:
 
 
 def _changes_in_place(
-    entry: ServeApplicationSchema, running: RunningApplication, steps: list[Step]
+    entry: ServeApplicationSchema, running: RunningApplication, steps: list[DeploymentChange]
 ) -> list[str]:
     kept = {step.name: step.deployment for step in steps if step.action is Action.KEEP}
     (gateway,) = [step.deployment for step in steps if step.name == GATEWAY]

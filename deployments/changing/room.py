@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.seating import place
-from foredraft.cluster.policies.rollout import Progress, Rollout, Room, choose_rollout
+from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room, choose_rollout
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.running import launch_of
 from foredraft.deployments.gateway.serve_details import DeploymentDetails
@@ -26,7 +26,7 @@ _PLENTY = 1_000_000  # of replicas that reserve nothing
 _ROUNDING = 1e-6
 
 
-def rollout_for(new: VersionedDeployment, before: Progress, room: Room) -> Rollout:
+def rollout_for(new: VersionedDeployment, before: RolloutProgress, room: Room) -> Rollout:
     """Return the rollout to `new`, whose bounds may change the pool's size."""
     replicas = min(max(before.wanted, new.min_replicas), new.max_replicas)
     return choose_rollout(replicas, before.serving, room)
@@ -42,15 +42,18 @@ def measure_room(
 
     eligible = place([launch.spec], nodes).order.get(launch.spec.name, nodes)  # only GPU pools have an order
     free_by_node = ray_internals.free_resources_by_node()
-    outdated_by_node = Counter(
-        replica.node_id
-        for replica in replicas.replicas
-        if new.version != old.version or replica.version != replicas.target_version
-    )
+    stopping_by_node: Counter[str | None] = Counter()  # their room is as good as free
+    outdated_by_node: Counter[str | None] = Counter()
+    for replica in replicas.replicas:
+        if replica.state == "STOPPING":
+            stopping_by_node[replica.node_id] += 1
+        elif new.version != old.version or replica.version != replicas.target_version:
+            outdated_by_node[replica.node_id] += 1
 
     def fit_on(node: Node, stopped: int) -> int:
         """How many new replicas fit on a node once so many of its old ones have stopped."""
-        freed = Counter({name: amount * stopped for name, amount in old.resources.items()})
+        gone = stopped + stopping_by_node[node.id]
+        freed = Counter({name: amount * gone for name, amount in old.resources.items()})
         return _how_many_fit(new.resources, Counter(free_by_node.get(node.id, {})) + freed)
 
     beside_old = sum(fit_on(node, stopped=0) for node in eligible)

@@ -9,7 +9,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.config.live import with_settings
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
-from foredraft.cluster.policies.rollout import Progress
+from foredraft.cluster.policies.rollout import RolloutProgress
 from foredraft.deployments import ray_internals
 from foredraft.deployments.gateway.serve_details import (
     ApplicationDetails,
@@ -127,16 +127,16 @@ def config_of(deployment: VersionedDeployment) -> Config:
     return with_settings(config, deployment.user_config or {})
 
 
-def progress_of(deployment: DeploymentDetails) -> Progress:
+def progress_of(deployment: DeploymentDetails) -> RolloutProgress:
     """Count a deployment's replicas by how far its latest change has come."""
     # One on a draining node takes no part. Serve neither updates nor counts it, and starts its replacement.
     replicas = [replica for replica in deployment.replicas if replica.state != "PENDING_MIGRATION"]
     stages = Counter(_stage(replica, deployment.target_version) for replica in replicas)
-    return Progress(wanted=deployment.target_num_replicas, **stages)
+    return RolloutProgress(wanted=deployment.target_num_replicas, **stages)
 
 
 def _stage(replica: ReplicaDetails, target_version: str | None) -> str:
-    """Return the field of `Progress` that counts this replica."""
+    """Return the field of `RolloutProgress` that counts this replica."""
     if replica.state == "STOPPING":
         return "stopping"
     if replica.state == "STARTING":

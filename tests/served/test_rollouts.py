@@ -13,8 +13,8 @@ from foredraft.cli.inputs.configs import read_config_file
 from foredraft.cli.main import app as command
 from foredraft.cluster.config import parse_config
 from foredraft.deployments.changing.applying import apply_plan
-from foredraft.deployments.changing.building import Build, Request
-from foredraft.deployments.changing.planning import make_plan, remember_replaced
+from foredraft.deployments.changing.building import Build, WantedApplication
+from foredraft.deployments.changing.planning import plan_change, remember_replaced
 from foredraft.deployments.changing.running import read_application, read_details
 from foredraft.deployments.ray_internals import deploy
 from foredraft.deployments.startup.nodes import running_cluster
@@ -53,7 +53,7 @@ def apply(cluster, tmp_path):
             "--address",
             cluster.address,
             "--patience",
-            "3",
+            "2",
             *options,
         ]
         result = CliRunner().invoke(command, words, catch_exceptions=False)
@@ -71,8 +71,8 @@ def replicas(pool="Target", app="llm"):
 
 def plan_for(changes, **options):
     entry = ServeApplicationSchema(name="llm", import_path="foredraft:build", **options)
-    request = Request(parse_config(ONE_TARGET | changes), entry)
-    return make_plan(request, read_application("llm"), running_cluster())
+    request = WantedApplication(parse_config(ONE_TARGET | changes), entry)
+    return plan_change(request, read_application("llm"), running_cluster())
 
 
 def test_a_first_config_starts_the_application_and_the_same_again_changes_nothing(apply, monkeypatch):
@@ -119,20 +119,22 @@ def test_going_back_from_a_change_that_was_left_unfinished_keeps_the_old_target(
 def test_a_pool_of_other_hardware_is_added_beside_the_running_one(apply):
     before = replicas()
     printed = apply({"hardware": ["mi300x", "mi355x"]})
-    assert "Target-mi355x has waited 3 s for 1 GPU on one mi355x node" in printed
+    assert "Target-mi355x has waited 2 s for 1 GPU on one mi355x node" in printed
     assert "Target-mi355x is removed." in apply({})
     assert replicas() == before
 
 
-def test_a_replica_whose_process_is_slow_to_start_stops_no_old_one():
-    plan = plan_for({}, runtime_env={"worker_process_setup_hook": "tests.support.stand_in_app.start_slowly"})
+def test_a_replica_that_has_room_stops_no_old_one_however_long_its_process_takes_to_start():
+    plan = plan_for({}, runtime_env={"env_vars": {"A": "1"}})
+    assert [step.reasons for step in plan.steps] == [["runtime_env.env_vars.A changes"]] * 2
     said = []
-    apply_plan(plan, patience_seconds=1, say=said.append)
+    apply_plan(plan, patience_seconds=0.1, say=said.append)
     assert not [line for line in said if "has waited" in line]
     assert "Target: 0 of 1 up to date, 1 outdated, 1 pending" in said
 
 
 def test_old_replicas_stop_first_if_the_room_is_taken_after_all():
+    wait_for(lambda: ray.available_resources().get("GPU") == 1)
     before = replicas()
     plan = plan_for({"target": {"engine_args": {"max_num_seqs": 1}}})
     assert not plan.pauses_service

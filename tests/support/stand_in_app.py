@@ -3,7 +3,6 @@
 It is for finding faults in how changes are handed to Serve. tests/served/test_changes.py has real engines.
 """
 
-import time
 from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
@@ -43,10 +42,6 @@ class StandInTarget:
     def ttft_ms(self):
         """The objective that it started with, and the one that it has now."""
         return self.slo_at_start.ttft_ms, self.launch.config.slo.ttft_ms
-
-
-def start_slowly():
-    time.sleep(3)
 
 
 def with_stand_ins():
