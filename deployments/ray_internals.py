@@ -167,11 +167,11 @@ def follow_autoscaling_config() -> None:
     def follow(actor: "ReplicaActor") -> None:
         metrics = actor._replica_impl._metrics_manager
         if metrics._autoscaling_config is None:
-            metrics._metrics_pusher.stop_tasks()
+            metrics._event_loop.call_soon_threadsafe(metrics._metrics_pusher.stop_tasks)
         else:
-            metrics.start_metrics_pusher()
+            metrics._event_loop.call_soon_threadsafe(metrics.start_metrics_pusher)
 
-    ray.get_runtime_context().current_actor.__ray_call__.remote(follow)  # runs on the actor's own loop
+    ray.get_runtime_context().current_actor.__ray_call__.remote(follow)
 
 
 def _serve_client() -> "ServeControllerClient":

@@ -41,10 +41,13 @@ class Build:
     runtime_env: dict[str, object]
     base: Path
 
-    def check(self, nodes: Sequence[Node]) -> None:
-        """Run the builder's checks in the application's own environment. Raises `DeployError` to refuse."""
+    def check(self, nodes: Sequence[Node], needs_hub: bool) -> None:
+        """Run the builder's checks in the application's own environment. Raises `DeployError` to refuse.
+
+        With `needs_hub`, it also refuses a config that cannot be checked because the hub is away.
+        """
         task = ray.remote(_check).options(num_cpus=0, max_retries=0, runtime_env=self.runtime_env)
-        refusal = _result_of(task.remote(self.config, self.specs, nodes, self.base))
+        refusal = _result_of(task.remote(self.config, self.specs, nodes, self.base, needs_hub))
         if refusal:
             raise DeployError(refusal)
 
@@ -141,10 +144,12 @@ def _working_directory() -> Path:
     return Path.cwd()
 
 
-def _check(config: Config, specs: list[DeploymentSpec], nodes: Sequence[Node], base: Path) -> str | None:
+def _check(
+    config: Config, specs: list[DeploymentSpec], nodes: Sequence[Node], base: Path, needs_hub: bool
+) -> str | None:
     """Return why the config is refused, if it is."""
     try:
-        check_for_cluster(config, specs, nodes, base)
+        check_for_cluster(config, specs, nodes, base, needs_hub)
     except DeployError as error:
         return error.message
     return None

@@ -1,10 +1,10 @@
 """Decide what a new config does to each deployment of an application."""
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
+from ray import cloudpickle
 from ray.serve.schema import ServeApplicationSchema
 
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
@@ -91,7 +91,7 @@ def plan_change(
 
     # The checks concern what replicas load, so they can find nothing new if none does.
     if any(step.action in (Action.START, Action.RESTART) and step.name != GATEWAY for step in steps):
-        built.check(nodes)
+        built.check(nodes, needs_hub=running is not None)
     in_place = [] if running is None else _changes_in_place(request.entry, running, steps)
     return ChangePlan(request.entry, running, steps, in_place, _notes(built, running, nodes))
 
@@ -103,7 +103,7 @@ def remember_replaced(plan: ChangePlan) -> None:
     for step in plan.steps:
         if step.action is Action.RESTART and not step.before.outdated:
             replaced = plan.running.deployments[step.name]
-            ray_internals.store_put(_replaced_key(plan.entry.name, step.name), pickle.dumps(replaced))
+            ray_internals.store_put(_replaced_key(plan.entry.name, step.name), cloudpickle.dumps(replaced))
 
 
 def _step(
@@ -189,5 +189,5 @@ def _recall_replaced(app_name: str, deployment: str) -> VersionedDeployment | No
     stored = ray_internals.store_get(_replaced_key(app_name, deployment))
     if stored is None:
         return None
-    replaced: VersionedDeployment = pickle.loads(stored)  # only holders of Ray's token can write there
+    replaced: VersionedDeployment = cloudpickle.loads(stored)  # only holders of Ray's token can write there
     return replaced

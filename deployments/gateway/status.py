@@ -29,6 +29,7 @@ from foredraft.deployments.gateway.admission import Admission
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
+from foredraft.deployments.start_records import StartRecords
 
 _STORE_SECONDS = 2  # to wait for the scaling policy's decisions
 
@@ -49,6 +50,7 @@ class StatusCollector:
         self._handles = {name: handle.options() for name, handle in handles.items()}
         self._overview = overview
         self._scaling: dict[str, ScalingStatus] = {}
+        self._delays: list[str] = []
         self._scaling_failures = FailureLog("Reading the scaling decisions")
         self._scaling_read = SharedCall(self._read_scaling)
 
@@ -80,7 +82,7 @@ class StatusCollector:
             drafters=drafters,
             scaling=self._scaling,
             alarms=describe_alarms(targets, router.silent_ids),
-            waiting=describe_waiting(application, self._specs),
+            waiting=describe_waiting(application, self._specs) + self._delays,
             failures=describe_failures(application),
             stale=self._describe_staleness(router),
             routing=router.status(),
@@ -112,6 +114,19 @@ class StatusCollector:
     async def _read_scaling(self) -> None:
         with self._scaling_failures.guard():
             self._scaling = await asyncio.to_thread(self._scaling_decisions)
+            self._delays = await asyncio.to_thread(self._start_delays, await self._overview.application())
+
+    def _start_delays(self, application: ApplicationDetails) -> list[str]:
+        """Return a sentence for each starting replica that waits out a fault. It blocks on Ray's store."""
+        lines = []
+        for spec in self._specs:
+            records = StartRecords(self._overview.app_name, spec.name)
+            for replica in application.deployment(spec.name).replicas:
+                if replica.state == "STARTING" and replica.node_id:
+                    delay = records.delay(replica.node_id, replica.replica_id)
+                    if delay:
+                        lines.append(f"{spec.name}: replica {replica.replica_id} {delay}")
+        return lines
 
     def _scaling_decisions(self) -> dict[str, ScalingStatus]:
         """Return the latest decision for each deployment that scales. It blocks on Ray's store."""

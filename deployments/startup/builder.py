@@ -4,7 +4,6 @@ The application is one gateway in front of a pool of targets for each kind of ha
 pool of drafters if they are disaggregated.
 """
 
-import contextlib
 import logging
 import os
 from collections.abc import Sequence
@@ -46,7 +45,11 @@ def build_app(config: Config) -> Application:
 
 
 def check_for_cluster(
-    config: Config, wanted: list[DeploymentSpec], nodes: Sequence[Node] | None, base: Path
+    config: Config,
+    wanted: list[DeploymentSpec],
+    nodes: Sequence[Node] | None,
+    base: Path,
+    needs_hub: bool = False,
 ) -> None:
     """Raise `DeployError` if the config cannot run on these nodes, or on a cluster of which none is known."""
     if config.speculation.model == NAMED_IN_USER_CONFIG:
@@ -54,8 +57,8 @@ def check_for_cluster(
         without_drafter = {"speculation": Speculation(method="none"), "drafter": DrafterPool()}
         config = config.model_copy(update={"placement": "colocated", **without_drafter})
         wanted = [spec for spec in wanted if not spec.is_drafter]
-    with contextlib.chdir(base if base.is_dir() else Path.cwd()):
-        refuse_for_cluster(config, wanted, place(wanted, nodes or [this_machine()]), nodes)
+    placement = place(wanted, nodes or [this_machine()])
+    refuse_for_cluster(config, wanted, placement, nodes, base, needs_hub)
 
 
 def bind_app(

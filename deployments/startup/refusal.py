@@ -57,6 +57,7 @@ def refuse_for_cluster(
     wanted: Sequence[DeploymentSpec],
     placement: Placement,
     nodes: Sequence[Node] | None,
+    base: Path,
     needs_hub: bool = False,
 ) -> None:
     """Raise if the config cannot run on a cluster of these nodes, which others may yet join.
@@ -70,9 +71,9 @@ def refuse_for_cluster(
     if _is_default_pair(config):
         return
     node = _node_for_a_target(wanted, placement, nodes or ())
-    findings = None if node is None else _findings_on(node, config, wanted, needs_hub)
+    findings = None if node is None else _findings_on(node, config, wanted, base, needs_hub)
     if findings is None:
-        findings = _findings(config, wanted, Path.cwd(), may_be_elsewhere=True, needs_hub=needs_hub)
+        findings = _findings(config, wanted, base, may_be_elsewhere=True, needs_hub=needs_hub)
     findings.require()
 
 
@@ -111,14 +112,14 @@ def _without_the_hub(config: Config, base: Path, findings: Review) -> Pair:
 
 
 def _findings_on(
-    node: Node, config: Config, wanted: Sequence[DeploymentSpec], needs_hub: bool
+    node: Node, config: Config, wanted: Sequence[DeploymentSpec], base: Path, needs_hub: bool
 ) -> Review | None:
     """Run the checks as a task on the node. None if it has just gone, or cannot see what this process can."""
     on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
     task = ray.remote(_findings).options(num_cpus=0, max_retries=0, scheduling_strategy=on_that_node)
     may_be_elsewhere = brings_its_own_environment()
     try:
-        findings: Review = ray.get(task.remote(config, wanted, Path.cwd(), may_be_elsewhere, needs_hub))
+        findings: Review = ray.get(task.remote(config, wanted, base, may_be_elsewhere, needs_hub))
     except RayError:
         return None
     return findings

@@ -12,6 +12,7 @@ from foredraft.cli.apply.printed import printed_text
 from foredraft.cli.inputs.configs import read_config_file
 from foredraft.cli.main import app as command
 from foredraft.cluster.config import parse_config
+from foredraft.deployments.autoscaling import last_decision
 from foredraft.deployments.changing.applying import apply_plan
 from foredraft.deployments.changing.building import Build, WantedApplication
 from foredraft.deployments.changing.planning import plan_change, remember_replaced
@@ -34,7 +35,7 @@ def cluster():
         ray.init(cluster.address, log_to_driver=False)
         serve.start(proxy_location="Disabled")
         with with_stand_ins(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Build, "check", lambda build, nodes: None)  # there is no such model
+            patch.setattr(Build, "check", lambda build, nodes, needs_hub: None)  # there is no such model
             yield cluster
 
 
@@ -87,6 +88,17 @@ def test_a_shell_without_the_api_key_does_not_open_the_api(apply):
     assert "in place: slo.ttft_ms: 1000 -> 700" in apply({"slo": {"ttft_ms": 700}})
     assert digest is not None
     assert read_application("llm").api_key_digest == digest
+
+
+def test_a_target_that_started_in_a_fixed_pool_reports_to_the_policy_once_the_pool_scales(apply):
+    def reason():
+        decision = last_decision("llm", "Target")
+        return decision and decision.reason
+
+    before = replicas()
+    apply({"target": {"max_replicas": 2}})
+    wait_for(lambda: reason() == "idle", what="the target's report", pause=0.2)
+    assert replicas() == before
 
 
 def test_a_change_whose_replicas_cannot_start_is_undone(apply):

@@ -60,9 +60,9 @@ def test_the_builder_leaves_an_absent_hub_to_the_replicas_unless_told_otherwise(
     hub.status = 503
     config = config_of(NAME)
     wanted = deployment_specs(config, [])
-    refuse_for_cluster(config, wanted, place(wanted, []), None)
+    refuse_for_cluster(config, wanted, place(wanted, []), None, Path.cwd())
     with pytest.raises(PassingError, match="answered 503"):
-        refuse_for_cluster(config, wanted, place(wanted, []), None, needs_hub=True)
+        refuse_for_cluster(config, wanted, place(wanted, []), None, Path.cwd(), needs_hub=True)
 
 
 def test_a_broken_download_may_pass_and_a_full_cache_needs_no_hub(hub):
