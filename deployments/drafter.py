@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import ray
 from ray import serve
 
-from foredraft.cluster.config.live import Settings
+from foredraft.cluster.config.live import Settings, describes_the_drafter
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import DrafterMeter
 from foredraft.cluster.status import DrafterInfo
@@ -99,7 +99,8 @@ class Drafter:
         config = self._built_with.with_settings(settings).config
         self._meter.utilisation = config.drafter.utilisation
         self._limits = config.limits
-        self._outdated_by = compare(self._launch.config, config).drafters
+        if describes_the_drafter(settings):
+            self._outdated_by = compare(self._launch.config, config).drafters
         ray_internals.follow_autoscaling_config()
 
     async def status(self) -> DrafterInfo:

@@ -1,10 +1,12 @@
 """`foredraft apply` on a running cluster: plan every application of the file, and then change each."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from foredraft.cli.apply.report import describe_plan
@@ -42,7 +44,7 @@ def apply_file(
     """Apply these applications of the file. None is changed unless all pass their checks."""
     schema = serve_schema(file)
     _refuse_what_only_a_config_can_do(file, schema, configs)
-    with _connect(address):
+    with _connect(address), _losing_serve_explained():
         nodes = running_cluster() or []
         if file.is_arguments_alone:
             plans = [_plan_arguments(configs[DEFAULT_APP_NAME], app, nodes)]
@@ -91,6 +93,15 @@ def _connect(address: str) -> ExitStack:
         f"no Ray cluster is running at {address}; start one, name it with --address, "
         "or use `serve run`, which starts its own"
     )
+
+
+@contextmanager
+def _losing_serve_explained() -> Iterator[None]:
+    try:
+        yield
+    except (RayActorError, RayServeException) as error:
+        last_line = str(error).strip().rpartition("\n")[-1]
+        raise DeployError(f"Serve was shut down, or refused the change: {last_line}") from None
 
 
 def _entries(schema: ServeDeploySchema, configs: Mapping[str, Config]) -> list[ServeApplicationSchema]:

@@ -39,6 +39,11 @@ def live_settings(config: Config) -> Settings:
     return settings
 
 
+def describes_the_drafter(settings: Settings) -> bool:
+    """Return whether these settings say all that a drafter loads, as those of a printed config may."""
+    return "engine_args" in settings.get("drafter", {})
+
+
 def with_settings(config: Config, settings: Mapping[str, Mapping[str, object]]) -> Config:
     """Return the configuration with these keys of its sections replaced. Raises `DeployError` if invalid."""
     values = config.model_dump()

@@ -10,16 +10,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import ray
-from ray.exceptions import RayActorError
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.policies.rollout import RolloutProgress, unblock
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.planning import Action, ChangePlan, remember_replaced
+from foredraft.deployments.changing.planning import Action, ChangePlan
+from foredraft.deployments.changing.replaced import remember_replaced
 from foredraft.deployments.changing.room import lacks_room, measure_room, rollout_for
 from foredraft.deployments.changing.running import (
-    RunningApplication,
     launch_of,
     progress_of,
     read_details,
@@ -45,38 +44,51 @@ def apply_plan(plan: ChangePlan, patience_seconds: float, say: Say) -> None:
     `patience_seconds` is how long a replica may wait for a node. Raises `DeployError` if the change fails,
     after putting back what ran before.
     """
-    deployments = {step.name: step.deployment for step in plan.steps if step.action is not Action.REMOVE}
-    change = _Change(plan, deployments, patience_seconds, say)
+    for step in plan.steps:
+        if step.action is Action.RESTART:
+            remember_replaced(plan.entry.name, plan.fallback[step.name], successor=step.deployment)
+    stages = plan.stages()
     try:
-        if plan.changes_anything:
-            remember_replaced(plan)
-            change.submit()
-        change.follow()
+        for stage in stages:
+            change = _Change(plan, stage, patience_seconds, say)
+            if plan.changes_anything:
+                change.submit()
+            change.follow()
+            if plan.swaps_pools:
+                _require_a_lasting_target(plan.entry.name, lasting=stages[-1].keys())
     except _OvertakenError:
         raise
     except DeployError as failure:
-        if plan.running is None or not plan.changes_anything:
+        if plan.running is None or not (plan.changes_anything or plan.fallback != plan.running.deployments):
             raise
         say(f"{failure.message}\nGoing back to what ran before.")
         try:
-            _undo(plan, plan.running, patience_seconds, say)
+            _undo(plan, plan.running.details.route_prefix, patience_seconds, say)
         except DeployError as second_failure:
             raise DeployError(f"the change failed, and so did going back: {second_failure.message}") from None
         raise DeployError(f"the change was undone, since {failure.message}") from None
 
 
-def _undo(plan: ChangePlan, before: RunningApplication, patience_seconds: float, say: Say) -> None:
+def _require_a_lasting_target(app_name: str, lasting: Iterable[str]) -> None:
+    """Raise unless one of the pools that will remain has a target that serves, or has scaled to zero."""
+    application = read_details(app_name)
+    pools = [application.deployment(name) for name in lasting if name.startswith(TARGET)]
+    if not any(pool.running or pool.is_scaled_to_zero for pool in pools):
+        raise DeployError("no target of the new hardware has a node, so removing the old would end service")
+
+
+def _undo(plan: ChangePlan, route_prefix: str | None, patience_seconds: float, say: Say) -> None:
     """Deploy again what ran before a plan. The replicas that are left of that have its version, and stay."""
     failed = ray_internals.fetch_deployments(plan.entry.name)
     details = read_details(plan.entry.name)
-    deployments = dict(before.deployments)
-    for name, old in before.deployments.items():
+    deployments = dict(plan.fallback)
+    for name, old in plan.fallback.items():
         if name in failed and failed[name].version != old.version:
             replicas = details.deployment(name)
             room = measure_room(old, failed[name], replicas, running_cluster() or [])
             deployments[name] = old.with_rollout(rollout_for(old, progress_of(replicas), room))
 
-    entry = plan.entry.model_copy(update={"route_prefix": before.details.route_prefix})
+    entry = plan.entry.model_copy(update={"route_prefix": route_prefix})
     change = _Change(replace(plan, entry=entry), deployments, patience_seconds, say)
     change.submit()
     change.follow()
@@ -89,9 +101,9 @@ class _Change:
         self, plan: ChangePlan, deployments: dict[str, VersionedDeployment], patience_seconds: float, say: Say
     ) -> None:
         self._entry = plan.entry
-        self._deployments = deployments
+        self._deployments = dict(deployments)
         self._before = {step.name: step.before for step in plan.steps}
-        self._replaced = {} if plan.running is None else plan.running.deployments
+        self._replaced = plan.fallback
         self._patience_seconds = patience_seconds
         self._say = say
         self._shown: dict[str, RolloutProgress] = {}
@@ -113,17 +125,17 @@ class _Change:
     def follow(self) -> None:
         """Return once every deployment is done. Raises `DeployError` if one cannot be."""
         while True:
-            with contextlib.suppress(RayActorError):  # the controller has died, and Ray restarts it
-                details = read_details(self._entry.name)
-                if details.status in ("", "DELETING"):
-                    raise _OvertakenError(f"{self._entry.name} was deleted meanwhile")
-                if self._is_overtaken():
-                    raise _OvertakenError(f"another change to {self._entry.name} has taken this one's place")
-                for deployment in details.deployments.values():
-                    _end_unplaced(each for each in deployment.replicas if each.state == "STOPPING")
-                done = [self._advance(name, details) for name in self._deployments]
-                if all(done):
-                    return
+            details = read_details(self._entry.name)  # Ray retries this while the controller restarts
+            if details.status in ("", "DELETING"):
+                raise _OvertakenError(f"{self._entry.name} was deleted meanwhile")
+            # Serve lists no deployment from the moment that it is given another config to build.
+            if not details.deployments or self._is_overtaken():
+                raise _OvertakenError(f"another change to {self._entry.name} has taken this one's place")
+            for deployment in details.deployments.values():
+                _end_unplaced(each for each in deployment.replicas if each.state == "STOPPING")
+            done = [self._advance(name, details) for name in self._deployments]
+            if all(done):
+                return
             time.sleep(_POLL_SECONDS)
 
     def _is_taken_up(self) -> bool:
@@ -149,7 +161,7 @@ class _Change:
             return True
 
         self._show(name, progress)
-        if not progress.is_blocked or not lacks_room(self._deployments[name]):
+        if not progress.is_blocked or _room_may_come(application) or not lacks_room(self._deployments[name]):
             self._blocked_since.pop(name, None)
             return False
         now = time.monotonic()
@@ -192,6 +204,12 @@ class _Change:
         }
         counts = [f"{count} {stage}" for stage, count in others.items() if count]
         self._say(", ".join([f"{name}: {progress.current} of {progress.wanted} up to date", *counts]))
+
+
+def _room_may_come(application: ApplicationDetails) -> bool:
+    """Return whether any pool is about to free a replica's room, which another pool may be waiting for."""
+    pools = [progress_of(details) for name, details in application.deployments.items() if name != GATEWAY]
+    return any(pool.stopping or (pool.loading and pool.outdated) for pool in pools)
 
 
 def _serving_targets(application: ApplicationDetails) -> int:

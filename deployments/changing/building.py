@@ -16,7 +16,7 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.running import RunningApplication, config_of
-from foredraft.deployments.gateway.http import API_KEY_VARIABLE
+from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
 from foredraft.deployments.ray_internals import VersionedDeployment
 from foredraft.deployments.startup.builder import bind_app, check_for_cluster, local_key_digest
 
@@ -126,8 +126,9 @@ def _base(runtime_env: dict[str, object], running: RunningApplication | None) ->
 
 def _api_key_digest(entry: ServeApplicationSchema, running: RunningApplication | None) -> bytes | None:
     """Return the digest that the gateway is built with. A shell without the key must not open the API."""
-    if API_KEY_VARIABLE in _variables(entry.runtime_env):
-        return None  # the gateway reads its own environment
+    key = _variables(entry.runtime_env).get(API_KEY_VARIABLE)
+    if key:
+        return key_digest(key)
     return local_key_digest() if running is None else running.api_key_digest
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ray import cloudpickle
 from ray.serve.schema import ServeApplicationSchema
 
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
@@ -12,12 +11,13 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.placement.seating import place
 from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room
-from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.building import Build, WantedApplication, build
 from foredraft.deployments.changing.differences import compare
 from foredraft.deployments.changing.reasons import restart_reasons
+from foredraft.deployments.changing.replaced import last_settled
 from foredraft.deployments.changing.room import measure_room, rollout_for
 from foredraft.deployments.changing.running import RunningApplication, config_of, progress_of
+from foredraft.deployments.launch import with_absolute_trace_directory
 from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import VersionedDeployment
 
@@ -60,6 +60,7 @@ class ChangePlan:
 
     entry: ServeApplicationSchema
     running: RunningApplication | None
+    fallback: dict[str, VersionedDeployment]  # what to go back to, if the change fails
     steps: list[DeploymentChange]
     in_place: list[str]  # a phrase for each thing that changes under the running replicas
     notes: list[str]
@@ -73,7 +74,25 @@ class ChangePlan:
         """Whether there are targets serving now, and will be none for a while."""
         pools = [step for step in self.steps if step.name.startswith(TARGET)]
         serves_now = any(step.before.serving for step in pools)
-        return serves_now and all(step.leaves_none_serving for step in pools)
+        return serves_now and not self.swaps_pools and all(step.leaves_none_serving for step in pools)
+
+    @property
+    def swaps_pools(self) -> bool:
+        """Whether one pool of targets starts while another is removed."""
+        actions = {step.action for step in self.steps if step.name.startswith(TARGET)}
+        return {Action.START, Action.REMOVE} <= actions
+
+    def stages(self) -> list[dict[str, VersionedDeployment]]:
+        """Return the sets of deployments that Serve is handed in turn, each once the last one runs.
+
+        Serve stops a removed pool at once, and a gateway knows only the pools that it was built with. So a
+        swap starts the new pools, then moves to the new gateway, and only then removes the old pools.
+        """
+        final = {step.name: step.deployment for step in self.steps if step.action is not Action.REMOVE}
+        if not self.swaps_pools or self.running is None:
+            return [final]
+        with_old_pools = self.running.deployments | final
+        return [with_old_pools | {GATEWAY: self.running.deployments[GATEWAY]}, with_old_pools, final]
 
 
 def plan_change(
@@ -81,7 +100,8 @@ def plan_change(
 ) -> ChangePlan:
     """Check a request, and plan it. Nothing is changed. Raises `DeployError` to refuse it."""
     built = build(request, running, nodes)
-    steps = [_step(new, request.entry, running, nodes) for new in built.deployments.values()]
+    fallback = {} if running is None else last_settled(request.entry.name, running)
+    steps = [_step(new, request.entry, running, fallback, nodes) for new in built.deployments.values()]
     if running is not None:
         for name, old in running.deployments.items():
             if name not in built.deployments:
@@ -93,23 +113,14 @@ def plan_change(
     if any(step.action in (Action.START, Action.RESTART) and step.name != GATEWAY for step in steps):
         built.check(nodes, needs_hub=running is not None)
     in_place = [] if running is None else _changes_in_place(request.entry, running, steps)
-    return ChangePlan(request.entry, running, steps, in_place, _notes(built, running, nodes))
-
-
-def remember_replaced(plan: ChangePlan) -> None:
-    """Store each deployment that the plan restarts, so that going back can keep what is left of it."""
-    if plan.running is None:
-        return
-    for step in plan.steps:
-        if step.action is Action.RESTART and not step.before.outdated:
-            replaced = plan.running.deployments[step.name]
-            ray_internals.store_put(_replaced_key(plan.entry.name, step.name), cloudpickle.dumps(replaced))
+    return ChangePlan(request.entry, running, fallback, steps, in_place, _notes(built, running, nodes))
 
 
 def _step(
     new: VersionedDeployment,
     entry: ServeApplicationSchema,
     running: RunningApplication | None,
+    fallback: dict[str, VersionedDeployment],
     nodes: Sequence[Node],
 ) -> DeploymentChange:
     if running is None or new.name not in running.deployments:
@@ -126,8 +137,8 @@ def _step(
         kept = new.keeping_replicas_of(old).with_rollout(_rollout_in_place(old, new, before))
         return DeploymentChange(new.name, Action.KEEP, kept, before)
 
-    replaced = _recall_replaced(entry.name, new.name) if before.outdated else None
-    if replaced is not None and not restart_reasons(replaced, new, overrides_placement):
+    replaced = fallback[new.name]
+    if replaced.version != old.version and not restart_reasons(replaced, new, overrides_placement):
         new = new.keeping_replicas_of(replaced)
         reasons.append("this undoes an unfinished change, so the replicas from before it stay")
     room = measure_room(new, old, details, nodes)
@@ -155,7 +166,10 @@ def _changes_in_place(
 ) -> list[str]:
     kept = {step.name: step.deployment for step in steps if step.action is Action.KEEP}
     (gateway,) = [step.deployment for step in steps if step.name == GATEWAY]
-    changes = [str(difference) for difference in compare(running.config, config_of(gateway)).in_place]
+    config = with_absolute_trace_directory(config_of(gateway), running.base)
+    changes = [str(difference) for difference in compare(running.config, config).in_place]
+    if not running.details.deployment(GATEWAY).is_complete:
+        changes.append("this takes the place of a config that Serve refused")
     has_other_causes = bool(changes) or len(kept) < len(steps)
     for name, deployment in kept.items():
         old_options = running.deployments[name].options_in_place()
@@ -179,15 +193,3 @@ def _notes(built: Build, running: RunningApplication | None, nodes: Sequence[Nod
             "deploy the new model as an application of its own."
         )
     return notes
-
-
-def _replaced_key(app_name: str, deployment: str) -> str:
-    return f"foredraft/replaced/{app_name}/{deployment}"
-
-
-def _recall_replaced(app_name: str, deployment: str) -> VersionedDeployment | None:
-    stored = ray_internals.store_get(_replaced_key(app_name, deployment))
-    if stored is None:
-        return None
-    replaced: VersionedDeployment = cloudpickle.loads(stored)  # only holders of Ray's token can write there
-    return replaced

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.changing.differences import compare
-from foredraft.deployments.changing.running import config_of, launch_of
+from foredraft.deployments.changing.running import api_key_digest_of, config_of, launch_of
 from foredraft.deployments.ray_internals import VersionedDeployment
 
 # These list the nodes that had joined when the application was built, so they differ once another has.
@@ -22,6 +22,8 @@ def restart_reasons(
         reasons = [str(difference) for difference in differences.gateway]
         if not reasons and _pools_behind(old) != _pools_behind(new):
             reasons.append("its pools change")
+        if api_key_digest_of(old) != api_key_digest_of(new):
+            reasons.append("the API key changes")
     else:
         own = differences.drafters if new_launch.spec.is_drafter else differences.targets
         reasons = [str(difference) for difference in own]

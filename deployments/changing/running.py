@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,8 +51,7 @@ class RunningApplication:
 
     @property
     def api_key_digest(self) -> bytes | None:
-        _, digest, *_ = self.deployments[GATEWAY].init_args
-        return digest if isinstance(digest, bytes) else None
+        return api_key_digest_of(self.deployments[GATEWAY])
 
     def _launches(self) -> list[Launch]:
         launches = [launch_of(deployment) for deployment in self.deployments.values()]
@@ -72,7 +72,9 @@ def foredraft_applications() -> list[str]:
     """Return the names of the running applications that are Foredraft's."""
     if not ray_internals.is_serve_running():
         return []
-    return [name for name in read_instance().applications if GATEWAY in ray_internals.fetch_deployments(name)]
+    return [
+        name for name in read_instance().applications if _is_foredrafts(ray_internals.fetch_deployments(name))
+    ]
 
 
 def read_application(name: str) -> RunningApplication | None:
@@ -91,10 +93,9 @@ def read_application(name: str) -> RunningApplication | None:
     if not deployments:
         return None
 
-    gateway = deployments.get(GATEWAY)
-    if gateway is None:
+    if not _is_foredrafts(deployments):
         raise DeployError(f"the running application {name} is not Foredraft's; choose another name")
-    if gateway.user_config is None:
+    if deployments[GATEWAY].user_config is None:
         raise DeployError(
             f"{name} runs an earlier release of Foredraft, whose replicas cannot work with new ones; "
             "delete it, and apply the config again"
@@ -125,6 +126,17 @@ def config_of(deployment: VersionedDeployment) -> Config:
     config = deployment.init_args[0]
     assert isinstance(config, Config)
     return with_settings(config, deployment.user_config or {})
+
+
+def api_key_digest_of(gateway: VersionedDeployment) -> bytes | None:
+    """Return the digest of the key that a gateway was built to require."""
+    _, digest, *_ = gateway.init_args
+    return digest if isinstance(digest, bytes) else None
+
+
+def _is_foredrafts(deployments: Mapping[str, VersionedDeployment]) -> bool:
+    arguments = deployments[GATEWAY].init_args if GATEWAY in deployments else ()
+    return bool(arguments) and isinstance(arguments[0], Config)
 
 
 def progress_of(deployment: DeploymentDetails) -> RolloutProgress:

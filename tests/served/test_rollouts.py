@@ -15,8 +15,10 @@ from foredraft.cluster.config import parse_config
 from foredraft.deployments.autoscaling import last_decision
 from foredraft.deployments.changing.applying import apply_plan
 from foredraft.deployments.changing.building import Build, WantedApplication
-from foredraft.deployments.changing.planning import plan_change, remember_replaced
+from foredraft.deployments.changing.planning import plan_change
+from foredraft.deployments.changing.replaced import remember_replaced
 from foredraft.deployments.changing.running import read_application, read_details
+from foredraft.deployments.gateway.http import key_digest
 from foredraft.deployments.ray_internals import deploy
 from foredraft.deployments.startup.nodes import running_cluster
 from tests.support.changing import kill_controller
@@ -76,6 +78,15 @@ def plan_for(changes, **options):
     return plan_change(request, read_application("llm"), running_cluster())
 
 
+def leave_unfinished(changes):
+    """Do what `apply` has done if it is interrupted while a new target waits for a node."""
+    plan = plan_for(changes)
+    for step in plan.steps:
+        remember_replaced("llm", plan.fallback[step.name], step.deployment)
+    deploy(plan.entry, "Gateway", [step.deployment for step in plan.steps])
+    wait_for(lambda: len(read_details("llm").deployment("Target").replicas) == 2)
+
+
 def test_a_first_config_starts_the_application_and_the_same_again_changes_nothing(apply, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_API_KEY", "the-key")
     assert "Target starts." in apply({})
@@ -120,11 +131,33 @@ def test_no_target_is_stopped_for_hardware_that_no_node_has(apply):
 
 def test_going_back_from_a_change_that_was_left_unfinished_keeps_the_old_target(apply):
     before = replicas()
-    plan = plan_for({"hardware": "mi355x"})
-    remember_replaced(plan)
-    deploy(plan.entry, "Gateway", [step.deployment for step in plan.steps])
-    wait_for(lambda: len(read_details("llm").deployment("Target").replicas) == 2)
+    leave_unfinished({"hardware": "mi355x"})
     assert "this undoes an unfinished change" in apply({})
+    assert replicas() == before
+
+
+def test_a_change_that_is_followed_again_is_undone_if_it_fails(apply):
+    before = replicas()
+    leave_unfinished({"hardware": "mi355x"})
+    assert "the change was undone" in apply({"hardware": "mi355x"}, exits=1)
+    assert read_application("llm").specs[0].hardware.name == "mi300x"
+    assert replicas() == before
+
+
+def test_no_pool_is_removed_until_one_that_takes_its_place_serves(apply):
+    before = replicas()
+    printed = apply({"hardware": ["mi355x", "cuda"]}, exits=1)
+    assert "no target of the new hardware has a node" in printed
+    assert replicas() == before
+
+
+def test_the_running_config_takes_the_place_of_one_that_serve_refused(apply):
+    before = replicas()
+    refused = {"name": "llm", "import_path": "foredraft:build", "args": {"modle": 1}}
+    _get_global_client().deploy_apps(ServeDeploySchema(applications=[refused]))
+    wait_for(lambda: read_details("llm").status == "DEPLOY_FAILED", pause=0.2)
+    assert "takes the place of a config that Serve refused" in apply({})
+    wait_for(lambda: read_details("llm").status == "RUNNING", pause=0.2)
     assert replicas() == before
 
 
@@ -137,12 +170,16 @@ def test_a_pool_of_other_hardware_is_added_beside_the_running_one(apply):
 
 
 def test_a_replica_that_has_room_stops_no_old_one_however_long_its_process_takes_to_start():
-    plan = plan_for({}, runtime_env={"env_vars": {"A": "1"}})
-    assert [step.reasons for step in plan.steps] == [["runtime_env.env_vars.A changes"]] * 2
+    plan = plan_for({}, runtime_env={"env_vars": {"FOREDRAFT_API_KEY": "another-key"}})
+    assert {step.name: step.reasons for step in plan.steps} == {
+        "Target": ["runtime_env.env_vars.FOREDRAFT_API_KEY changes"],
+        "Gateway": ["the API key changes"],
+    }
     said = []
     apply_plan(plan, patience_seconds=0.1, say=said.append)
     assert not [line for line in said if "has waited" in line]
     assert "Target: 0 of 1 up to date, 1 outdated, 1 pending" in said
+    assert read_application("llm").api_key_digest == key_digest("another-key")
 
 
 def test_old_replicas_stop_first_if_the_room_is_taken_after_all():
