@@ -18,6 +18,7 @@ from foredraft.drafters.checkpoints.headers import SINGLE_FILE, StoredTensor
 if TYPE_CHECKING:
     from huggingface_hub.utils import SafetensorsFileMetadata
 
+_CONFIG_FILE = "config.json"
 _HEADER_TIMEOUT_SECONDS = 20
 _TRY_AGAIN = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
@@ -37,7 +38,7 @@ class HubRepository:
     def file(self, path: str) -> Path | None:
         """Return the local copy of a file, downloaded if need be, or None if there is no such file."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import RemoteEntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError
         from huggingface_hub.utils import validate_repo_id
 
         if "://" in self.name or Path(self.name).is_file() or _GGUF_NAME.fullmatch(self.name):
@@ -56,8 +57,10 @@ class HubRepository:
                 downloaded = hf_hub_download(
                     self.name, path, revision=self.revision, cache_dir=self.cache_dir, token=self.token
                 )
-            except RemoteEntryNotFoundError:
-                return None
+            except EntryNotFoundError as error:
+                if _means_no_such_file(error, path):
+                    return None
+                raise
             return Path(downloaded)
 
     def require_hub(self) -> None:
@@ -66,7 +69,7 @@ class HubRepository:
 
         self._require_network()
         with self._explaining_errors():
-            url = hf_hub_url(self.name, "config.json", revision=self.revision)
+            url = hf_hub_url(self.name, _CONFIG_FILE, revision=self.revision)
             get_hf_file_metadata(url, token=self.token)
 
     def tensors(self, subfolder: str | None) -> dict[str, StoredTensor]:
@@ -140,6 +143,19 @@ class HubRepository:
             f"{opening} the Hugging Face hub answered {status}; "
             "check the spelling, and set HF_TOKEN if it is gated or private"
         )
+
+
+def _means_no_such_file(error: Exception, path: str) -> bool:
+    """Return whether the repository lacks this file, rather than being absent or closed itself.
+
+    The hub says which in a header. A mirror may send a bare 404 for either, and then the repository counts as
+    absent only if the file is its config.json, which is read first.
+    """
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if isinstance(error, RemoteEntryNotFoundError):
+        return True
+    return _http_status(error) == HTTPStatus.NOT_FOUND and path != _CONFIG_FILE
 
 
 def _http_status(error: Exception) -> int | None:

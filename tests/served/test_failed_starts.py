@@ -62,7 +62,7 @@ def deploy_stand_ins(name, folder, replicas, **limits):
     (spec,) = deployment_specs(config, [])
     pool = pool_deployment(StandInReplica, config, spec, []).options(max_replicas_per_node=1)
     pool._version = "the same"
-    deploy(name, pool.bind(Launch(config, spec, 1, Path()), folder))
+    deploy(name, pool.bind(Launch(config, spec, Path(), [spec], []), folder))
 
 
 def pool_of(name):

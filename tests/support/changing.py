@@ -22,7 +22,7 @@ def applied(config, address, *options):
     return result.stdout
 
 
-def drain(node_id, address, seconds=600):
+def drain(node_id, address, seconds=1200):
     """Tell Ray that a node will go in so many seconds, as a cloud's notice of preemption does."""
     options = {
         "--address": address,

@@ -19,9 +19,8 @@ class StandInHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
         self.status = None  # with which it answers every request, if set
-        self.breaks_downloads = (
-            False  # by closing the connection, where a whole file of weights should follow
-        )
+        self.breaks_downloads = False  # by closing the connection before a whole file of weights
+        self.is_mirror = False  # whose 404 does not say what is missing
         self.requests = []
 
     @property
@@ -37,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.status:
             self.reply(hub.status, headers={"Retry-After": "0"})
         elif NAME not in path:
-            self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+            self.send_not_found("RepoNotFound")
         elif "/resolve/" in path:
             self.send_file(path.split("/", 5)[5])
         elif "/tree/" in path:
@@ -48,9 +47,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def send_not_found(self, code):
+        self.reply(404, headers={} if self.server.is_mirror else {"X-Error-Code": code})
+
     def send_tree(self, is_root):
         if not is_root:
-            self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+            self.send_not_found("EntryNotFound")
             return
         entries = [
             {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -61,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, name):
         data = self.server.files.get(name)
         if data is None:
-            self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
+            self.send_not_found("EntryNotFound")
             return
         headers = {"ETag": hashlib.sha1(data).hexdigest()}
         first, _, last = self.headers.get("Range", "").removeprefix("bytes=").partition("-")

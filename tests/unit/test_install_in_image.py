@@ -7,8 +7,6 @@ import venv
 import zipfile
 from pathlib import Path
 
-import packaging
-import pip
 import pytest
 
 from tests.support.source import ROOT
@@ -46,8 +44,9 @@ def install(tmp_path):
     image = tmp_path / "image"
     venv.create(image, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": image}))
-    for module in (pip, packaging):
-        (site / module.__name__).symlink_to(Path(module.__file__).parent)
+    # Neither is imported here: once pip has been, this process can no longer import setuptools, or so vLLM.
+    for name in ("pip", "packaging"):
+        (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
     for package, needs in IMAGE.items():
         (site / f"{package}.dist-info").mkdir()
         for name, text in metadata_files(package, needs).items():

@@ -45,8 +45,20 @@ def test_the_hubs_answer_says_whether_a_refusal_may_pass(hub, status, may_pass):
     assert isinstance(refusal, PassingError) == may_pass
 
 
-def test_a_model_that_the_hub_lacks_is_refused_for_good(hub):
-    assert not isinstance(refusal_of("stand-in/other"), PassingError)
+def test_a_mirror_that_answers_a_bare_404_for_a_file_that_the_model_lacks_still_serves_it(hub):
+    hub.is_mirror = True
+    checkpoint = Checkpoint("model", NAME)
+    download(checkpoint)
+    assert checkpoint.has_local_weights()
+    assert checkpoint.file("params.json") is None
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_model_that_the_hub_lacks_is_refused_for_good(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    refusal = refusal_of("stand-in/other")
+    assert "answered 404; check the spelling" in str(refusal)
+    assert not isinstance(refusal, PassingError)
 
 
 def test_so_is_any_that_is_not_downloaded_while_the_hub_is_switched_off(hub, monkeypatch):
