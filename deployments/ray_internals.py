@@ -43,6 +43,14 @@ class MachineResources:
 
 
 @dataclass(frozen=True)
+class Demand:
+    """What an actor asks Ray for. It tells apart two pools that need as many GPUs, of different kinds."""
+
+    resources: dict[str, float]
+    label_values: dict[str, set[str]]  # those that its first selector names, by the label
+
+
+@dataclass(frozen=True)
 class RunningReplica:
     """A replica to which Serve's handles send requests."""
 
@@ -90,8 +98,8 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return free
 
 
-def unmet_demands() -> list[dict[str, float]]:
-    """Return the resources of each kind of actor or task that waits because no node has them free.
+def unmet_demands() -> list[Demand]:
+    """Return the demand of each kind of actor or task that waits because no node has room for it.
 
     Relies on the state that Ray keeps for its autoscaler, whether or not one runs. That leaves out an actor
     which holds its resources, and waits only for its process or its runtime environment.
@@ -100,7 +108,13 @@ def unmet_demands() -> list[dict[str, float]]:
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
     state = get_cluster_resource_state(internal_kv_get_gcs_client())
-    return [dict(each.request.resources_bundle) for each in state.pending_resource_requests]
+    demands = []
+    for waiting in state.pending_resource_requests:
+        selectors = waiting.request.label_selectors
+        constraints = selectors[0].label_constraints if selectors else []
+        label_values = {each.label_key: set(each.label_values) for each in constraints}
+        demands.append(Demand(dict(waiting.request.resources_bundle), label_values))
+    return demands
 
 
 def started_own_cluster() -> bool:
@@ -275,6 +289,14 @@ class VersionedDeployment:
         """What Ray reserves for each replica, such as `GPU`."""
         return dict(self._replica.resource_dict)
 
+    @property
+    def demand(self) -> Demand:
+        """What each replica asks for, as `unmet_demands` would list it."""
+        resources = {name: amount for name, amount in self.resources.items() if amount}
+        selector = self._replica.ray_actor_options.get("label_selector") or {}
+        label_values = {label: _values_named(condition) for label, condition in selector.items()}
+        return Demand(resources, label_values)
+
     def options_that_restart(self) -> dict[str, object]:
         """Return the options of which any change restarts the replicas, with the actor's among them."""
         replica = self._replica
@@ -314,6 +336,12 @@ class VersionedDeployment:
             "rolling_update_percentage": rollout.stop_share,
         }
         return replace(self, _config=self._config.model_copy(update=options))
+
+
+def _values_named(condition: str) -> set[str]:
+    """Return the values in one of a label selector's conditions, such as `a`, `!a` or `!in(a, b)`."""
+    listed = condition.removeprefix("!").removeprefix("in(").removesuffix(")")
+    return {value.strip() for value in listed.split(",")}
 
 
 def fetch_deployments(app_name: str) -> dict[str, VersionedDeployment]:

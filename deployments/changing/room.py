@@ -74,8 +74,7 @@ def lacks_room(deployment: VersionedDeployment) -> bool:
 
     Serve cannot tell. It shows no node for a replica until its process runs, which may take minutes.
     """
-    needed = {name: amount for name, amount in deployment.resources.items() if amount}
-    return needed in ray_internals.unmet_demands()
+    return deployment.demand in ray_internals.unmet_demands()
 
 
 def _how_many_fit(needed: Resources, free: Resources) -> int:

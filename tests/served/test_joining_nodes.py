@@ -45,7 +45,6 @@ def scene():
     with ray_cluster([], num_cpus=0, include_dashboard=False) as cluster:
         ray.init(cluster.address, log_to_driver=False)
         yield Scene(cluster, {kind: whole_node_options(kind) for kind in ("auto", "mi300x")})
-        serve.context._disconnect()  # `serve.shutdown` waits half a minute on a drained head
 
 
 def options_now(arguments):

@@ -19,7 +19,7 @@ from foredraft.deployments.changing.planning import plan_change
 from foredraft.deployments.changing.replaced import remember_replaced
 from foredraft.deployments.changing.running import read_application, read_details
 from foredraft.deployments.gateway.http import key_digest
-from foredraft.deployments.ray_internals import deploy
+from foredraft.deployments.ray_internals import deploy, unmet_demands
 from foredraft.deployments.startup.nodes import running_cluster
 from tests.support.changing import kill_controller
 from tests.support.raycluster import ray_cluster
@@ -76,6 +76,11 @@ def plan_for(changes, **options):
     entry = ServeApplicationSchema(name="llm", import_path="foredraft:build", **options)
     request = WantedApplication(parse_config(ONE_TARGET | changes), entry)
     return plan_change(request, read_application("llm"), running_cluster())
+
+
+def squat(**options):
+    """Start an actor that is not Foredraft's, and takes a GPU."""
+    return ray.remote(num_gpus=1, num_cpus=0, **options)(type("Squatter", (), {})).remote()
 
 
 def leave_unfinished(changes):
@@ -170,6 +175,8 @@ def test_a_pool_of_other_hardware_is_added_beside_the_running_one(apply):
 
 
 def test_a_replica_that_has_room_stops_no_old_one_however_long_its_process_takes_to_start():
+    elsewhere = squat(label_selector={"foredraft/hardware": "mi355x"})  # which waits for as many GPUs
+    wait_for(unmet_demands)
     plan = plan_for({}, runtime_env={"env_vars": {"FOREDRAFT_API_KEY": "another-key"}})
     assert {step.name: step.reasons for step in plan.steps} == {
         "Target": ["runtime_env.env_vars.FOREDRAFT_API_KEY changes"],
@@ -177,6 +184,7 @@ def test_a_replica_that_has_room_stops_no_old_one_however_long_its_process_takes
     }
     said = []
     apply_plan(plan, patience_seconds=0.1, say=said.append)
+    ray.kill(elsewhere)
     assert not [line for line in said if "has waited" in line]
     assert "Target: 0 of 1 up to date, 1 outdated, 1 pending" in said
     assert read_application("llm").api_key_digest == key_digest("another-key")
@@ -187,7 +195,7 @@ def test_old_replicas_stop_first_if_the_room_is_taken_after_all():
     before = replicas()
     plan = plan_for({"target": {"engine_args": {"max_num_seqs": 1}}})
     assert not plan.pauses_service
-    squatter = ray.remote(num_gpus=1, num_cpus=0)(type("Squatter", (), {})).remote()
+    squatter = squat()
     ray.get(squatter.__ray_ready__.remote())
     said = []
     apply_plan(plan, patience_seconds=3, say=said.append)

@@ -4,6 +4,7 @@ import contextlib
 
 import psutil
 import ray
+from ray import serve
 from ray.cluster_utils import Cluster
 
 from tests.support.serving import free_port
@@ -26,6 +27,9 @@ def ray_cluster(nodes, **head_options):
         yield cluster
     finally:
         started = set(psutil.Process().children(recursive=True)) - others
+        if serve.context._global_client is not None:  # or its handles would report to the next cluster
+            serve.context._global_client.shutdown_cached_handles()
+            serve.context._disconnect()
         ray.shutdown()
         cluster.shutdown()
         for process in started:  # stopping a raylet does not drain its replicas
