@@ -39,7 +39,7 @@ ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
 	$(BIN)/pytest -m "not alone" --numprocesses 2 --dist loadfile --no-loadscope-reorder
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest -m "alone and not long"
 endif
 
 test-quick: install
@@ -52,7 +52,9 @@ test-gpu:
 	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/served/test_gpu_defaults.py $(ARGS)
 	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
 
+# The tests marked `long` go on from the others in their file.
 soak: install
+	$(BIN)/pytest tests/served/test_changes.py
 	$(BIN)/python -m tests.soak $(ARGS)
 
 check: install

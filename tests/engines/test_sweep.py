@@ -47,8 +47,9 @@ class StandInForRay:
         self.started.append(length)
 
         async def status():
-            alarms = ["broken"] if length == BROKEN_DRAFTER else []
-            return json.loads((FIRST_RELEASE / "status.json").read_text()) | {"alarms": alarms}
+            stored = json.loads((FIRST_RELEASE / "status.json").read_text())
+            stored["targets"][0]["alarm"] = "broken" if length == BROKEN_DRAFTER else None
+            return stored | {"alarms": ["an alarm that is not about the drafter"]}
 
         pair = Pair(self._tiny.drafter, self._tiny.target) if length == WRONG_TARGET else self._tiny
         placement = "plain" if length == "auto" else "colocated"

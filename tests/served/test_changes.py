@@ -1,6 +1,7 @@
 """An application that `serve run` started is changed while clients stream from its two targets.
 
 The tests share the application and its traffic, and run in this order. Every reply must be whole and right.
+`make soak` runs them all, and `make test` leaves out the two that load more targets.
 """
 
 import random
@@ -152,6 +153,7 @@ def test_a_draft_model_is_replaced_under_the_same_targets(service):
     assert service.engines() == before
 
 
+@pytest.mark.long
 def test_a_change_of_engine_args_rolls_with_a_new_target_first(service):
     before = service.engines()
     drafters = service.app.ids("drafters")
@@ -166,6 +168,7 @@ def test_a_change_of_engine_args_rolls_with_a_new_target_first(service):
     assert service.app.ids("drafters") == drafters
 
 
+@pytest.mark.long
 def test_a_draining_node_serves_until_its_targets_have_moved(service):
     def targets_there():
         return [target for target in service.app.status()["targets"] if target["node"] == node]

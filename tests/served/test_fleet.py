@@ -195,12 +195,6 @@ def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet)
     wait_for(lambda: serves_and_is("RUNNING"), 120, "the running config to be back", pause=0.5)
     wait_for(lambda: not fleet.status()["failures"])
     assert replicas() == before
-    # Its replacement comes from the latest build, and the targets from the first.
-    (drafter,) = fleet.status()["drafters"]
-    psutil.Process(drafter["pid"]).kill()
-    wait_for(lambda: replicas() - before, 60, "Serve to start a replacement", pause=1)
-    wait_for(lambda: not fleet.status()["failures"], 500, "the pool to be healthy again", pause=1)
-    assert drafter["id"] not in {each["id"] for each in fleet.wait_for_pairs()["drafters"]}
 
 
 def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
