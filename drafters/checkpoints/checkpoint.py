@@ -80,8 +80,14 @@ class Checkpoint:
         if self.is_folder:
             path = Path(self.name, relative_path)
             return path if path.is_file() else None
-        with self._blaming_the_key():
-            return self._repository.file(relative_path)
+        try:
+            with self._blaming_the_key():
+                return self._repository.file(relative_path)
+        except PassingError:
+            # Weights are downloaded last. The cache need not know which files a repository lacks.
+            if self._has_cached_weights():
+                return None
+            raise
 
     def require_hub(self) -> None:
         """Raise `PassingError` if the checkpoint is on the hub and that is away, whatever the cache holds."""
@@ -180,8 +186,10 @@ class Checkpoint:
         config_file = self.file("config.json")
         if config_file is None:
             return False
-        has_other_format = any(path.suffix in _OTHER_WEIGHT_SUFFIXES for path in config_file.parent.iterdir())
-        return has_other_format or bool(self._local_weight_files())
+        folder = config_file.parent
+        has_other_format = any(path.suffix in _OTHER_WEIGHT_SUFFIXES for path in folder.iterdir())
+        has_mistrals_format = any(folder.glob("consolidated*.safetensors"))
+        return has_other_format or has_mistrals_format or bool(self._local_weight_files())
 
     def weights_by_dtype(self, wanted: Callable[[str], bool] = _any_tensor) -> Counter[str]:
         """Count the elements of each type, in the tensors whose names are `wanted`.
@@ -241,6 +249,12 @@ class Checkpoint:
             raise PassingError(f"{self.key}: {error}") from None
         except BadCheckpointError as error:
             raise self.error(str(error)) from None
+
+    def _has_cached_weights(self) -> bool:
+        try:
+            return replace(self, offline=True).has_local_weights()
+        except UnreadError:
+            return False
 
     def _read_json(self, name: str) -> dict[str, Any] | None:
         """Return the object in one of its JSON files, or None if it has no such file."""

@@ -4,9 +4,10 @@ A download that breaks inside vLLM costs a whole start, and Serve allows only a 
 again any number of times. vLLM then finds the files in the hub's cache, and fetches any others itself.
 """
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from foredraft.drafters.checkpoints.checkpoint import Checkpoint
+from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
 from foredraft.drafters.checkpoints.headers import SINGLE_FILE
 
 _SMALL_FILES = ("generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
@@ -19,8 +20,16 @@ def download(checkpoint: Checkpoint) -> None:
 
     If the weights are already here the hub is not asked, so a node with a full cache does not wait for it.
     """
-    if checkpoint.is_folder or checkpoint.has_local_weights():
+    from huggingface_hub.constants import is_offline_mode
+
+    if checkpoint.is_folder or is_offline_mode():
         return
+    with contextlib.suppress(UnreadError):  # it is in a place or format that only vLLM resolves
+        if not checkpoint.has_local_weights():
+            _fetch_files(checkpoint)
+
+
+def _fetch_files(checkpoint: Checkpoint) -> None:
     for name in _SMALL_FILES:
         checkpoint.file(name)
     if checkpoint.file(_MARK_OF_MISTRAL_FORMAT):

@@ -233,7 +233,10 @@ async def start_frontend(
 def _guard(app: "FastAPI", engine: TracedEngine) -> None:
     """Put the screen before the app's routes, and after any middleware of the operator's."""
     assert engine.grammar_trials is not None
-    app.user_middleware.append(Middleware(Screen, engine, engine.grammar_trials, _has_reached_engine))
+    parsers = (app.state.args.tool_call_parser, app.state.args.reasoning_parser)
+    reads_tool_schemas = any(str(parser).startswith("cohere") for parser in parsers)
+    screen = Middleware(Screen, engine, engine.grammar_trials, _has_reached_engine, reads_tool_schemas)
+    app.user_middleware.append(screen)
     shorten_client_errors(app)
     app.middleware_stack = None  # Starlette builds it again at the first request
 

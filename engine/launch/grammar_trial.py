@@ -44,6 +44,11 @@ _FOLLOW_SECONDS = 0.75  # it follows a grammar within each step
 _ANSWER_SECONDS = 120  # by the clock, in case the process is stuck without using a processor
 _FOLLOWED_BYTES = 256
 _REMEMBERED_GRAMMARS = 4096
+# One in Lark's syntax, and a schema that xgrammar leaves to another backend.
+_FIRST_GRAMMARS = (
+    StructuredOutputsParams(grammar='start: "a"'),
+    StructuredOutputsParams(json={"type": "integer", "multipleOf": 2}),
+)
 
 _BYTES = 256
 _STOP_TOKEN = _BYTES
@@ -129,6 +134,7 @@ def _serve(connection: Connection, config: VllmConfig, tokenizer: TokenizerLike 
     """The forked process: try each grammar that arrives, until the replica is gone."""
     try:
         _leave_the_replica(connection.fileno())
+        _warm_up(config, tokenizer)
         while True:
             grammar = pickle.loads(connection.recv_bytes())
             with contextlib.suppress(Exception):
@@ -152,6 +158,18 @@ def _leave_the_replica(kept_descriptor: int) -> None:
     os.closerange(kept_descriptor + 1, last_descriptor + 1)
 
 
+def _warm_up(config: VllmConfig, tokenizer: TokenizerLike | None) -> None:
+    """Have vLLM do untimed what it does for its first grammar, such as converting a Mistral tokenizer."""
+    for grammar in _FIRST_GRAMMARS:
+        with contextlib.suppress(Exception):  # not every backend takes every kind
+            _parse(grammar, config, tokenizer)
+
+
+def _parse(grammar: StructuredOutputsParams, config: VllmConfig, tokenizer: TokenizerLike | None) -> None:
+    params = SamplingParams(structured_outputs=grammar)
+    params.verify(config.model_config, None, config.structured_outputs_config, tokenizer)
+
+
 def _end_after(processor_seconds: float) -> None:
     """Have the system end this process once it has computed for so much longer. 0 stops the timer."""
     signal.setitimer(signal.ITIMER_PROF, processor_seconds)
@@ -161,8 +179,7 @@ def _try_grammar(
     grammar: StructuredOutputsParams, config: VllmConfig, tokenizer: TokenizerLike | None
 ) -> None:
     _end_after(_PARSE_SECONDS)
-    params = SamplingParams(structured_outputs=grammar)
-    params.verify(config.model_config, None, config.structured_outputs_config, tokenizer)
+    _parse(grammar, config, tokenizer)
     if not str(grammar._backend).startswith("xgrammar"):
         return  # the other backends limit their own work
     _end_after(_COMPILE_SECONDS)

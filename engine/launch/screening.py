@@ -45,6 +45,7 @@ class Screen:
     engine: EngineClient
     grammar_trials: GrammarTrials
     has_reached_engine: Callable[[], bool]  # whether the present request has
+    reads_tool_schemas: bool  # whether the model's parser makes a grammar of every tool that it is given
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         model = _MODELS.get(scope.get("path", ""))
@@ -73,7 +74,21 @@ class Screen:
             check_text_lengths(fields, self.engine.model_config.max_model_len, tokenizer)
         for field, tag in _structural_tags(fields).items():
             await self.grammar_trials.check(StructuredOutputsParams(structural_tag=tag), field)
-        _validate(fields, model)
+        request = _validate(fields, model)
+        if isinstance(request, ChatCompletionRequest) and request.tools:
+            await self._try_grammars_beside_tools(request)
+
+    async def _try_grammars_beside_tools(self, request: ChatCompletionRequest) -> None:
+        """Try the grammars that a tool parser reads, which it does before the engine's client has them."""
+        grammar = request.extract_structured_outputs()
+        if grammar is not None:
+            await self.grammar_trials.check(grammar, "structured_outputs")
+        if not self.reads_tool_schemas:
+            return
+        for tool in request.tools or ():
+            if tool.function.parameters:
+                schema = StructuredOutputsParams(json=tool.function.parameters)
+                await self.grammar_trials.check(schema, "tools")
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
@@ -98,11 +113,11 @@ def _structural_tags(fields: Mapping[str, object]) -> dict[str, str]:
     return tags
 
 
-def _validate(fields: dict[str, object], model: type[BaseModel]) -> None:
-    """Raise what FastAPI would for these fields, or a refusal where vLLM's own validators would crash."""
+def _validate(fields: dict[str, object], model: type[BaseModel]) -> BaseModel:
+    """Return the request. Raises what FastAPI would, or a refusal where vLLM's own validators would crash."""
     validator = _hasty_validator(model)
     try:
-        validator.validate_python(fields)
+        request: BaseModel = validator.validate_python(fields)
     except ValidationError as error:
         faults = [{**fault, "loc": ("body", *fault["loc"])} for fault in error.errors(include_url=False)]
         raise RequestValidationError(faults) from None
@@ -111,6 +126,7 @@ def _validate(fields: dict[str, object], model: type[BaseModel]) -> None:
     except Exception as error:
         known_fields = {name: fields[name] for name in model.model_fields if name in fields}
         raise as_refusal(error, _field_that_raises(type(error), known_fields, validator)) from None
+    return request
 
 
 def _field_that_raises(

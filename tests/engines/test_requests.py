@@ -1,7 +1,10 @@
 """No request stops or stalls a target. The model has a real vocabulary, and speculates."""
 
+import functools
 import json
+import os
 import random
+import time
 
 import psutil
 import pytest
@@ -149,6 +152,12 @@ OVERFLOWING_TAG = {
 HARMFUL_GRAMMARS = {
     "overflows the stack": {"structured_outputs": {"json": chain_of_references(15_000)}},
     "overflows it during validation": {"structured_outputs": {"structural_tag": json.dumps(OVERFLOWING_TAG)}},
+    "overflows it in the tool parser": {
+        "messages": [USER],
+        "tools": [{"type": "function", "function": TOOL["function"] | {"strict": True}}],
+        "tool_choice": "auto",
+        "structured_outputs": {"json": chain_of_references(15_001)},  # of which no verdict is remembered
+    },
     "never gives a mask": {"structured_outputs": {"grammar": f"root ::= r0\n{DOUBLING_RULES}r40 ::= [a-z]"}},
 }
 
@@ -159,6 +168,41 @@ def test_a_harmful_grammar_is_refused_and_the_next_one_is_followed(engine, harm)
     assert (refused.status, refused.content["error"]["param"]) == (400, "structured_outputs")
     followed = answer(engine, {"structured_outputs": {"choice": [harm]}, "max_tokens": 40})
     assert followed.content["choices"][0]["text"] == harm
+
+
+def test_a_tools_schema_is_tried_only_where_the_parser_would_read_it(engine, monkeypatch):
+    """This model cannot take Cohere's parser, so the screen is only told that it has it."""
+    from foredraft.engine.launch.screening import Screen
+
+    function = {"name": "a", "parameters": chain_of_references(15_000)}
+    chat = {"messages": [USER], "tools": [{"type": "function", "function": function}], "tool_choice": "none"}
+    assert "too complex" not in str(answer(engine, chat).content)
+
+    screen = engine.hosted._app.middleware_stack
+    while not isinstance(screen, Screen):
+        screen = screen.app
+    monkeypatch.setattr(screen, "reads_tool_schemas", True)
+    assert "`tools` is too complex" in answer(engine, chat).content["error"]["message"]
+
+
+def test_what_vllm_prepares_for_its_first_grammar_counts_against_no_grammar(engine, monkeypatch):
+    """A second of computing in each process stands in for converting a Mistral tokenizer."""
+    from vllm.sampling_params import SamplingParams
+
+    @functools.cache
+    def prepare(pid):
+        began = time.process_time()
+        while time.process_time() < began + 1:
+            pass
+
+    def slow_at_first(*arguments):
+        prepare(os.getpid())
+        verify(*arguments)
+
+    verify = SamplingParams.verify
+    monkeypatch.setattr(SamplingParams, "verify", slow_at_first)
+    engine.hosted.engine.grammar_trials.close()
+    assert answer(engine, {"structured_outputs": {"choice": ["the first"]}}).status == 200
 
 
 def test_a_large_ordinary_schema_passes_its_trial_in_a_process_that_holds_none_of_the_replicas_sockets(

@@ -121,6 +121,12 @@ class Soak:
 
         def holds_nothing():
             status = self.app.wait_for_pairs(targets=2, drafters=2)
+            have_answered = [
+                *("ongoing_requests" in target for target in status["targets"]),
+                *("requests" in drafter for drafter in status["drafters"]),
+            ]
+            if not all(have_answered):  # one that has just been killed is still listed
+                return False
             in_targets = any(target["ongoing_requests"] or target["stalled"] for target in status["targets"])
             in_drafters = any(each["requests"] or each["kv_blocks_used"] for each in status["drafters"])
             return not (status["ongoing_requests"] or in_targets or in_drafters)
@@ -161,6 +167,7 @@ def main():
         for share in (0.6, 1):
             soak.run_until(options.requests * share, options.faults * share)
             megabytes.append(soak.idle_megabytes(spared))
+            print(f"Megabytes at first: {megabytes[0]}, and now: {megabytes[-1]}", flush=True)
         soak.faults.check_nothing_is_left_frozen()
 
     print(json.dumps({"requests": soak.requests, "faults": soak.done, "megabytes": megabytes}, indent=2))

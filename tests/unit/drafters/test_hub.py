@@ -51,6 +51,28 @@ def test_a_mirror_that_answers_a_bare_404_for_a_file_that_the_model_lacks_still_
     download(checkpoint)
     assert checkpoint.has_local_weights()
     assert checkpoint.file("params.json") is None
+    hub.status = 503  # and the cache has no record that the file is absent
+    assert checkpoint.file("params.json") is None
+
+
+@pytest.mark.parametrize("name", ["s3://bucket/model", "org/model:Q4_K_M", str(FOLDER / "model.safetensors")])
+def test_a_model_that_only_vllm_resolves_is_left_to_it(hub, name):
+    download(Checkpoint("model", name))
+    assert not hub.requests
+
+
+def test_nothing_is_downloaded_while_the_hub_is_switched_off(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    download(Checkpoint("model", NAME))
+    assert not hub.requests
+
+
+def test_a_cache_in_mistrals_format_needs_no_hub(hub):
+    checkpoint = Checkpoint("model", NAME)
+    (checkpoint.file("config.json").parent / "consolidated.safetensors").touch()
+    hub.requests.clear()
+    download(checkpoint)
+    assert not hub.requests
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
