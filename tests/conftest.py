@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -17,6 +18,7 @@ def no_check_crashes(caplog, request):
     """A check that crashes only warns, so that it stops no deployment. Here it fails the test."""
     from foredraft.drafters.checkpoints.review import CRASH_NOTICE
 
+    caplog.set_level(logging.WARNING)  # importing vLLM's HTTP app raises the root logger's level to errors
     yield
     crashes = [
         record.getMessage() for record in caplog.get_records("call") if CRASH_NOTICE in record.getMessage()
