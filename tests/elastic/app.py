@@ -45,6 +45,11 @@ ARGS = {
 _SCALING_SECONDS = 400  # for replicas to start or stop
 
 
+def _prompt(topic):
+    """A prompt that keeps the rules. After a few that break them, the trained target itself strays."""
+    return language.continued(topic + "".join(random.choices(language.LETTERS, k=2)), 3)
+
+
 def has_pairs(status, targets, drafters):
     """Whether there are just so many replicas, with a drafter for each target and none left unused."""
     used = {target.get("drafter") for target in status["targets"]}
@@ -114,7 +119,7 @@ class Elastic:
 
     def complete(self, topic):
         """Send a request, and return how many drafts were accepted. Fails unless the reply is right."""
-        prompt = language.sample(topic, 6, random)
+        prompt = _prompt(topic)
         body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0}
         reply = self.http.post("/v1/completions", json=body).raise_for_status().json()
         assert prompt + reply["choices"][0]["text"] == language.continued(prompt, TOKENS)
@@ -122,7 +127,7 @@ class Elastic:
 
     def stream(self, topic, tokens=TOKENS):
         """Stream a reply. Fails unless every token comes once, under one id."""
-        prompt = language.sample(topic, 6, random)
+        prompt = _prompt(topic)
         body = {
             "prompt": prompt,
             "max_tokens": tokens,
@@ -132,7 +137,7 @@ class Elastic:
         }
         response = self.http.post("/v1/completions", json=body).raise_for_status()
         events = read_events(response.content)
-        assert prompt + streamed_text(events) == language.continued(prompt, tokens), events[-1]
+        assert prompt + streamed_text(events) == language.continued(prompt, tokens), (prompt, events)
         assert len({event["id"] for event in events}) == 1
         assert events[-1]["usage"]["completion_tokens"] == tokens
 
