@@ -52,9 +52,8 @@ test-gpu:
 	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/served/test_gpu_defaults.py $(ARGS)
 	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
 
-# The tests marked `long` go on from the others in their file.
 soak: install
-	$(BIN)/pytest tests/served/test_changes.py
+	$(BIN)/pytest -m long
 	$(BIN)/python -m tests.soak $(ARGS)
 
 check: install

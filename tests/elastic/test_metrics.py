@@ -86,19 +86,23 @@ def alert_expressions():
 
 @pytest.mark.usefixtures("one_pair")
 def test_every_query_finds_its_metrics_and_they_count_every_round(elastic, query):
-    def wait_for_total(metric, expected):
-        wait_for(lambda: query(metric) == [expected], 60, metric, pause=0.5)
+    def target():
+        (only,) = elastic.status()["targets"]
+        return only
+
+    def wait_for_total(metric, field):
+        """The status is read anew each time, since a reply's last round may be counted after its end."""
+        wait_for(lambda: query(metric) == [target()[field]], 60, metric, pause=0.5)
 
     def wait_for_any_value(expression):
         wait_for(lambda: query(expression), 10, expression, pause=0.5)
 
     elastic.complete("C")
-    (target,) = elastic.status()["targets"]
-    labels = f'{{replica="{target["id"]}"}}'
-    wait_for_total(f"ray_foredraft_committed_tokens_total{labels}", target["committed"])
-    wait_for_total(f"ray_foredraft_rounds_total{labels}", target["rounds"])
-    wait_for_total(f"ray_foredraft_accepted_tokens_total{labels}", target["accepted"])
-    assert query(f"sum(ray_foredraft_position_accepted_total{labels})") == [target["accepted"]]
+    labels = f'{{replica="{target()["id"]}"}}'
+    wait_for_total(f"ray_foredraft_committed_tokens_total{labels}", "committed")
+    wait_for_total(f"ray_foredraft_rounds_total{labels}", "rounds")
+    wait_for_total(f"ray_foredraft_accepted_tokens_total{labels}", "accepted")
+    wait_for_total(f"sum(ray_foredraft_position_accepted_total{labels})", "accepted")
 
     plotted = plotted_expressions()
     alerts = alert_expressions()

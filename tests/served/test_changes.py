@@ -1,7 +1,6 @@
 """An application that `serve run` started is changed while clients stream from its two targets.
 
 The tests share the application and its traffic, and run in this order. Every reply must be whole and right.
-`make soak` runs them all, and `make test` leaves out the two that load more targets.
 """
 
 import random
@@ -18,7 +17,7 @@ from tests.support.models import TRAINED
 from tests.support.raycluster import ray_cluster
 from tests.support.serving import ServeRun, free_port, read_trace, stored_spans, wait_for, write_config
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
 TARGET = TRAINED["eagle3"].target
 MI300X = {"labels": {"foredraft/hardware": "mi300x"}}
@@ -153,7 +152,6 @@ def test_a_draft_model_is_replaced_under_the_same_targets(service):
     assert service.engines() == before
 
 
-@pytest.mark.long
 def test_a_change_of_engine_args_rolls_with_a_new_target_first(service):
     before = service.engines()
     drafters = service.app.ids("drafters")
@@ -168,7 +166,6 @@ def test_a_change_of_engine_args_rolls_with_a_new_target_first(service):
     assert service.app.ids("drafters") == drafters
 
 
-@pytest.mark.long
 def test_a_draining_node_serves_until_its_targets_have_moved(service):
     def targets_there():
         return [target for target in service.app.status()["targets"] if target["node"] == node]

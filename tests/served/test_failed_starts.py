@@ -86,6 +86,7 @@ def loads(folder):
     return []
 
 
+@pytest.mark.long
 def test_a_target_outlasts_an_absent_hub_a_broken_download_and_its_own_death(site):
     site.hub.status = 503
     deploy("llm", foredraft.build(PLAIN | {"model": NAME, "target": SMALL}))

@@ -1,0 +1,42 @@
+"""The engine stays through a change of the config and the controller's death.
+
+tests/served/test_changes.py goes further, on several nodes, and is left to `make soak`.
+"""
+
+from functools import partial
+
+import httpx
+import psutil
+import pytest
+
+from foredraft.deployments.connecting import join_cluster
+from tests.elastic.app import ARGS, EASY_TOPIC
+from tests.support.changing import applied, kill_controller
+from tests.support.serving import write_config
+
+pytestmark = [pytest.mark.engine, pytest.mark.alone]
+
+
+def processes(elastic):
+    """Every replica's process, and those of its engine."""
+    status = elastic.status()
+    replicas = [psutil.Process(each["pid"]) for each in status["targets"] + status["drafters"]]
+    return {process for replica in replicas for process in (replica, *replica.children(recursive=True))}
+
+
+@pytest.mark.usefixtures("one_pair")
+def test_streams_go_on_with_the_same_engine_through_an_apply_and_the_controllers_death(elastic):
+    run = elastic.run
+    port = httpx.URL(run.url).port
+    changes = {"limits.max_sequences": 7, "target.upscale_delay_s": 3600, "drafter.upscale_delay_s": 3600}
+    before = processes(elastic)
+    printed = applied(write_config(run.folder, port, {"llm": ARGS | changes}), run.ray_address)
+    assert "in place: limits.max_sequences: 1024 -> 7" in printed
+
+    with join_cluster(run.ray_address), elastic.traffic(partial(elastic.stream, EASY_TOPIC)) as streams:
+        kill_controller()
+    assert streams
+    assert "the limit is 7" in elastic.http.post("/v1/completions", json={"prompt": "Aab", "n": 8}).text
+    assert elastic.complete(EASY_TOPIC) > 0  # drafts are still accepted
+    assert before <= processes(elastic)
+    applied(write_config(run.folder, port, {"llm": ARGS}), run.ray_address)  # for any test that follows
