@@ -15,6 +15,7 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.cluster.policies.rollout import RolloutProgress, unblock
 from foredraft.deployments import ray_internals
+from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.planning import Action, ChangePlan
 from foredraft.deployments.changing.replaced import remember_replaced
 from foredraft.deployments.changing.room import lacks_room, measure_room, rollout_for
@@ -23,9 +24,9 @@ from foredraft.deployments.changing.running import (
     progress_of,
     read_details,
 )
+from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.gateway.serve_details import ApplicationDetails, ReplicaDetails
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.ray_internals import VersionedDeployment
 from foredraft.deployments.startup.nodes import running_cluster
 
 Say = Callable[[str], None]  # shows the operator a sentence
@@ -79,7 +80,7 @@ def _require_a_lasting_target(app_name: str, lasting: Iterable[str]) -> None:
 
 def _undo(plan: ChangePlan, route_prefix: str | None, patience_seconds: float, say: Say) -> None:
     """Deploy again what ran before a plan. The replicas that are left of that have its version, and stay."""
-    failed = ray_internals.fetch_deployments(plan.entry.name)
+    failed = versions.fetch_deployments(plan.entry.name)
     details = read_details(plan.entry.name)
     deployments = dict(plan.fallback)
     for name, old in plan.fallback.items():
@@ -113,7 +114,7 @@ class _Change:
     def submit(self) -> None:
         """Hand the deployments to Serve, and wait until its controller has taken them up."""
         before = read_details(self._entry.name)
-        ray_internals.deploy(self._entry, GATEWAY, self._deployments.values())
+        versions.deploy(self._entry, GATEWAY, self._deployments.values())
         deadline = time.monotonic() + _TAKE_UP_SECONDS
         while not self._is_taken_up():
             if time.monotonic() > deadline:
@@ -139,11 +140,11 @@ class _Change:
             time.sleep(_POLL_SECONDS)
 
     def _is_taken_up(self) -> bool:
-        held = ray_internals.fetch_deployments(self._entry.name)
+        held = versions.fetch_deployments(self._entry.name)
         return all(name in held and held[name].is_like(each) for name, each in self._deployments.items())
 
     def _is_overtaken(self) -> bool:
-        held = ray_internals.fetch_deployments(self._entry.name)
+        held = versions.fetch_deployments(self._entry.name)
         return any(
             name in held and held[name].version != each.version for name, each in self._deployments.items()
         )

@@ -15,9 +15,10 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.deployments import ray_internals
+from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.running import RunningApplication, config_of
+from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
-from foredraft.deployments.ray_internals import VersionedDeployment
 from foredraft.deployments.startup.builder import bind_app, check_for_cluster, local_key_digest
 
 Result = TypeVar("Result")
@@ -62,7 +63,7 @@ def build(request: WantedApplication, running: RunningApplication | None, nodes:
 
     app = bind_app(request.config, specs, nodes, base, _api_key_digest(request.entry, running))
     try:
-        deployments = ray_internals.build_deployments(app, request.entry, runtime_env)
+        deployments = versions.build_deployments(app, request.entry, runtime_env)
     except (TypeError, ValueError, RayServeException) as error:
         raise DeployError(f"Serve refuses {request.entry.name}: {error}") from None
     return Build(request.config, specs, deployments, runtime_env, base)
@@ -103,7 +104,7 @@ def _keeps_auto_hardware(spec: DeploymentSpec, old: DeploymentSpec, targets_stay
 
 def _runtime_env(entry: ServeApplicationSchema) -> dict[str, object]:
     """Return the environment in which Serve's own build task would run."""
-    inherited = ray_internals.controller_runtime_env() if ray_internals.is_serve_running() else {}
+    inherited = versions.controller_runtime_env() if ray_internals.is_serve_running() else {}
     runtime_env = {**inherited, **entry.runtime_env}
     variables = _variables(inherited) | _variables(entry.runtime_env)
     if variables:

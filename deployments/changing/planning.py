@@ -17,9 +17,9 @@ from foredraft.deployments.changing.reasons import restart_reasons
 from foredraft.deployments.changing.replaced import last_settled
 from foredraft.deployments.changing.room import measure_room, rollout_for
 from foredraft.deployments.changing.running import RunningApplication, config_of, progress_of
+from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.launch import with_absolute_trace_directory
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.ray_internals import VersionedDeployment
 
 # Serve's options that follow from the live settings.
 _DERIVED_OPTIONS = ("user_config", "num_replicas", "autoscaling_config", "graceful_shutdown_timeout_s")

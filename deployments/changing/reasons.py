@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.changing.differences import compare
 from foredraft.deployments.changing.running import api_key_digest_of, config_of, launch_of
-from foredraft.deployments.ray_internals import VersionedDeployment
+from foredraft.deployments.changing.versions import VersionedDeployment
 
 # These list the nodes that had joined when the application was built, so they differ once another has.
 _PLACEMENT_OPTIONS = ("label_selector", "fallback_strategy")

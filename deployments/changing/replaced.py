@@ -9,7 +9,7 @@ from ray import cloudpickle
 
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.running import RunningApplication, progress_of
-from foredraft.deployments.ray_internals import VersionedDeployment
+from foredraft.deployments.changing.versions import VersionedDeployment
 
 
 @dataclass(frozen=True)

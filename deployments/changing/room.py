@@ -13,10 +13,11 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.seating import place
 from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room, choose_rollout
 from foredraft.deployments import ray_internals
+from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.running import launch_of
+from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.gateway.serve_details import DeploymentDetails
 from foredraft.deployments.launch import Launch
-from foredraft.deployments.ray_internals import VersionedDeployment
 from foredraft.deployments.startup.preflight import check_memory
 from foredraft.drafters.checkpoints.pair import Pair
 
@@ -74,7 +75,7 @@ def lacks_room(deployment: VersionedDeployment) -> bool:
 
     Serve cannot tell. It shows no node for a replica until its process runs, which may take minutes.
     """
-    return deployment.demand in ray_internals.unmet_demands()
+    return deployment.demand in versions.unmet_demands()
 
 
 def _how_many_fit(needed: Resources, free: Resources) -> int:

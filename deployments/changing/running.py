@@ -12,6 +12,8 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.policies.rollout import RolloutProgress
 from foredraft.deployments import ray_internals
+from foredraft.deployments.changing import versions
+from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.gateway.serve_details import (
     ApplicationDetails,
     DeploymentDetails,
@@ -20,7 +22,6 @@ from foredraft.deployments.gateway.serve_details import (
 )
 from foredraft.deployments.launch import Launch, with_absolute_trace_directory
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.ray_internals import VersionedDeployment
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,7 @@ def foredraft_applications() -> list[str]:
     """Return the names of the running applications that are Foredraft's."""
     if not ray_internals.is_serve_running():
         return []
-    return [
-        name for name in read_instance().applications if _is_foredrafts(ray_internals.fetch_deployments(name))
-    ]
+    return [name for name in read_instance().applications if _is_foredrafts(versions.fetch_deployments(name))]
 
 
 def read_application(name: str) -> RunningApplication | None:
@@ -89,7 +88,7 @@ def read_application(name: str) -> RunningApplication | None:
         raise DeployError(f"{name} is being deleted; try again when `serve status` no longer lists it")
     if details.status == "DEPLOYING" and not details.deployments:
         raise DeployError(f"Serve is still building another config of {name}; try again when it has finished")
-    deployments = ray_internals.fetch_deployments(name)
+    deployments = versions.fetch_deployments(name)
     if not deployments:
         return None
 
