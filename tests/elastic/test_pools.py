@@ -4,7 +4,6 @@ Each test brings the pools to the size that it needs, so any order works. This o
 replicas.
 """
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -26,6 +25,7 @@ from tests.elastic.app import (
     SECRET_OF_THE_NODE,
     TOKENS,
 )
+from tests.support.processes import frozen
 from tests.support.serving import BIN, read_events, wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
@@ -68,16 +68,6 @@ def test_one_request_rate_needs_more_replicas_when_acceptance_falls(elastic, rat
     assert 'by the rule "shortest wait"' in shown
 
 
-@contextlib.contextmanager
-def frozen(pid):
-    process = psutil.Process(pid)
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
-
-
 def drafter_of_each_target(status):
     return {target["id"]: target["drafter"] for target in status["targets"]}
 
@@ -85,16 +75,19 @@ def drafter_of_each_target(status):
 @pytest.mark.usefixtures("two_pairs")
 def test_the_gateway_routes_around_a_frozen_target_and_pairs_hold_even_without_the_controller(elastic):
     (controller,) = elastic.processes_named("ServeController")
-    with frozen(controller.pid):  # which also keeps the pools from shrinking
+    with frozen(controller):  # which also keeps the pools from shrinking
         before = elastic.status()
         pairs = drafter_of_each_target(before)
-        with frozen(before["drafters"][0]["pid"]):
+        with frozen(psutil.Process(before["drafters"][0]["pid"])):
             for _ in range(3):  # each waits for the drafter for as long as a target's poll does
                 assert drafter_of_each_target(elastic.status()) == pairs
 
         target = before["targets"][0]
         alarms = [f"{target['id']}: it has stopped answering the gateway"]
-        with elastic.traffic(partial(elastic.stream, EASY_TOPIC), clients=2), frozen(target["pid"]):
+        with (
+            elastic.traffic(partial(elastic.stream, EASY_TOPIC), clients=2),
+            frozen(psutil.Process(target["pid"])),
+        ):
             wait_for(lambda: elastic.status()["alarms"] == alarms, 60, "the gateway to notice")
             for _ in range(4):
                 elastic.stream(EASY_TOPIC, tokens=10)

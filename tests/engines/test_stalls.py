@@ -14,6 +14,7 @@ from foredraft.deployments.target import hosted_target
 from foredraft.replies import make_call
 from foredraft.telemetry.context import start_trace
 from tests.support.drafting import ON_GPU
+from tests.support.processes import frozen, is_alive
 from tests.support.serving import read_trace, streamed_text, wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
@@ -69,23 +70,6 @@ def as_the_only_target(engine, losses, on_attempt=lambda parts: parts):
             raise
 
     return send
-
-
-@contextlib.contextmanager
-def frozen(process):
-    process.suspend()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.resume()
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def fails_its_health_check(engine):
@@ -255,7 +239,7 @@ def test_one_frozen_rank_of_two_hangs_the_target_and_no_process_is_left(lab):
                 engine.run(engine.hosted.watcher.wait_for(engine.hosted.engine.is_paused()))
             with pytest.raises(ConnectionError, match="none is under way"):
                 engine.run(engine.hosted.check_health())
-            wait_for(lambda: all(map(has_ended, processes)))
+            wait_for(lambda: not any(map(is_alive, processes)))
 
 
 @pytest.mark.skipif(ON_GPU, reason="it would need two GPUs")
@@ -278,8 +262,8 @@ def test_one_frozen_data_parallel_engine_stalls_the_target_and_an_idle_one_does_
             thaw.enter_context(frozen(second))
             with pytest.raises(ConnectionError, match="taken no step"):
                 engine.run(asyncio.wait_for(keep_the_first_busy(), PATIENCE_SECONDS))
-            assert not has_ended(second)
-        wait_for(lambda: has_ended(second))  # closing the target has seen to that
+            assert is_alive(second)
+        wait_for(lambda: not is_alive(second))  # closing the target has seen to that
 
 
 def test_a_start_whose_engine_freezes_before_its_first_step_fails(lab, monkeypatch):

@@ -19,6 +19,7 @@ from foredraft.deployments.startup.serve_options import pool_deployment
 from tests.support import language
 from tests.support.hub import NAME, StandInHub, stand_in_hub
 from tests.support.models import CHECKPOINTS
+from tests.support.processes import is_alive
 from tests.support.raycluster import ray_cluster
 from tests.support.serving import free_port, wait_for
 from tests.support.source import ROOT
@@ -103,7 +104,7 @@ def test_a_target_outlasts_an_absent_hub_a_broken_download_and_its_own_death(sit
 
     wait_for_pool("llm", lambda pool: pool["status"] in ("HEALTHY", "DEPLOY_FAILED"), 300)
     assert pool_of("llm")["status"] == "HEALTHY"
-    assert not any(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in engine)
+    assert not any(map(is_alive, engine))
     url = f"http://127.0.0.1:{site.port}/llm/v1/completions"
     reply = httpx.post(url, json={"prompt": "Aab", "max_tokens": 5, "temperature": 0}, timeout=60).json()
     assert "Aab" + reply["choices"][0]["text"] == language.continued("Aab", 5)

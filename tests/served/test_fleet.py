@@ -22,6 +22,7 @@ from foredraft.cli.sweep.deploying import deploy_on_ray
 from foredraft.cluster.config import parse_config
 from tests.support import language
 from tests.support.models import TRAINED
+from tests.support.processes import frozen
 from tests.support.raycluster import ray_cluster
 from tests.support.serving import BIN, free_port, read_events, read_trace, streamed_text, wait_for
 
@@ -256,13 +257,10 @@ def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet
     with httpx.stream("POST", f"{fleet.url()}/v1/completions", json=body, timeout=120) as response:
         pieces = response.iter_bytes()
         first_piece = next(pieces)
-        for process in engine:  # so that the stream outlasts the deploy, on any machine
-            process.suspend()
-        fleet.args["slo"] = {"tpot_ms": 123}
-        fleet.deploy()
-        wait_for(stopping, 120, "the old target to drain", pause=0.5)
-        time.sleep(5)
-        for process in engine:
-            process.resume()
+        with frozen(*engine):  # so that the stream outlasts the deploy, on any machine
+            fleet.args["slo"] = {"tpot_ms": 123}
+            fleet.deploy()
+            wait_for(stopping, 120, "the old target to drain", pause=0.5)
+            time.sleep(5)
         events = read_events(first_piece + b"".join(pieces))
     assert "Dab" + streamed_text(events) == language.continued("Dab", 150)

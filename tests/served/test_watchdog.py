@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from tests.support.processes import is_alive
 from tests.support.serving import wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
@@ -39,12 +40,6 @@ def replica_and_engine(stage):
         finally:
             for process in filter(is_alive, family):
                 process.kill()
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def wait_until_gone(processes):

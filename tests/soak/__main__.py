@@ -19,7 +19,7 @@ import psutil
 import tests.conftest  # noqa: F401  # keeps Ray on loopback
 from foredraft.deployments.connecting import join_cluster
 from tests.elastic.app import ARGS, EASY_TOPIC, ENV, Elastic
-from tests.soak.faults import STALL_SECONDS, Faults
+from tests.soak.faults import STALL_SECONDS, Faults, has_answered
 from tests.support.serving import ServeRun, free_port, wait_for, write_config
 
 MOST_GROWTH = 1.1  # of a spared process's resident memory
@@ -121,11 +121,7 @@ class Soak:
 
         def holds_nothing():
             status = self.app.wait_for_pairs(targets=2, drafters=2)
-            have_answered = [
-                *("ongoing_requests" in target for target in status["targets"]),
-                *("requests" in drafter for drafter in status["drafters"]),
-            ]
-            if not all(have_answered):  # one that has just been killed is still listed
+            if not all(map(has_answered, status["targets"] + status["drafters"])):
                 return False
             in_targets = any(target["ongoing_requests"] or target["stalled"] for target in status["targets"])
             in_drafters = any(each["requests"] or each["kv_blocks_used"] for each in status["drafters"])

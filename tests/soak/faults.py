@@ -7,6 +7,7 @@ import time
 import psutil
 
 from tests.support.changing import applied, kill_controller
+from tests.support.processes import frozen, is_alive
 from tests.support.serving import write_config
 
 STALL_SECONDS = 10
@@ -70,7 +71,7 @@ class Faults:
         return True
 
     def _left_frozen(self):
-        return [process for process in self._frozen_for_good if _is_alive(process)]
+        return [process for process in self._frozen_for_good if is_alive(process)]
 
     def _apply(self):
         run = self._app.run
@@ -79,14 +80,13 @@ class Faults:
     def _replica(self, pool):
         """A running replica that is not spared and has a working engine, as a list of its one process."""
         for replica in self._app.running(pool):
-            has_answered = "ongoing_requests" in replica or "requests" in replica
-            if replica["pid"] in self.spared or not has_answered:
+            if replica["pid"] in self.spared or not has_answered(replica):
                 continue
             with contextlib.suppress(psutil.NoSuchProcess):
                 process = psutil.Process(replica["pid"])
                 engine = process.children(recursive=True)
                 is_frozen = any(child in self._left_frozen() for child in engine)
-                if pool == "drafters" or (any(map(_is_alive, engine)) and not is_frozen):
+                if pool == "drafters" or (any(map(is_alive, engine)) and not is_frozen):
                     return [process]
         return []
 
@@ -97,10 +97,9 @@ class Faults:
         assert not self._left_frozen(), "a frozen engine outlived its replica"
 
 
-def _is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+def has_answered(replica):
+    """Whether a status has a target's or a drafter's own report. One that was just killed is still listed."""
+    return "ongoing_requests" in replica or "requests" in replica
 
 
 def _kill(processes):
@@ -114,12 +113,6 @@ def _freeze(processes):
     """Stop the processes for longer than the application waits for them, and then let them go on."""
     if not processes:
         return False
-    try:
-        for process in processes:
-            process.suspend()
+    with frozen(*processes):
         time.sleep(STALL_SECONDS * 1.5)
-    finally:
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
     return True

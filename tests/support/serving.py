@@ -16,6 +16,7 @@ import psutil
 import yaml
 
 from foredraft.drafters.checkpoints.review import CRASH_NOTICE
+from tests.support.processes import is_alive
 
 BIN = Path(sys.executable).parent
 
@@ -103,7 +104,7 @@ class ServeRun:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(90)
         _, alive = psutil.wait_procs(family, timeout=15)
-        return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+        return list(filter(is_alive, alive))
 
 
 @dataclass

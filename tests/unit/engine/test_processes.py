@@ -9,6 +9,7 @@ import pytest
 
 from foredraft.cluster.policies.stall import Activity
 from foredraft.engine.launch.processes import EngineProcesses
+from tests.support.processes import is_alive
 from tests.support.serving import wait_for
 
 SPIN = "while True: pass"
@@ -74,11 +75,4 @@ def test_a_stopped_rank_is_seen_and_is_killed_even_once_its_core_has_died(start)
         wait_to_see(processes, Activity.HALTED)
     finally:
         processes.kill()
-
-    def has_ended():
-        try:
-            return rank.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_for(has_ended)
+    wait_for(lambda: not is_alive(rank))
