@@ -13,7 +13,7 @@ from foredraft.deployments.messages import RefusalError, count_prompts
 _RECENT_SECONDS = 5  # older refusals say nothing of present demand
 
 
-def _count_choices(n: object) -> int:
+def count_choices(n: object) -> int:
     """Read a request's `n`. vLLM reads numbers in quotes too, and itself refuses what is no number."""
     if not isinstance(n, int | float | str):
         return 1
@@ -26,7 +26,7 @@ def _count_choices(n: object) -> int:
 def count_sequences(request: Mapping[str, object]) -> int:
     """Return how many sequences vLLM would make of a request: `n` for each prompt."""
     prompts = count_prompts(request.get("prompt")) + count_prompts(request.get("prompt_embeds"))
-    choices = _count_choices(request.get("n"))
+    choices = count_choices(request.get("n"))
     return max(prompts, 1) * max(choices, 1)
 
 

@@ -23,7 +23,7 @@ from foredraft.deployments.gateway.losses import Losses
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.pools import PoolHandle
 from foredraft.deployments.gateway.relay import deliver
-from foredraft.deployments.gateway.request_limits import check_request
+from foredraft.deployments.gateway.request_limits import check_headers, check_request
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.status import StatusCollector
 from foredraft.deployments.messages import (
@@ -119,6 +119,7 @@ class Gateway:
             request = call.fields(self.most_body_bytes)
             if not call.generates:
                 return _Arrival(request)
+            check_headers(call.headers)
             check_request(request, self._config.limits)
             sequences = count_sequences(request)
             self._admission.enter(sequences, self._router.places, self._router.retry_seconds())

@@ -5,8 +5,11 @@ What depends on the model or on vLLM is checked in the Target replica, by `engin
 
 from collections.abc import Mapping
 
+import msgspec
+
 from foredraft.cluster.config import Limits
-from foredraft.deployments.messages import RefusalError
+from foredraft.deployments.gateway.admission import count_choices, count_sequences
+from foredraft.deployments.messages import BYTES_PER_MEGABYTE, RefusalError
 
 _PARTS_PER_MESSAGE = 4  # over a chat of the most messages; one message may have all of the parts
 _MOST_TOOLS = 2048
@@ -16,6 +19,12 @@ _MOST_LEVELS = 128
 _NAME_FIELDS = ("model", "request_id", "session_id")
 _MOST_NAME_CHARACTERS = 1024
 _MOST_QUOTED_CHARACTERS = 64  # of a field's name, which the client chooses
+_ID_HEADER = "x-request-id"  # vLLM prefers it to `request_id`
+
+# An engine and each of its ranks hold a copy of the request's options for every sequence.
+_MOST_COPIED_MEGABYTES = 256
+_BYTES_PER_VALUE = 64  # about what a decoded value takes, beside its text
+_INPUT_FIELDS = ("prompt", "messages")  # the engine gets their tokens, which its context limits
 
 
 def check_request(request: Mapping[str, object], limits: Limits) -> None:
@@ -25,10 +34,19 @@ def check_request(request: Mapping[str, object], limits: Limits) -> None:
     if isinstance(tools, list) and len(tools) > _MOST_TOOLS:
         raise _refusal("tools", f"has {len(tools)} tools; the limit is {_MOST_TOOLS}.")
     for field in _NAME_FIELDS:
-        name = request.get(field)
-        if isinstance(name, str) and len(name) > _MOST_NAME_CHARACTERS:
-            raise _refusal(field, f"has {len(name)} characters; the limit is {_MOST_NAME_CHARACTERS}.")
+        _check_name(field, request.get(field))
     _check_values(request, limits.max_values)
+    _check_copies(request, limits)
+
+
+def check_headers(headers: Mapping[str, str]) -> None:
+    """Raise `RefusalError` if a header that would reach the engine is past a limit."""
+    _check_name(_ID_HEADER, headers.get(_ID_HEADER))
+
+
+def _check_name(field: str, name: object) -> None:
+    if isinstance(name, str) and len(name) > _MOST_NAME_CHARACTERS:
+        raise _refusal(field, f"has {len(name)} characters; the limit is {_MOST_NAME_CHARACTERS}.")
 
 
 def _check_messages(messages: object, most: int) -> None:
@@ -50,6 +68,31 @@ def _check_values(request: Mapping[str, object], most: int) -> None:
         values += 1 if field == "prompt" else _count_values(field, value, most - values)
         if values > most:
             raise _refusal(field, f"takes the request past the limit of {most} JSON values; send fewer.")
+
+
+def _check_copies(request: Mapping[str, object], limits: Limits) -> None:
+    """Refuse options that fit in one request, but not once for each of its sequences."""
+    sequences = count_sequences(request)
+    if not 1 < sequences <= limits.max_sequences:  # `Admission` refuses more, and says so
+        return
+    copied_bytes = {}
+    for field, value in request.items():
+        if field in _INPUT_FIELDS:
+            continue
+        values = _count_values(field, value, limits.max_values)
+        size = len(msgspec.json.encode(value)) + _BYTES_PER_VALUE * values
+        # Each embedding is one prompt's, so only that prompt's choices have it.
+        copies = count_choices(request.get("n")) if field == "prompt_embeds" else sequences
+        copied_bytes[field] = size * max(copies, 1)
+
+    megabytes = sum(copied_bytes.values()) / BYTES_PER_MEGABYTE
+    if megabytes > _MOST_COPIED_MEGABYTES:
+        largest = max(copied_bytes, key=copied_bytes.__getitem__)
+        raise _refusal(
+            largest,
+            f"is too large for {sequences} sequences: their copies of the options would take "
+            f"{megabytes:.0f} MB, and the limit is {_MOST_COPIED_MEGABYTES}. Shorten it, or lower `n`.",
+        )
 
 
 def _count_values(field: str, value: object, most: int) -> int:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from foredraft.cluster.config import Limits
-from foredraft.deployments.gateway.request_limits import check_request
+from foredraft.deployments.gateway.request_limits import check_headers, check_request
 from foredraft.deployments.json_size import holds_more_than
 from foredraft.deployments.messages import COMPLETIONS, Call, RefusalError
 
@@ -48,6 +48,37 @@ def test_values_count_over_all_fields_but_the_prompt():
     check_request({"prompt": [1] * 1000, "stop": ["a"] * 150}, LIMITS)
     with pytest.raises(RefusalError, match="`bad_words`"):
         check_request({"stop": ["a"] * 150, "bad_words": ["a"] * 150}, LIMITS)
+
+
+def test_the_header_that_replaces_the_request_id_has_its_limit():
+    check_headers({"x-request-id": "a" * 1024})
+    with pytest.raises(RefusalError, match="`x-request-id` has 1025 characters; the limit is 1024"):
+        check_headers({"x-request-id": "a" * 1025})
+
+
+MEGABYTE = "a" * 10**6
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "fitting", "too_many"),
+    [
+        ("stop", [MEGABYTE], {"n": 255}, {"n": 257}),
+        ("vllm_xargs", {"a": MEGABYTE}, {"n": 5, "prompt": ["a"] * 51}, {"n": 5, "prompt": ["a"] * 52}),
+        ("kv_transfer_params", {"a": [[]] * 100_000}, {"n": 38}, {"n": 39}),  # 67 bytes each
+        ("prompt_embeds", [MEGABYTE] * 4, {"n": 63}, {"n": 65}),
+    ],
+    ids=["choices", "prompts", "small values", "embeddings"],
+)
+def test_options_count_once_for_each_sequence_that_gets_a_copy(field, value, fitting, too_many):
+    check_request({field: value} | fitting, Limits())
+    with pytest.raises(RefusalError, match=f"`{field}` is too large for .* the limit is 256") as caught:
+        check_request({field: value} | too_many, Limits())
+    assert (caught.value.status, caught.value.param) == (400, field)
+
+
+def test_a_long_prompt_may_have_many_choices():
+    check_request({"prompt": MEGABYTE, "n": 1024}, Limits())
+    check_request({"messages": [{"content": MEGABYTE}], "n": 1024}, Limits())
 
 
 @pytest.mark.parametrize("text", ["plain", "[{,}]" * 9, '",[', "\\", '\\",[\\\\', 'é"{'])
