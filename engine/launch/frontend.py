@@ -25,6 +25,7 @@ from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.exceptions import GenerationError, VLLMClientError
+from vllm.inputs.engine import split_enc_dec_input
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
@@ -153,18 +154,17 @@ class TracedEngine(AsyncLLM):
         attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
 
         grammar = sampling_params.structured_outputs
-        if grammar is not None and self.grammar_trials is not None:
-            await self.grammar_trials.check(grammar, "structured_outputs")
-
         key = (id(serving.trace), request_id)
         choices: dict[int, Choice] = {}  # `_follow_sequence` fills it
         self._choices[key] = choices
         try:
+            if grammar is not None and self.grammar_trials is not None:
+                await self.grammar_trials.check(grammar, "structured_outputs")
             async with aclosing(super().generate(prompt, sampling_params, request_id, **options)) as results:
                 async for result in results:
                     for output in result.outputs:
                         self._record_output(output, choices[output.index], serving)
-                        if grammar is not None and output.finish_reason == "error":
+                        if grammar is not None and _ends_with_a_rejected_token(output):
                             raise refusal("structured_outputs", _GRAMMAR_CONFLICT)
                     yield result
         except VLLMClientError as error:
@@ -176,6 +176,20 @@ class TracedEngine(AsyncLLM):
             raise GenerationError(f"The engine failed with {describe(cause)}") from cause
         finally:
             del self._choices[key]
+            if not choices:
+                self._forget_media(prompt)
+
+    def _forget_media(self, prompt: object) -> None:
+        """Undo the renderer's record that the engine has a prompt's media, since it never got that prompt.
+
+        The next request with the same media would otherwise go without them, and fail.
+        """
+        if not isinstance(prompt, dict) or "type" not in prompt:  # it has not been rendered
+            return
+        for side in split_enc_dec_input(cast("EngineInput", prompt)):
+            if side is not None and side["type"] == "multimodal":
+                for hashes in side["mm_hashes"].values():
+                    self.renderer.queue_mm_cache_invalidations(hashes)
 
     def _record_output(self, output: CompletionOutput, choice: Choice, serving: Serving) -> None:
         """Add an output to its choice, and hand the replica those of its tokens that were generated here."""
@@ -190,6 +204,11 @@ class TracedEngine(AsyncLLM):
         if self._tracer.capture_text:
             choice.text += output.text
             choice.token_ids += output.token_ids
+
+
+def _ends_with_a_rejected_token(output: CompletionOutput) -> bool:
+    """Return whether a grammar has ended a sequence. The engine's own errors come before any token."""
+    return output.finish_reason == "error" and bool(output.token_ids)
 
 
 def _pass_on_earlier_tokens(earlier_tokens: Sequence[int], sampling_params: SamplingParams) -> None:

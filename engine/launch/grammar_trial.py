@@ -22,6 +22,7 @@ import os
 import pickle
 import random
 import signal
+from enum import Enum, auto
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -42,6 +43,7 @@ _PARSE_SECONDS = 0.75  # vLLM parses on the event loop that serves every request
 _COMPILE_SECONDS = 5  # it compiles on threads, beside the engine's steps
 _FOLLOW_SECONDS = 0.75  # it follows a grammar within each step
 _ANSWER_SECONDS = 120  # by the clock, in case the process is stuck without using a processor
+_EXIT_SECONDS = 1  # from the closing of its pipe until its exit code is known
 _FOLLOWED_BYTES = 256
 _REMEMBERED_GRAMMARS = 4096
 # One in Lark's syntax, and a schema that xgrammar leaves to another backend.
@@ -53,6 +55,12 @@ _FIRST_GRAMMARS = (
 _BYTES = 256
 _STOP_TOKEN = _BYTES
 _FIRST_INHERITED_DESCRIPTOR = 3  # those below it are the standard streams
+
+
+class _Outcome(Enum):
+    PASSED = auto()
+    FAILED = auto()  # the process crashed, or its timer ended it
+    INTERRUPTED = auto()  # it was killed or stuck, which need not be the grammar's doing
 
 
 class GrammarTrials:
@@ -72,10 +80,12 @@ class GrammarTrials:
         """
         pickled = pickle.dumps(grammar)
         digest = hashlib.sha256(pickled).digest()
-        if digest not in self._has_passed:
-            # A trial goes on if its client leaves, so that the next one does not read its answer.
-            await asyncio.shield(self._try(pickled, digest))
-        if not self._has_passed[digest]:
+        has_passed = self._has_passed.get(digest)
+        if has_passed is None:
+            await self._turn.acquire()  # a request whose client leaves gives up its place in this queue
+            # A trial that has begun goes on, so that the next one does not read its answer.
+            has_passed = await asyncio.shield(self._take_turn(pickled, digest))
+        if not has_passed:
             raise refusal(
                 field,
                 "is too complex to follow without holding up other requests. Make the schema, pattern or "
@@ -87,17 +97,23 @@ class GrammarTrials:
             self._process.close()
             self._process = None
 
-    async def _try(self, pickled: bytes, digest: bytes) -> None:
-        async with self._turn:
-            if digest in self._has_passed:
-                return
+    async def _take_turn(self, pickled: bytes, digest: bytes) -> bool:
+        """Return whether a grammar passes, and end the turn that the caller has acquired."""
+        try:
+            if digest in self._has_passed:  # another request has had it tried meanwhile
+                return self._has_passed[digest]
             if self._process is None or not self._process.is_alive():
                 self.close()
                 self._process = _TrialProcess(self._config, self._tokenizer)
-            has_passed = await asyncio.to_thread(self._process.survives, pickled)
+            outcome = await asyncio.to_thread(self._process.run_trial, pickled)
+            has_passed = outcome is _Outcome.PASSED
             if not has_passed:
                 self.close()
-            self._has_passed[digest] = has_passed
+            if outcome is not _Outcome.INTERRUPTED:
+                self._has_passed[digest] = has_passed
+            return has_passed
+        finally:
+            self._turn.release()
 
 
 class _TrialProcess:
@@ -113,16 +129,18 @@ class _TrialProcess:
     def is_alive(self) -> bool:
         return self._process.is_alive()
 
-    def survives(self, pickled_grammar: bytes) -> bool:
+    def run_trial(self, pickled_grammar: bytes) -> _Outcome:
         """Have the process try a grammar, and wait until it answers or ends."""
         try:
             self._connection.send_bytes(pickled_grammar)
             if not self._connection.poll(_ANSWER_SECONDS):
-                return False
+                return _Outcome.INTERRUPTED
             self._connection.recv_bytes()
         except (EOFError, OSError):
-            return False
-        return True
+            self._process.join(_EXIT_SECONDS)
+            was_killed = self._process.exitcode in (-signal.SIGKILL, -signal.SIGTERM)
+            return _Outcome.INTERRUPTED if was_killed else _Outcome.FAILED
+        return _Outcome.PASSED
 
     def close(self) -> None:
         """End the process. `multiprocessing` collects it later, so that nothing waits here."""

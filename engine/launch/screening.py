@@ -22,6 +22,7 @@ from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
+from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -56,8 +57,9 @@ class Screen:
         body = await request.body()
         response: Response
         try:
-            await self._check(body, model)
-            await self.app(scope, _replaying(body, receive), send)
+            empty_reply = await self._check(request, model)
+            respond = self.app if empty_reply is None else empty_reply
+            await respond(scope, _replaying(body, receive), send)
             return
         except RequestValidationError as error:
             response = await validation_exception_handler(request, error)
@@ -67,8 +69,10 @@ class Screen:
             response = await answer_error(request, as_refusal(error))
         await response(scope, receive, send)
 
-    async def _check(self, body: bytes, model: type[BaseModel]) -> None:
-        fields: dict[str, object] = msgspec.json.decode(body, type=dict)
+    @with_cancellation
+    async def _check(self, http_request: Request, model: type[BaseModel]) -> None:
+        """Raise to refuse the request. If its client leaves, the decorator returns an empty reply."""
+        fields: dict[str, object] = msgspec.json.decode(await http_request.body(), type=dict)
         tokenizer = self.engine.renderer.tokenizer
         if tokenizer is not None:
             check_text_lengths(fields, self.engine.model_config.max_model_len, tokenizer)

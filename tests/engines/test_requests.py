@@ -1,5 +1,6 @@
 """No request stops or stalls a target. The model has a real vocabulary, and speculates."""
 
+import asyncio
 import functools
 import json
 import os
@@ -9,10 +10,13 @@ import time
 import psutil
 import pytest
 
-from foredraft.deployments.messages import CHAT, COMPLETIONS
+from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
 from foredraft.errors import RequestError
+from foredraft.telemetry.context import start_trace
 from tests.engines import fuzzing
 from tests.engines.fuzzing import PLAIN_BODIES, TOOL, send, send_all
+from tests.support.processes import frozen
+from tests.support.serving import wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -85,6 +89,7 @@ EDGES = {
     "penalty": ("repetition_penalty", {"repetition_penalty": 1e-29}, {"repetition_penalty": 1e-300}),
     "transfer": ("vllm_xargs", {"vllm_xargs": {"mine": "x"}}, {"vllm_xargs": {"kv_transfer_params": "x"}}),
     "a validator's crash": ("structured_outputs", {"structured_outputs": None}, {"structured_outputs": "x"}),
+    "copies": ("stop", {"stop": "a" * 10**6, "n": 2}, {"stop": "a" * 10**6, "n": 300}),
     "no token left": (
         "structured_outputs",
         {"structured_outputs": {"regex": "a+"}, "allowed_token_ids": ids(100)},
@@ -211,8 +216,90 @@ def test_a_large_ordinary_schema_passes_its_trial_in_a_process_that_holds_none_o
     properties = {f"field{i}": {"type": "string", "maxLength": 500} for i in range(200)}
     schema = {"type": "object", "properties": properties}
     assert answer(engine, {"structured_outputs": {"json": schema}}).status == 200
-    trial = psutil.Process(engine.hosted.engine.grammar_trials._process._process.pid)
-    assert trial.num_fds() == 4  # the standard streams, and its pipe
+    assert trial_process(engine).num_fds() == 4  # the standard streams, and its pipe
+
+
+def trial_process(engine):
+    """The process that tries grammars, once it has tried one."""
+    assert answer(engine, {"structured_outputs": {"choice": [str(random.random())]}}).status == 200
+    return psutil.Process(engine.hosted.engine.grammar_trials._process._process.pid)
+
+
+async def until(condition):
+    await asyncio.to_thread(wait_for, condition)
+
+
+def send_grammar(engine, grammar, **fields):
+    body = PLAIN_BODIES[COMPLETIONS] | {"structured_outputs": grammar} | fields
+    return asyncio.create_task(send(engine, COMPLETIONS, body))
+
+
+def test_a_grammar_whose_client_has_left_gives_up_its_turn(engine):
+    trials = engine.hosted.engine.grammar_trials
+    process = trial_process(engine)
+    verdicts = len(trials._has_passed)
+    tag = json.dumps({"type": "structural_tag", "format": {"type": "const_string", "value": "left"}})
+
+    def queued():
+        return len(trials._turn._waiters or ())
+
+    async def leave_behind_a_slow_trial():
+        with frozen(process):
+            staying = send_grammar(engine, {"choice": ["stays"]})
+            await until(trials._turn.locked)
+            leaving = [
+                send_grammar(engine, {"choice": ["leaves"]}),
+                send_grammar(engine, {"choice": ["leaves a stream"]}, stream=True),
+                send_grammar(engine, {"structural_tag": tag}),  # which the screen tries
+            ]
+            await until(lambda: queued() == len(leaving))
+            for request in leaving:
+                request.cancel()
+            await until(lambda: queued() == 0)
+        return await staying
+
+    assert engine.run(leave_behind_a_slow_trial()).status == 200
+    assert len(trials._has_passed) == verdicts + 1
+
+
+def test_a_grammar_whose_trial_was_killed_gets_another(engine):
+    trials = engine.hosted.engine.grammar_trials
+    process = trial_process(engine)
+    grammar = {"choice": ["innocent"]}
+
+    async def kill_during_the_trial():
+        with frozen(process):
+            request = send_grammar(engine, grammar)
+            await until(trials._turn.locked)
+            await asyncio.sleep(0.2)  # for the trial to begin
+            process.kill()
+        return await request
+
+    assert engine.run(kill_during_the_trial()).status == 400
+    assert answer(engine, {"structured_outputs": grammar}).status == 200
+
+
+def test_the_media_of_a_refused_request_are_not_taken_to_be_in_the_engine(engine, monkeypatch):
+    """This model takes no images, so a prompt stands in for one that was rendered with an image."""
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    from foredraft.engine.launch.frontend import Serving, current_request
+
+    client = engine.hosted.engine
+    forgotten = []
+    monkeypatch.setattr(client.renderer, "queue_mm_cache_invalidations", forgotten.extend)
+    prompt = {"type": "multimodal", "prompt_token_ids": [10], "mm_hashes": {"image": ["the image"]}}
+    grammar = StructuredOutputsParams(json=chain_of_references(15_000))
+
+    async def generate():
+        trace = engine.hosted._new_trace(Call(COMPLETIONS), start_trace({}, 1))
+        current_request.set(Serving(trace, on_sequence=print))
+        await anext(client.generate(prompt, SamplingParams(structured_outputs=grammar), "refused"))
+
+    with pytest.raises(VLLMValidationError, match="too complex"):
+        engine.run(generate())
+    assert forgotten == ["the image"]
 
 
 @pytest.mark.parametrize("path", PLAIN_BODIES)
