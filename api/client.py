@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
 from foredraft.cluster.placement.pools import TARGET
-from foredraft.deployments.connecting import join_cluster
+from foredraft.deployments.connecting import CannotJoinError, join_cluster
 from foredraft.deployments.messages import CHAT, COMPLETIONS, GATEWAY, Call, Head
 from foredraft.errors import UnavailableError
 from foredraft.replies import Messages, Prompt, Reply, make_call
@@ -68,6 +68,8 @@ class _Connection:
         """Join the Ray cluster, unless this process already has. `app` is needed if several run."""
         try:
             join_cluster(address)
+        except CannotJoinError as error:
+            raise UnavailableError(str(error)) from error
         except ConnectionError as error:
             raise UnavailableError(f"no Ray cluster at {address!r}; start one with `serve run`") from error
         self.app = _find_app(app)

@@ -4,6 +4,11 @@ import logging
 from contextlib import ExitStack
 
 import ray
+from ray.exceptions import AuthenticationError
+
+
+class CannotJoinError(ConnectionError):
+    """A cluster may well be running, but cannot be joined in this way. The message says what to change."""
 
 
 def join_cluster(address: str | None, serve_log_level: int = logging.WARNING) -> ExitStack:
@@ -13,7 +18,9 @@ def join_cluster(address: str | None, serve_log_level: int = logging.WARNING) ->
     connection lasts, Ray logs only errors here, and Serve only what is at `serve_log_level` or above.
 
     If the process is connected already, the connection and the logs are its program's own. Nothing is then
-    changed, and closing the result does nothing. Raises `ConnectionError` if there is no such cluster.
+    changed, and closing the result does nothing.
+
+    Raises `ConnectionError` if there is no such cluster, and `CannotJoinError` for a wrong token or a URL.
     """
     connection = ExitStack()
     if ray.is_initialized():
@@ -22,7 +29,12 @@ def join_cluster(address: str | None, serve_log_level: int = logging.WARNING) ->
     def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno >= serve_log_level
 
-    context = ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    if address is not None and address.startswith(("http://", "https://")):
+        raise CannotJoinError(f"{address} is a URL; give the address of Ray's head, such as 10.0.0.1:6379")
+    try:
+        context = ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except AuthenticationError as error:
+        raise CannotJoinError(f"Ray's token is missing or wrong; check RAY_AUTH_TOKEN. {error}") from None
     # A level would not last, since Serve sets its logger's level whenever it is first imported.
     serve_logger = logging.getLogger("ray.serve")
     serve_logger.addFilter(is_shown)
