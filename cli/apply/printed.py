@@ -8,11 +8,14 @@ import yaml
 
 from foredraft.cli.apply.schema import serve_schema
 from foredraft.cli.inputs.configs import DEFAULT_APP_NAME, ConfigFile, is_ray_service
+from foredraft.cli.output.terminal import err, printable
 from foredraft.cluster.config import Config
+from foredraft.cluster.config.live import has_replaceable_drafter
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.deployments.changing.printing import printed_entry
 from foredraft.deployments.startup.builder import check_for_cluster
 from foredraft.deployments.startup.nodes import this_machine
+from foredraft.deployments.startup.vetting import CHECKPOINTS_CHECK
 
 _HEADING = (
     "# Written by `foredraft apply --print`. Change the config that it came from, and print it again.\n"
@@ -32,9 +35,21 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 def print_file(file: ConfigFile, configs: Mapping[str, Config], app: str | None) -> None:
     """Check these applications of the file as far as this machine can, and print the file."""
     serve_schema(file)
-    for config in configs.values():
-        check_for_cluster(config, deployment_specs(config, [this_machine()]), nodes=None, base=Path.cwd())
+    for name, config in configs.items():
+        specs = deployment_specs(config, [this_machine()])
+        findings = check_for_cluster(config, specs, nodes=None, base=Path.cwd())
+        absences = findings.skipped.get(CHECKPOINTS_CHECK)
+        if absences:
+            _warn_of_unchecked(name, config, absences)
     print(printed_text(file, configs, app), end="")
+
+
+def _warn_of_unchecked(name: str, config: Config, absences: str) -> None:
+    """A checkpoint that is not here may be on the nodes, or may be misspelt."""
+    warning = f"Warning: {name}'s checkpoints could not be checked from this machine: {absences}"
+    if has_replaceable_drafter(config):
+        warning += "\nServe does not check a printed config's drafter before it stops the running ones."
+    err.print(printable(warning), soft_wrap=True)
 
 
 def printed_text(file: ConfigFile, configs: Mapping[str, Config], app: str | None) -> str:

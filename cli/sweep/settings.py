@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.cluster.config import Config, parse_config
-from foredraft.cluster.config.secret_names import looks_like_secret
+from foredraft.cluster.config.secret_names import holds_a_secret, looks_like_secret
 from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import review
 from foredraft.drafters.methods import METHODS, longest_proposal
+
+_PLACEHOLDER = "<as in your config>"
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,11 @@ def without_secrets(arguments: Mapping[str, object]) -> dict[str, object]:
     shown: dict[str, object] = {}
     for key, value in arguments.items():
         if looks_like_secret(key, value):
-            shown[key] = "<as in your config>"
+            shown[key] = _PLACEHOLDER
         elif isinstance(value, dict):
             shown[key] = without_secrets(value)
+        elif holds_a_secret(key, value):  # in a list
+            shown[key] = _PLACEHOLDER
         else:
             shown[key] = value
     return shown

@@ -1,7 +1,8 @@
 """Build a new config's deployments as Serve would, but so that they fit those that are running."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -47,8 +48,8 @@ class Build:
 
         With `needs_hub`, it also refuses a config that cannot be checked because the hub is away.
         """
-        task = ray.remote(_check).options(num_cpus=0, max_retries=0, runtime_env=self.runtime_env)
-        refusal = _result_of(task.remote(self.config, self.specs, nodes, self.base, needs_hub))
+        check = partial(_check, self.config, self.specs, nodes, self.base, needs_hub)
+        refusal = _run_in(self.runtime_env, check)
         if refusal:
             raise DeployError(refusal)
 
@@ -120,8 +121,7 @@ def _variables(runtime_env: Mapping[str, object]) -> dict[str, str]:
 def _base(runtime_env: dict[str, object], running: RunningApplication | None) -> Path:
     """Return what the config's relative paths are relative to, which a running application keeps."""
     if "working_dir" in runtime_env:
-        task = ray.remote(_working_directory).options(num_cpus=0, max_retries=0, runtime_env=runtime_env)
-        return _result_of(task.remote())
+        return _run_in(runtime_env, _working_directory)
     return Path.cwd() if running is None else running.base
 
 
@@ -133,7 +133,16 @@ def _api_key_digest(entry: ServeApplicationSchema, running: RunningApplication |
     return local_key_digest() if running is None else running.api_key_digest
 
 
-def _result_of(task: "ray.ObjectRef[Result]") -> Result:
+def _run_in(runtime_env: dict[str, object], function: Callable[[], Result]) -> Result:
+    """Run a function as a task in this environment. Raises `DeployError` if there can be no such one."""
+
+    def run() -> Result:
+        return function()
+
+    try:
+        task = ray.remote(run).options(num_cpus=0, max_retries=0, runtime_env=runtime_env).remote()
+    except (TypeError, ValueError) as error:
+        raise DeployError(f"Ray refuses the application's runtime_env: {error}") from None
     try:
         return ray.get(task)
     except RayTaskError:

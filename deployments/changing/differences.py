@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.live import has_replaceable_drafter, live_settings
-from foredraft.cluster.config.secret_names import looks_like_secret
+from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.engine.launch.options import option_shapes_the_drafter, variable_shapes_the_drafter
 from foredraft.engine.launch.speculation import VERIFIER_KEYS
 
@@ -28,7 +28,7 @@ class Difference:
     def __str__(self) -> str:
         """The key with both values, or alone if they may be secrets."""
         name = self.key.rpartition(".")[-1]
-        if ".env." in self.key or looks_like_secret(name, self.old) or looks_like_secret(name, self.new):
+        if ".env." in self.key or holds_a_secret(name, self.old) or holds_a_secret(name, self.new):
             return f"{self.key} changes"
         return f"{self.key}: {_show(self.old)} -> {_show(self.new)}"
 

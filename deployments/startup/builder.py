@@ -13,7 +13,7 @@ from ray.serve import Application
 
 from foredraft.cluster.config import Config, DrafterPool, Speculation
 from foredraft.cluster.config.live import NAMED_IN_USER_CONFIG
-from foredraft.cluster.config.secret_names import looks_like_secret
+from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
@@ -26,6 +26,7 @@ from foredraft.deployments.startup.nodes import joined_cluster, this_machine, un
 from foredraft.deployments.startup.refusal import refuse_for_cluster, refuse_on_this_machine
 from foredraft.deployments.startup.serve_options import gateway_deployment, pool_deployment
 from foredraft.deployments.target.deployment import Target
+from foredraft.drafters.checkpoints.review import Review
 
 
 def build_app(config: Config) -> Application:
@@ -50,15 +51,18 @@ def check_for_cluster(
     nodes: Sequence[Node] | None,
     base: Path,
     needs_hub: bool = False,
-) -> None:
-    """Raise `DeployError` if the config cannot run on these nodes, or on a cluster of which none is known."""
+) -> Review:
+    """Raise `DeployError` if the config cannot run on these nodes, or on a cluster of which none is known.
+
+    The findings that it returns say which checks could not be made.
+    """
     if config.speculation.model == NAMED_IN_USER_CONFIG:
         # The builder cannot see that drafter. `foredraft apply --print` checks it, as do its replicas.
         without_drafter = {"speculation": Speculation(method="none"), "drafter": DrafterPool()}
         config = config.model_copy(update={"placement": "colocated", **without_drafter})
         wanted = [spec for spec in wanted if not spec.is_drafter]
     placement = place(wanted, nodes or [this_machine()])
-    refuse_for_cluster(config, wanted, placement, nodes, base, needs_hub)
+    return refuse_for_cluster(config, wanted, placement, nodes, base, needs_hub)
 
 
 def bind_app(
@@ -102,7 +106,7 @@ def local_key_digest() -> bytes | None:
 def _warn_of_secrets(config: Config) -> None:
     for pool in (config.target, config.drafter):
         for name, value in [*pool.env.items(), *pool.engine_args.items()]:
-            if looks_like_secret(name, value):
+            if holds_a_secret(name, value):
                 logging.getLogger("ray.serve").warning(
                     "%s looks like a secret, and Serve logs an application's arguments as they are written. "
                     "Set it in the nodes' environment instead.",

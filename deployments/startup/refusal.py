@@ -59,8 +59,8 @@ def refuse_for_cluster(
     nodes: Sequence[Node] | None,
     base: Path,
     needs_hub: bool = False,
-) -> None:
-    """Raise if the config cannot run on a cluster of these nodes, which others may yet join.
+) -> Review:
+    """Raise if the config cannot run on these nodes, which others may yet join. Else return the findings.
 
     The checks run on a node that a target could use, since that has its folders, its hub token and its
     packages. If none has joined yet they run here, where a checkpoint that cannot be found is no fault.
@@ -69,12 +69,13 @@ def refuse_for_cluster(
     raises `PassingError` instead, which suits a caller who would stop running replicas for this config.
     """
     if _is_default_pair(config):
-        return
+        return Review()
     node = _node_for_a_target(wanted, placement, nodes or ())
     findings = None if node is None else _findings_on(node, config, wanted, base, needs_hub)
     if findings is None:
         findings = _findings(config, wanted, base, may_be_elsewhere=True, needs_hub=needs_hub)
     findings.require()
+    return findings
 
 
 def _first_cpu_replicas(wanted: Sequence[DeploymentSpec]) -> list[DeploymentSpec]:

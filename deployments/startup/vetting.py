@@ -17,6 +17,8 @@ from foredraft.drafters.methods import method_of
 from foredraft.engine.causes import is_about_an_absent_hub
 from foredraft.engine.preview import CONFIGURATION_CHECK, Question, preview
 
+CHECKPOINTS_CHECK = "checkpoints"  # what is skipped if they cannot be found
+
 # Engine options that name a file, each with the options that mean nothing without that file.
 _FILE_OPTIONS = {
     "chat_template": (),
@@ -89,7 +91,7 @@ def _review_checkpoints(pair: Pair, may_be_elsewhere: bool) -> Review:
     if existence.may_pass:  # the hub is away, which says nothing of where they are
         return existence
 
-    findings = Review(skipped={"checkpoints": "; ".join(absences)})
+    findings = Review(skipped={CHECKPOINTS_CHECK: "; ".join(absences)})
     drafter_may_be_in_target = pair.separate is None and method_of(pair).checkpoint == "needed"
     if not drafter_may_be_in_target:
         findings.run(pair, method_and_placement)

@@ -10,6 +10,7 @@ from foredraft.cli.apply.printed import printed_text
 from foredraft.cli.inputs.configs import read_config, read_config_file
 from foredraft.cli.main import app
 from foredraft.cluster.errors import DeployError
+from tests.support.published import CHECKPOINTS
 from tests.support.source import ROOT
 
 REMOTE = {"model": "a/target", "placement": "disaggregated", "speculation": {"model": "a/drafter"}}
@@ -124,10 +125,30 @@ def test_a_file_that_cannot_be_read_names_the_cause(saved, content, cause):
         (RAY_SERVICE.read_text(), "KubeRay deploys a RayService"),
         ({"target_capacity": 50, "applications": [{"import_path": "foredraft:build"}]}, "target_capacity"),
         ({"applications": [{"import_path": "foredraft:build", "runtime_env": 3}]}, "0.runtime_env"),
+        (
+            {"applications": [{"import_path": "foredraft:build", "runtime_env": {"env_vars": {"A": 1}}}]},
+            "runtime_env.env_vars.A must be text; put it in quotes",
+        ),
     ],
-    ids=["no cluster", "a typo", "a RayService", "target_capacity", "refused by Serve"],
+    ids=["no cluster", "a typo", "a RayService", "target_capacity", "refused by Serve", "a number"],
 )
 def test_what_cannot_be_applied_is_refused_with_its_cause(saved, content, cause):
     result = CliRunner().invoke(app, ["apply", str(saved(content)), "--address", "local"])
     assert result.exit_code == 1
     assert cause in result.output
+
+
+@pytest.mark.parametrize("command", ["apply", "plan"])
+def test_the_dashboards_url_is_refused_as_an_address(saved, command):
+    result = CliRunner().invoke(app, [command, str(saved(REMOTE)), "--address", "http://127.0.0.1:1"])
+    assert result.exit_code == 1
+    assert "is a URL; give the address of Ray's head" in result.output
+
+
+def test_printing_warns_of_a_drafter_that_it_cannot_find(saved, tmp_path):
+    args = REMOTE | {"model": str(CHECKPOINTS / "target"), "speculation.model": str(tmp_path / "misspelt")}
+    result = CliRunner().invoke(app, ["apply", str(saved(args)), "--print"])
+    assert result.exit_code == 0
+    assert "misspelt" in result.stderr
+    assert "before it stops the running ones" in result.stderr
+    assert yaml.safe_load(result.stdout)["applications"]

@@ -36,3 +36,8 @@ def test_a_report_keeps_everything_but_the_secrets():
         "target": {"env": {"HF_TOKEN": "<as in your config>", "HF_HOME": "/models"}},
     }
     assert without_secrets(arguments) == shown
+
+
+def test_a_report_leaves_out_a_list_that_has_a_secret_in_it():
+    arguments = {"stores": [{"password": "hush"}], "sizes": [{"most": 1}]}
+    assert without_secrets(arguments) == {"stores": "<as in your config>", "sizes": [{"most": 1}]}

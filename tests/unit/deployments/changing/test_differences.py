@@ -94,6 +94,15 @@ def test_a_value_that_may_be_a_secret_is_not_shown(key):
     assert [str(each) for each in differences.in_place + differences.targets] == [f"{key} changes"]
 
 
+@pytest.mark.parametrize("value", [{"s3_secret_access_key": "hush"}, {"stores": [{"password": "hush"}]}])
+def test_a_secret_inside_an_option_is_not_shown_either(value):
+    key = "target.engine_args.model_loader_extra_config"
+    without = parse_config(COLOCATED)
+    given = parse_config(COLOCATED | {key: value})
+    for differences in (compare(without, given), compare(given, without)):
+        assert [str(each) for each in differences.targets] == [f"{key} changes"]
+
+
 def test_live_settings_win_over_a_preset_and_leave_the_rest_as_it_was():
     config = parse_config({"preset": "qwen3-8b"})
     changed = parse_config({"preset": "qwen3-8b", "target.max_replicas": 9, "tracing.directory": None})
