@@ -114,14 +114,15 @@ class _Change:
     def submit(self) -> None:
         """Hand the deployments to Serve, and wait until its controller has taken them up."""
         before = read_details(self._entry.name)
+        removed = before.deployments.keys() - self._deployments.keys()
         versions.deploy(self._entry, GATEWAY, self._deployments.values())
         deadline = time.monotonic() + _TAKE_UP_SECONDS
-        while not self._is_taken_up():
+        while not self._is_taken_up(removed):
             if time.monotonic() > deadline:
                 raise _OvertakenError("Serve has not taken up the change; see whether another was deployed")
             time.sleep(_POLL_SECONDS / 5)
-        for removed in before.deployments.keys() - self._deployments.keys():
-            _end_unplaced(before.deployments[removed].replicas)
+        for name in removed:
+            _end_unplaced(before.deployments[name].replicas)
 
     def follow(self) -> None:
         """Return once every deployment is done. Raises `DeployError` if one cannot be."""
@@ -139,7 +140,9 @@ class _Change:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _is_taken_up(self) -> bool:
+    def _is_taken_up(self, removed: Iterable[str]) -> bool:
+        if not all(versions.is_removed(self._entry.name, name) for name in removed):
+            return False
         held = versions.fetch_deployments(self._entry.name)
         return all(name in held and held[name].is_like(each) for name, each in self._deployments.items())
 

@@ -15,7 +15,7 @@ from foredraft.deployments.changing.building import Build, WantedApplication, bu
 from foredraft.deployments.changing.differences import compare
 from foredraft.deployments.changing.reasons import restart_reasons
 from foredraft.deployments.changing.replaced import last_settled
-from foredraft.deployments.changing.room import measure_room, rollout_for
+from foredraft.deployments.changing.room import FreeResources, free_after_change, measure_room, rollout_for
 from foredraft.deployments.changing.running import RunningApplication, config_of, progress_of
 from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.launch import with_absolute_trace_directory
@@ -101,7 +101,8 @@ def plan_change(
     """Check a request, and plan it. Nothing is changed. Raises `DeployError` to refuse it."""
     built = build(request, running, nodes)
     fallback = {} if running is None else last_settled(request.entry.name, running)
-    steps = [_step(new, request.entry, running, fallback, nodes) for new in built.deployments.values()]
+    free = {} if running is None else free_after_change(running, built.deployments, nodes)
+    steps = [_step(new, request.entry, running, fallback, nodes, free) for new in built.deployments.values()]
     if running is not None:
         for name, old in running.deployments.items():
             if name not in built.deployments:
@@ -122,6 +123,7 @@ def _step(
     running: RunningApplication | None,
     fallback: dict[str, VersionedDeployment],
     nodes: Sequence[Node],
+    free_by_node: FreeResources,
 ) -> DeploymentChange:
     if running is None or new.name not in running.deployments:
         return DeploymentChange(new.name, Action.START, new, RolloutProgress(wanted=0))
@@ -131,7 +133,9 @@ def _step(
     overrides_placement = _overrides_placement(entry, new.name)
 
     reasons = restart_reasons(old, new, overrides_placement)
-    if not reasons and details.failed_to_start:
+    # New settings make Serve try the failed replicas again, so those that serve need not go with them.
+    retries_in_place = before.current > 0 and new.user_config != old.user_config
+    if not reasons and details.failed_to_start and not retries_in_place:
         reasons = ["its replicas failed to start"]
     if not reasons:
         kept = new.keeping_replicas_of(old).with_rollout(_rollout_in_place(old, new, before))
@@ -141,7 +145,7 @@ def _step(
     if replaced.version != old.version and not restart_reasons(replaced, new, overrides_placement):
         new = new.keeping_replicas_of(replaced)
         reasons.append("this undoes an unfinished change, so the replicas from before it stay")
-    room = measure_room(new, old, details, nodes)
+    room = measure_room(new, old, details, nodes, free_by_node)
     rollout = rollout_for(new, before, room)
     return DeploymentChange(new.name, Action.RESTART, new.with_rollout(rollout), before, reasons, room)
 

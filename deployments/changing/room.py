@@ -14,7 +14,7 @@ from foredraft.cluster.placement.seating import place
 from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room, choose_rollout
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing import versions
-from foredraft.deployments.changing.running import launch_of
+from foredraft.deployments.changing.running import RunningApplication, launch_of
 from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.gateway.serve_details import DeploymentDetails
 from foredraft.deployments.launch import Launch
@@ -22,7 +22,9 @@ from foredraft.deployments.startup.preflight import check_memory
 from foredraft.drafters.checkpoints.pair import Pair
 
 Resources = Mapping[str, float]  # by Ray's names, such as `GPU`
+FreeResources = Mapping[str, Resources]  # by the node's id
 
+_SHARE_OF_NODE = "share of the node"  # counted like a resource, for `max_replicas_per_node`
 _PLENTY = 1_000_000  # of replicas that reserve nothing
 _ROUNDING = 1e-6
 
@@ -33,16 +35,46 @@ def rollout_for(new: VersionedDeployment, before: RolloutProgress, room: Room) -
     return choose_rollout(replicas, before.serving, room)
 
 
+def free_after_change(
+    running: RunningApplication, wanted: Mapping[str, VersionedDeployment], nodes: Sequence[Node]
+) -> FreeResources:
+    """Return what will be free once a change has removed its pools, and started its new ones."""
+    free_now = ray_internals.free_resources_by_node()
+    free_by_node = {node.id: Counter(free_now.get(node.id, {})) for node in nodes}
+    for name in running.deployments.keys() - wanted.keys():
+        for replica in running.details.deployment(name).running:
+            if replica.node_id in free_by_node:
+                free_by_node[replica.node_id].update(running.deployments[name].resources)
+
+    for name in wanted.keys() - running.deployments.keys():
+        pool = wanted[name]
+        unplaced = pool.min_replicas
+        for node in _eligible_nodes(pool, nodes):
+            placed = min(unplaced, _how_many_fit(pool.resources, free_by_node[node.id]))
+            free_by_node[node.id].subtract(_times(pool.resources, placed))
+            unplaced -= placed
+    return free_by_node
+
+
 def measure_room(
-    new: VersionedDeployment, old: VersionedDeployment, replicas: DeploymentDetails, nodes: Sequence[Node]
+    new: VersionedDeployment,
+    old: VersionedDeployment,
+    replicas: DeploymentDetails,
+    nodes: Sequence[Node],
+    free_by_node: FreeResources | None = None,
 ) -> Room:
-    """Return the room for `new`'s replicas. `replicas` are those that the deployment has now."""
+    """Return the room for `new`'s replicas, in `free_by_node` or else in what is free now.
+
+    `replicas` are those that the deployment has now.
+    """
     launch = launch_of(new)
     if launch is None:  # a gateway reserves next to nothing
         return Room(beside_old=_PLENTY, beside_one_old=_PLENTY, without_old=_PLENTY)
 
-    eligible = place([launch.spec], nodes).order.get(launch.spec.name, nodes)  # only GPU pools have an order
-    free_by_node = ray_internals.free_resources_by_node()
+    eligible = _eligible_nodes(new, nodes)
+    if free_by_node is None:
+        free_by_node = ray_internals.free_resources_by_node()
+    replicas_by_node = Counter(replica.node_id for replica in replicas.replicas)
     stopping_by_node: Counter[str | None] = Counter()  # their room is as good as free
     outdated_by_node: Counter[str | None] = Counter()
     for replica in replicas.replicas:
@@ -54,8 +86,10 @@ def measure_room(
     def fit_on(node: Node, stopped: int) -> int:
         """How many new replicas fit on a node once so many of its old ones have stopped."""
         gone = stopped + stopping_by_node[node.id]
-        freed = Counter({name: amount * gone for name, amount in old.resources.items()})
-        return _how_many_fit(new.resources, Counter(free_by_node.get(node.id, {})) + freed)
+        free = Counter(free_by_node.get(node.id, {})) + Counter(_times(old.resources, gone))
+        free_share = max(1 - old.share_of_node * (replicas_by_node[node.id] - gone), 0)
+        needed = {**new.resources, _SHARE_OF_NODE: new.share_of_node}
+        return _how_many_fit(needed, {**free, _SHARE_OF_NODE: free_share})
 
     beside_old = sum(fit_on(node, stopped=0) for node in eligible)
     without_old = sum(fit_on(node, outdated_by_node[node.id]) for node in eligible)
@@ -76,6 +110,17 @@ def lacks_room(deployment: VersionedDeployment) -> bool:
     Serve cannot tell. It shows no node for a replica until its process runs, which may take minutes.
     """
     return deployment.demand in versions.unmet_demands()
+
+
+def _eligible_nodes(pool: VersionedDeployment, nodes: Sequence[Node]) -> Sequence[Node]:
+    """Return the nodes that a pool's replicas may have, in the order that they prefer."""
+    launch = launch_of(pool)
+    assert launch is not None
+    return place([launch.spec], nodes).order.get(launch.spec.name, nodes)  # only GPU pools have an order
+
+
+def _times(resources: Resources, replicas: int) -> Resources:
+    return {name: amount * replicas for name, amount in resources.items()}
 
 
 def _how_many_fit(needed: Resources, free: Resources) -> int:

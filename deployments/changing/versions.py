@@ -36,10 +36,12 @@ def unmet_demands() -> list[ResourceDemand]:
     """Return the demand of each kind of actor or task that waits because no node has room for it.
 
     Relies on the state that Ray keeps for its autoscaler, whether or not one runs. That leaves out an actor
-    which holds its resources, and waits only for its process or its runtime environment.
+    which holds its resources, and waits only for its process or its runtime environment. The implicit
+    resource by which Serve enforces `max_replicas_per_node` is left out of each demand.
     """
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
     from ray.experimental.internal_kv import internal_kv_get_gcs_client
+    from ray.serve._private.deployment_scheduler import IMPLICIT_RESOURCE_PREFIX
 
     state = get_cluster_resource_state(internal_kv_get_gcs_client())
     demands = []
@@ -47,7 +49,9 @@ def unmet_demands() -> list[ResourceDemand]:
         selectors = waiting.request.label_selectors
         constraints = selectors[0].label_constraints if selectors else []
         label_values = {each.label_key: set(each.label_values) for each in constraints}
-        demands.append(ResourceDemand(dict(waiting.request.resources_bundle), label_values))
+        bundle = waiting.request.resources_bundle
+        resources = {name: bundle[name] for name in bundle if not name.startswith(IMPLICIT_RESOURCE_PREFIX)}
+        demands.append(ResourceDemand(resources, label_values))
     return demands
 
 
@@ -102,6 +106,12 @@ class VersionedDeployment:
     def resources(self) -> dict[str, float]:
         """What Ray reserves for each replica, such as `GPU`."""
         return dict(self._replica.resource_dict)
+
+    @property
+    def share_of_node(self) -> float:
+        """What each replica takes of a node's `max_replicas_per_node`, which is nothing if that is unset."""
+        most = self._replica.max_replicas_per_node
+        return 1 / most if most else 0
 
     @property
     def demand(self) -> ResourceDemand:
@@ -176,6 +186,23 @@ def fetch_deployments(app_name: str) -> dict[str, VersionedDeployment]:
         for key, (info, _) in everywhere.items()
         if key.app_name == app_name
     }
+
+
+def is_removed(app_name: str, name: str) -> bool:
+    """Return whether Serve has begun to remove a deployment, and so replaces none of its replicas any more.
+
+    Relies on the controller's `get_deployment_status`, since the public status leaves such a deployment out.
+    """
+    import ray
+    from ray.serve._private.common import DeploymentStatusInfo, DeploymentStatusTrigger
+    from ray.serve.generated import serve_pb2
+
+    answer: ObjectRef[bytes | None] = serve_controller().get_deployment_status.remote(name, app_name)
+    encoded = ray.get(answer)
+    if encoded is None:
+        return True
+    status = DeploymentStatusInfo.from_proto(serve_pb2.DeploymentStatusInfo.FromString(encoded))
+    return status.status_trigger is DeploymentStatusTrigger.DELETING
 
 
 def build_deployments(

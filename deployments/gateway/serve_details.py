@@ -16,6 +16,8 @@ from foredraft.deployments.ray_internals import RunningReplica
 _ANY_INTERFACE = ("0.0.0.0", "::")
 # A replica serves while it takes new settings, and while its node drains, until Serve stops it.
 _RUNNING_STATES = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
+# If a new replica has failed a health check, only these words of its message say that Serve has given up.
+_STOPPED_ROLLOUT = "The update is stopped"
 
 
 class ReplicaDetails(BaseModel):
@@ -63,7 +65,8 @@ class DeploymentDetails(BaseModel):
     @property
     def failed_to_start(self) -> bool:
         """Whether Serve has given up starting its replicas."""
-        return self.status == "DEPLOY_FAILED" and self.status_trigger == "REPLICA_STARTUP_FAILED"
+        has_given_up = self.status_trigger == "REPLICA_STARTUP_FAILED" or _STOPPED_ROLLOUT in self.message
+        return self.status == "DEPLOY_FAILED" and has_given_up
 
     @property
     def cause(self) -> str:

@@ -1,5 +1,8 @@
 """How `foredraft apply` orders a change on a real Serve with two GPUs, where the targets are stand-ins."""
 
+from dataclasses import replace
+
+import psutil
 import pytest
 import ray
 import yaml
@@ -12,6 +15,8 @@ from foredraft.cli.apply.printed import printed_text
 from foredraft.cli.inputs.configs import read_config_file
 from foredraft.cli.main import app as command
 from foredraft.cluster.config import parse_config
+from foredraft.cluster.errors import DeployError
+from foredraft.cluster.policies.rollout import Rollout
 from foredraft.deployments.autoscaling import last_decision
 from foredraft.deployments.changing.applying import apply_plan
 from foredraft.deployments.changing.building import Build, WantedApplication
@@ -154,6 +159,8 @@ def test_no_pool_is_removed_until_one_that_takes_its_place_serves(apply):
     printed = apply({"hardware": ["mi355x", "cuda"]}, exits=1)
     assert "no target of the new hardware has a node" in printed
     assert replicas() == before
+    # A replica that still waited would have an autoscaler bring a node for a pool that is gone.
+    wait_for(lambda: not unmet_demands(), 20, "the removed pools to ask for no node", pause=0.2)
 
 
 def test_the_running_config_takes_the_place_of_one_that_serve_refused(apply):
@@ -172,6 +179,16 @@ def test_a_pool_of_other_hardware_is_added_beside_the_running_one(apply):
     assert "Target-mi355x has waited 2 s for 1 GPU on one mi355x node" in printed
     assert "Target-mi355x is removed." in apply({})
     assert replicas() == before
+
+
+def test_the_room_that_a_change_gives_to_drafters_or_takes_from_them_counts_for_the_targets(apply):
+    remote = {"placement": "disaggregated", "speculation": {"model": "a/drafter"}, "drafter": {"gpus": 1}}
+    assert "Service will pause" in apply(remote, "--dry-run")
+    assert "has waited" not in apply(remote)
+    printed = apply({}, "--patience", "60")
+    assert "Target restarts, a new replica first" in printed
+    assert "Target: 0 of 1 up to date, 1 outdated" in printed
+    wait_for(lambda: len(read_details("llm").deployment("Target").replicas) == 1, pause=0.2)
 
 
 def test_a_replica_that_has_room_stops_no_old_one_however_long_its_process_takes_to_start():
@@ -273,3 +290,68 @@ def test_printed_configs_change_in_place_and_outlive_a_change_to_their_neighbour
     stored = _get_global_client().get_serve_details()["applications"]
     assert stored["git"]["deployed_app_config"]
     assert not stored["llm"].get("deployed_app_config")
+
+
+# Each test from here on starts its own targets, and waits while Serve spends all of its tries or patience.
+
+
+@pytest.fixture
+def afresh():
+    for name in serve.status().applications:
+        serve.delete(name)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("afresh")
+def test_a_limit_on_the_replicas_of_a_node_leaves_no_room_there():
+    def plan_capped(sequences):
+        changes = {"target": {"engine_args": {"max_num_seqs": sequences}}}
+        return plan_for(changes, deployments=[{"name": "Target", "max_replicas_per_node": 1}])
+
+    apply_plan(plan_capped(1), patience_seconds=2, say=print)
+    before = replicas()
+    plan = plan_capped(2)
+    assert plan.pauses_service  # though the node has a free GPU
+
+    surge = Rollout(surge_percent=100)
+    mistaken = [replace(step, deployment=step.deployment.with_rollout(surge)) for step in plan.steps]
+    said = []
+    apply_plan(replace(plan, steps=mistaken), patience_seconds=2, say=said.append)
+    assert "Target has waited 2 s for 1 GPU on one mi300x node, so an old replica stops first." in said
+    assert len(replicas() - before) == 1
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("afresh")
+def test_a_change_is_undone_if_a_new_replica_dies_and_the_rest_cannot_start(apply, tmp_path):
+    fault = tmp_path / "fault"
+    apply({"target": {"min_replicas": 2}})
+    old = replicas()
+
+    def kill_the_first_new_replica(line):
+        if line.startswith("Target: 1 of 2 up to date") and not fault.exists():
+            fault.touch()
+            running = read_details("llm").deployment("Target").running
+            (first,) = [replica for replica in running if replica.replica_id not in old]
+            psutil.Process(first.pid).kill()
+
+    plan = plan_for({"target": {"min_replicas": 2, "env": {"FAILS_IF": str(fault)}}})
+    with pytest.raises(DeployError, match="the change was undone, since Target could not start"):
+        apply_plan(plan, patience_seconds=60, say=kill_the_first_new_replica)
+    assert len(replicas()) == 2
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("afresh")
+def test_giving_up_a_further_replica_that_cannot_start_keeps_the_one_that_serves(apply, tmp_path):
+    fault = tmp_path / "fault"
+    target = {"env": {"FAILS_IF": str(fault)}}
+    apply({"target": target})
+    before = replicas()
+    fault.touch()
+    leave_unfinished({"target": target | {"min_replicas": 2}})
+    wait_for(lambda: read_details("llm").deployment("Target").failed_to_start, 180, pause=1)
+
+    assert "Target keeps running" in apply({"target": target})
+    assert replicas() == before
+    wait_for(lambda: read_details("llm").status == "RUNNING", pause=0.2)

@@ -20,12 +20,13 @@ from foredraft.deployments.startup.nodes import running_cluster
 
 
 class StandInTarget:
-    """It fails to start if its `env` has FAILS."""
+    """It fails to start if its `env` has FAILS, or while the file that FAILS_IF names is there."""
 
-    def __init__(self, launch, drafters):
+    def __init__(self, launch, drafters=None):
         self.launch = launch.with_settings(ray_internals.starting_user_config())
         self.slo_at_start = self.launch.config.slo
-        if "FAILS" in launch.config.target.env:
+        env = launch.config.target.env
+        if "FAILS" in env or ("FAILS_IF" in env and Path(env["FAILS_IF"]).exists()):
             raise DeployError("the stand-in was told to fail")
 
     def reconfigure(self, settings):
@@ -45,7 +46,7 @@ class StandInTarget:
 
 
 def with_stand_ins():
-    return mock.patch.object(builder, "Target", StandInTarget)
+    return mock.patch.multiple(builder, Target=StandInTarget, Drafter=StandInTarget)
 
 
 def build(args):
