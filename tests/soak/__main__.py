@@ -82,14 +82,14 @@ class Soak:
 
     def inflict(self, name, sent):
         """Try one fault, and return whether it had a victim. Raises if a reply has been wrong."""
-        elapsed = time.monotonic() - self._began
-        assert elapsed < self._seconds, "out of time"
+        assert time.monotonic() - self._began < self._seconds, "out of time"
         for request in list(sent):
             if request.done():
                 request.result()
         had_victim = getattr(self.faults, name)()
         if had_victim:
             self.done[name] += 1
+            elapsed = time.monotonic() - self._began
             print(f"{elapsed:5.0f} s, {self.requests.total() + len(sent):6} requests: {name}", flush=True)
         return had_victim
 
