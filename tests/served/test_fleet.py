@@ -164,6 +164,7 @@ def test_a_sweep_does_not_wait_for_gpus_that_are_in_use(fleet):
         pass
 
 
+@pytest.mark.long
 def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet):
     def replicas():
         status = fleet.status()
@@ -198,6 +199,7 @@ def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet)
     assert replicas() == before
 
 
+@pytest.mark.long
 def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     model = {
         "model": tiny.target,
