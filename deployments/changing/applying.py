@@ -104,6 +104,7 @@ class _Change:
         self._entry = plan.entry
         self._deployments = dict(deployments)
         self._before = {step.name: step.before for step in plan.steps}
+        self._kept = {step.name for step in plan.steps if step.action is Action.KEEP}
         self._replaced = plan.fallback
         self._patience_seconds = patience_seconds
         self._say = say
@@ -200,8 +201,10 @@ class _Change:
         if progress == self._shown.get(name):
             return
         self._shown[name] = progress
+        is_in_place = name in self._kept and not self._before[name].outdated
+        not_yet_current = "taking the new settings" if is_in_place else "outdated"
         others = {
-            "outdated": progress.outdated,
+            not_yet_current: progress.outdated,
             "loading": progress.loading,
             "pending": progress.unplaced,
             "stopping": progress.stopping,

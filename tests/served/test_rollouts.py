@@ -106,7 +106,9 @@ def test_a_first_config_starts_the_application_and_the_same_again_changes_nothin
 
 def test_a_shell_without_the_api_key_does_not_open_the_api(apply):
     digest = read_application("llm").api_key_digest
-    assert "in place: slo.ttft_ms: 1000 -> 700" in apply({"slo": {"ttft_ms": 700}})
+    printed = apply({"slo": {"ttft_ms": 700}})
+    assert "in place: slo.ttft_ms: 1000 -> 700" in printed
+    assert "outdated" not in printed
     assert digest is not None
     assert read_application("llm").api_key_digest == digest
 
