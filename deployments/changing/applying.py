@@ -18,7 +18,7 @@ from foredraft.deployments import ray_internals
 from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.planning import Action, ChangePlan
 from foredraft.deployments.changing.replaced import remember_replaced
-from foredraft.deployments.changing.room import lacks_room, measure_room, rollout_for
+from foredraft.deployments.changing.room import as_ray_has_placed, measure_room, rollout_for
 from foredraft.deployments.changing.running import (
     launch_of,
     progress_of,
@@ -166,7 +166,7 @@ class _Change:
             return True
 
         self._show(name, progress)
-        if not progress.is_blocked or _room_may_come(application) or not lacks_room(self._deployments[name]):
+        if not self._placed_progress(name, application).is_blocked or self._room_may_come(application):
             self._blocked_since.pop(name, None)
             return False
         now = time.monotonic()
@@ -174,6 +174,18 @@ class _Change:
             del self._blocked_since[name]
             self._deal_with_block(name, progress, application)
         return False
+
+    def _placed_progress(self, name: str, application: ApplicationDetails) -> RolloutProgress:
+        progress = progress_of(application.deployment(name))
+        if name not in self._deployments:  # it is being removed
+            return progress
+        return as_ray_has_placed(self._deployments[name], progress)
+
+    def _room_may_come(self, application: ApplicationDetails) -> bool:
+        """Return whether any pool is about to free a replica's room, which another may be waiting for."""
+        names = application.deployments.keys() - {GATEWAY}
+        pools = [self._placed_progress(name, application) for name in names]
+        return any(pool.stopping or (pool.loading and pool.outdated) for pool in pools)
 
     def _deal_with_block(self, name: str, progress: RolloutProgress, application: ApplicationDetails) -> None:
         """Make room for a replica that has stayed unplaced, or give up on it."""
@@ -211,12 +223,6 @@ class _Change:
         }
         counts = [f"{count} {stage}" for stage, count in others.items() if count]
         self._say(", ".join([f"{name}: {progress.current} of {progress.wanted} up to date", *counts]))
-
-
-def _room_may_come(application: ApplicationDetails) -> bool:
-    """Return whether any pool is about to free a replica's room, which another pool may be waiting for."""
-    pools = [progress_of(details) for name, details in application.deployments.items() if name != GATEWAY]
-    return any(pool.stopping or (pool.loading and pool.outdated) for pool in pools)
 
 
 def _serving_targets(application: ApplicationDetails) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import ray
 from ray.exceptions import RayError
@@ -104,12 +105,16 @@ def measure_room(
     return Room(beside_old, without_old - min(costs_of_keeping_one, default=0), without_old)
 
 
-def lacks_room(deployment: VersionedDeployment) -> bool:
-    """Return whether Ray has no room for a replica.
+def as_ray_has_placed(deployment: VersionedDeployment, progress: RolloutProgress) -> RolloutProgress:
+    """Return `progress` with only those replicas unplaced that Ray has no room for, and the rest loading.
 
     Serve cannot tell. It shows no node for a replica until its process runs, which may take minutes.
     """
-    return deployment.demand in versions.unmet_demands()
+    if not progress.unplaced:
+        return progress
+    without_room = min(progress.unplaced, versions.unmet_demands().count(deployment.demand))
+    with_room = progress.unplaced - without_room
+    return replace(progress, unplaced=without_room, loading=progress.loading + with_room)
 
 
 def _eligible_nodes(pool: VersionedDeployment, nodes: Sequence[Node]) -> Sequence[Node]:

@@ -33,7 +33,7 @@ class ResourceDemand:
 
 
 def unmet_demands() -> list[ResourceDemand]:
-    """Return the demand of each kind of actor or task that waits because no node has room for it.
+    """Return the demand of each actor or task that waits because no node has room for it.
 
     Relies on the state that Ray keeps for its autoscaler, whether or not one runs. That leaves out an actor
     which holds its resources, and waits only for its process or its runtime environment. The implicit
@@ -51,7 +51,7 @@ def unmet_demands() -> list[ResourceDemand]:
         label_values = {each.label_key: set(each.label_values) for each in constraints}
         bundle = waiting.request.resources_bundle
         resources = {name: bundle[name] for name in bundle if not name.startswith(IMPLICIT_RESOURCE_PREFIX)}
-        demands.append(ResourceDemand(resources, label_values))
+        demands += [ResourceDemand(resources, label_values)] * waiting.count
     return demands
 
 

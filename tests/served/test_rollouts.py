@@ -1,5 +1,6 @@
 """How `foredraft apply` orders a change on a real Serve with two GPUs, where the targets are stand-ins."""
 
+import sys
 from dataclasses import replace
 
 import psutil
@@ -225,13 +226,14 @@ def test_old_replicas_stop_first_if_the_room_is_taken_after_all():
 
 
 def test_settings_reach_the_running_targets_though_the_new_minimum_has_no_room(apply):
-    target = {"min_replicas": 3, "engine_args": {"max_num_seqs": 1}}
+    target = {"min_replicas": 5, "engine_args": {"max_num_seqs": 1}}
     before = replicas()
     assert "Serve starts its other replicas when there is room" in apply(
         {"target": target, "slo": {"ttft_ms": 9}}
     )
     answers = serve.get_deployment_handle("Target", "llm").broadcast("ttft_ms").results()
     assert sorted(answers) == [(9, 9), (1000, 9)]
+    assert len(unmet_demands()) == 3
     assert before < replicas()
 
 
@@ -321,6 +323,20 @@ def test_a_limit_on_the_replicas_of_a_node_leaves_no_room_there():
     apply_plan(replace(plan, steps=mistaken), patience_seconds=2, say=said.append)
     assert "Target has waited 2 s for 1 GPU on one mi300x node, so an old replica stops first." in said
     assert len(replicas() - before) == 1
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("afresh")
+def test_a_replica_whose_process_starts_slowly_is_waited_for_though_another_has_no_room(apply, tmp_path):
+    slow_python = tmp_path / "python"
+    slow_python.write_text(f'#!/bin/sh\nsleep 6\nexec {sys.executable} "$@"\n')
+    slow_python.chmod(0o755)
+    apply({"target": {"min_replicas": 2}})
+    larger = {"target": {"min_replicas": 2, "tensor_parallel_size": 2}}
+    plan = plan_for(larger, runtime_env={"py_executable": str(slow_python)})
+    apply_plan(plan, patience_seconds=2, say=print)
+    assert len(replicas()) == 1
+    assert read_application("llm").specs[0].gpus == 2
 
 
 @pytest.mark.long
