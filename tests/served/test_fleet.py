@@ -26,7 +26,7 @@ from tests.support.processes import frozen
 from tests.support.raycluster import ray_cluster
 from tests.support.serving import BIN, free_port, read_events, read_trace, streamed_text, wait_for
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
 NODES = [
     {"num_gpus": 2, "labels": {"foredraft/hardware": "mi300x"}},
@@ -164,7 +164,6 @@ def test_a_sweep_does_not_wait_for_gpus_that_are_in_use(fleet):
         pass
 
 
-@pytest.mark.long
 def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet):
     def replicas():
         status = fleet.status()
@@ -199,7 +198,6 @@ def test_a_refused_deploy_leaves_the_replicas_serving_and_names_its_cause(fleet)
     assert replicas() == before
 
 
-@pytest.mark.long
 def test_unplaceable_or_unrehearsed_deploys_say_why(fleet, tiny):
     model = {
         "model": tiny.target,
