@@ -136,7 +136,8 @@ class _Change:
                 raise _OvertakenError(f"another change to {self._entry.name} has taken this one's place")
             for deployment in details.deployments.values():
                 _end_unplaced(each for each in deployment.replicas if each.state == "STOPPING")
-            done = [self._advance(name, details) for name in self._deployments]
+            stuck = self._stuck_deployments(details)
+            done = [self._advance(name, details, is_stuck=name in stuck) for name in self._deployments]
             if all(done):
                 return
             time.sleep(_POLL_SECONDS)
@@ -153,7 +154,7 @@ class _Change:
             name in held and held[name].version != each.version for name, each in self._deployments.items()
         )
 
-    def _advance(self, name: str, application: ApplicationDetails) -> bool:
+    def _advance(self, name: str, application: ApplicationDetails, is_stuck: bool) -> bool:
         """Do what one deployment needs now, and return whether it is done."""
         details = application.deployment(name)
         if details.failed_to_start:
@@ -166,7 +167,7 @@ class _Change:
             return True
 
         self._show(name, progress)
-        if not self._placed_progress(name, application).is_blocked or self._room_may_come(application):
+        if not is_stuck:
             self._blocked_since.pop(name, None)
             return False
         now = time.monotonic()
@@ -175,17 +176,17 @@ class _Change:
             self._deal_with_block(name, progress, application)
         return False
 
-    def _placed_progress(self, name: str, application: ApplicationDetails) -> RolloutProgress:
-        progress = progress_of(application.deployment(name))
-        if name not in self._deployments:  # it is being removed
-            return progress
-        return as_ray_has_placed(self._deployments[name], progress)
-
-    def _room_may_come(self, application: ApplicationDetails) -> bool:
-        """Return whether any pool is about to free a replica's room, which another may be waiting for."""
-        names = application.deployments.keys() - {GATEWAY}
-        pools = [self._placed_progress(name, application) for name in names]
-        return any(pool.stopping or (pool.loading and pool.outdated) for pool in pools)
+    def _stuck_deployments(self, application: ApplicationDetails) -> set[str]:
+        """Return the names of those that wait for room which nothing under way will free."""
+        unmet = versions.unmet_demands()
+        progress = {name: progress_of(details) for name, details in application.deployments.items()}
+        for name in progress.keys() & self._deployments.keys():
+            without_room = unmet.count(self._deployments[name].demand)
+            progress[name] = as_ray_has_placed(progress[name], without_room)
+        # One pool may be waiting for the room that another is about to free.
+        if any(_frees_room(pool) for name, pool in progress.items() if name != GATEWAY):
+            return set()
+        return {name for name, each in progress.items() if each.is_blocked}
 
     def _deal_with_block(self, name: str, progress: RolloutProgress, application: ApplicationDetails) -> None:
         """Make room for a replica that has stayed unplaced, or give up on it."""
@@ -223,6 +224,10 @@ class _Change:
         }
         counts = [f"{count} {stage}" for stage, count in others.items() if count]
         self._say(", ".join([f"{name}: {progress.current} of {progress.wanted} up to date", *counts]))
+
+
+def _frees_room(pool: RolloutProgress) -> bool:
+    return bool(pool.stopping or (pool.loading and pool.outdated))
 
 
 def _serving_targets(application: ApplicationDetails) -> int:

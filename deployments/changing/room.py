@@ -14,7 +14,6 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.seating import place
 from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room, choose_rollout
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.running import RunningApplication, launch_of
 from foredraft.deployments.changing.versions import VersionedDeployment
 from foredraft.deployments.gateway.serve_details import DeploymentDetails
@@ -105,16 +104,13 @@ def measure_room(
     return Room(beside_old, without_old - min(costs_of_keeping_one, default=0), without_old)
 
 
-def as_ray_has_placed(deployment: VersionedDeployment, progress: RolloutProgress) -> RolloutProgress:
-    """Return `progress` with only those replicas unplaced that Ray has no room for, and the rest loading.
+def as_ray_has_placed(progress: RolloutProgress, without_room: int) -> RolloutProgress:
+    """Return `progress` with only as many replicas unplaced as Ray has no room for, and the rest loading.
 
     Serve cannot tell. It shows no node for a replica until its process runs, which may take minutes.
     """
-    if not progress.unplaced:
-        return progress
-    without_room = min(progress.unplaced, versions.unmet_demands().count(deployment.demand))
-    with_room = progress.unplaced - without_room
-    return replace(progress, unplaced=without_room, loading=progress.loading + with_room)
+    with_room = max(progress.unplaced - without_room, 0)
+    return replace(progress, unplaced=progress.unplaced - with_room, loading=progress.loading + with_room)
 
 
 def _eligible_nodes(pool: VersionedDeployment, nodes: Sequence[Node]) -> Sequence[Node]:
