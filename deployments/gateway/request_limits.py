@@ -35,8 +35,8 @@ def check_request(request: Mapping[str, object], limits: Limits) -> None:
         raise _refusal("tools", f"has {len(tools)} tools; the limit is {_MOST_TOOLS}.")
     for field in _NAME_FIELDS:
         _check_name(field, request.get(field))
-    _check_values(request, limits.max_values)
-    _check_copies(request, limits)
+    values_by_field = _count_values_by_field(request, limits.max_values)
+    _check_copies(request, values_by_field, limits.max_sequences)
 
 
 def check_headers(headers: Mapping[str, str]) -> None:
@@ -61,26 +61,30 @@ def _check_messages(messages: object, most: int) -> None:
         raise _refusal("messages", f"has {parts} content parts in all; the limit is {most_parts}.")
 
 
-def _check_values(request: Mapping[str, object], most: int) -> None:
+def _count_values_by_field(request: Mapping[str, object], most: int) -> dict[str, int]:
     """Refuse too many JSON values, or too deep ones. A prompt's token ids are cheap, and do not count."""
-    values = 0
+    counts = {}
+    total = 0
     for field, value in request.items():
-        values += 1 if field == "prompt" else _count_values(field, value, most - values)
-        if values > most:
+        counts[field] = 1 if field == "prompt" else _count_values(field, value, most - total)
+        total += counts[field]
+        if total > most:
             raise _refusal(field, f"takes the request past the limit of {most} JSON values; send fewer.")
+    return counts
 
 
-def _check_copies(request: Mapping[str, object], limits: Limits) -> None:
+def _check_copies(
+    request: Mapping[str, object], values_by_field: Mapping[str, int], most_sequences: int
+) -> None:
     """Refuse options that fit in one request, but not once for each of its sequences."""
     sequences = count_sequences(request)
-    if not 1 < sequences <= limits.max_sequences:  # `Admission` refuses more, and says so
+    if not 1 < sequences <= most_sequences:  # `Admission` refuses more, and says so
         return
     copied_bytes = {}
     for field, value in request.items():
         if field in _INPUT_FIELDS:
             continue
-        values = _count_values(field, value, limits.max_values)
-        size = len(msgspec.json.encode(value)) + _BYTES_PER_VALUE * values
+        size = len(msgspec.json.encode(value)) + _BYTES_PER_VALUE * values_by_field[field]
         # Each embedding is one prompt's, so only that prompt's choices have it.
         copies = count_choices(request.get("n")) if field == "prompt_embeds" else sequences
         copied_bytes[field] = size * max(copies, 1)
