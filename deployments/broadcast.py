@@ -17,7 +17,7 @@ from foredraft.deployments.background import FailureLog
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
 
-_ANSWER_SECONDS = 2
+ANSWER_SECONDS = 2
 _MOST_QUESTIONS = 64  # at one time; a gateway has at most two for each pool
 
 # A replica that is absent, dead or slow. Callers see that from its missing answer.
@@ -46,7 +46,7 @@ async def ask_replicas(
     try:
         # Unlike `results_async`, this keeps the other answers when one replica is slow.
         collect = functools.partial(
-            handle.broadcast(method).results, timeout_s=_ANSWER_SECONDS, return_exceptions=True
+            handle.broadcast(method).results, timeout_s=ANSWER_SECONDS, return_exceptions=True
         )
         outcomes = await asyncio.get_running_loop().run_in_executor(_threads, collect)
     except Exception as error:

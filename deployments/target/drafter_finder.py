@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from foredraft.cluster.policies.pairing import assign_drafters
 from foredraft.cluster.status import DrafterInfo
 from foredraft.deployments.background import FailureLog, SharedCall
+from foredraft.deployments.broadcast import ANSWER_SECONDS
 from foredraft.deployments.target.drafter_roster import fetch_roster
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 2
 _POLL_SECONDS_WHEN_UNSETTLED = 0.5  # without a drafter, or while one is silent
 _SILENCE_SECONDS = 10  # after which a drafter counts as gone, whatever Serve says
+_LONGEST_POLL_SECONDS = 2 * ANSWER_SECONDS  # If a poll takes longer, this target itself was held up.
 _REFRESH_SECONDS = 10  # for which a caller waits on an engine that may be frozen
 _MOST_FAILURES = 5  # polls in a row without a working connection, before another drafter is tried
 _AVOID_SECONDS = 60
@@ -94,9 +96,10 @@ class DrafterFinder:
 
     async def _try_to_refresh(self) -> None:
         with self._refresh_log.guard():
+            asked_at = self._clock()
             listed = await self._list_drafters()
             drafters = {each.id: each for each in listed.values() if each.pairing_key == self._pairing_key}
-            await self._note_silences(set(drafters))
+            await self._note_silences(set(drafters), asked_at)
             if self._connected is not None and self._should_stay(self._connected, drafters):
                 if await self._connect(self._connected):
                     return
@@ -104,10 +107,13 @@ class DrafterFinder:
             if drafters:
                 await self._use(self._choose(drafters))
 
-    async def _note_silences(self, answered: set[str]) -> None:
+    async def _note_silences(self, answered: set[str], asked_at: float) -> None:
         """Keep track of the drafters that have stopped answering, but may not be gone."""
         now = self._clock()
         silent_since = dict.fromkeys(self._answered, now) | self._silent_since
+        if now - asked_at > _LONGEST_POLL_SECONDS:
+            # A process that wakes from a pause times out before it reads the answers that came meanwhile.
+            silent_since = dict.fromkeys(silent_since, now)
         self._answered = answered
         self._silent_since = {
             drafter: since

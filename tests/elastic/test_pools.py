@@ -93,9 +93,10 @@ def test_the_gateway_routes_around_a_frozen_target_and_pairs_hold_even_without_t
                 elastic.stream(EASY_TOPIC, tokens=10)
 
         assert httpx.get(f"{elastic.url}/health").status_code == 200
+        wait_for(lambda: not elastic.status()["alarms"], what="the gateway's next poll", pause=0.5)
         after = elastic.status()
         assert "Serve's controller" in after["stale"][0]
-        assert (after["ready"], after["alarms"], drafter_of_each_target(after)) == (True, [], pairs)
+        assert (after["ready"], drafter_of_each_target(after)) == (True, pairs)
     wait_for(lambda: not elastic.status()["stale"], what="the controller's answer", pause=0.5)
 
 

@@ -25,12 +25,14 @@ class StandInDrafters:
         self.unreachable = set(unreachable)
         self.silent = set()
         self.has_controller = True
+        self.seconds_to_list = 0
         self.clock = StandInClock()
         self.finder = DrafterFinder(
             "me", "here", self.list_drafters, self.connect, self.clock, fetch_roster=self.roster
         )
 
     async def list_drafters(self):
+        self.clock.now += self.seconds_to_list
         return {each.id: each for each in self.drafters if each.id not in self.silent}
 
     async def roster(self):
@@ -97,6 +99,19 @@ def test_a_silent_drafter_is_left_when_its_connection_fails_or_after_ten_seconds
     assert pool.refresh() == ["b"]
     pool.clock.now = 10
     assert pool.refresh() == ["c"]
+
+
+def test_the_time_for_which_a_target_was_itself_held_up_is_no_silence_of_its_drafter():
+    pool = StandInDrafters(drafter("a", targets=["me"]), drafter("b", targets=["other"]))
+    pool.has_controller = False
+    pool.refresh()
+    pool.silent = {"a"}
+    pool.seconds_to_list = 2
+    assert pool.refresh(3) == ["a"] * 3
+    pool.seconds_to_list = 9  # its process is frozen in a poll, which times out as it wakes
+    assert pool.refresh() == ["a"]
+    pool.seconds_to_list = 2
+    assert pool.refresh(5) == ["a", "a", "a", "a", "b"]
 
 
 def test_a_drafter_for_another_pair_is_not_used():
