@@ -86,11 +86,14 @@ def _nodes_for_auto_hardware(config: Config) -> list[Node]:
     """
     if not uses_auto_hardware(config):
         return []
-    # This imports Ray, which is slow.
+    # These import Ray, which is slow.
+    from foredraft.deployments.connecting import CannotJoinError
     from foredraft.deployments.startup.nodes import running_cluster, this_machine
 
     try:
         nodes = running_cluster()
+    except CannotJoinError as error:
+        raise DeployError(str(error)) from None
     except ConnectionError:
         nodes = None
     return nodes or [this_machine()]

@@ -28,14 +28,21 @@ def test_the_status_command_prints_no_info_lines(cluster):
     assert "INFO" not in stderr_of(cluster, BIN / "foredraft", "status", "--app", "none")
 
 
-def test_a_wrong_token_is_not_taken_for_a_missing_cluster(cluster, tmp_path):
+@pytest.mark.parametrize(
+    "arguments", [["apply", "--dry-run"], ["check", "--offline"]], ids=["apply", "check"]
+)
+def test_a_wrong_token_is_not_taken_for_a_missing_cluster(cluster, tmp_path, arguments):
     config = tmp_path / "config.yaml"
     config.write_text("model: a/model")
-    command = [BIN / "foredraft", "apply", config, "--address", cluster.ray_address, "--dry-run"]
-    environment = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "not-this-clusters"}
+    command = [BIN / "foredraft", *arguments, config]
+    environment = os.environ | {
+        "RAY_ADDRESS": cluster.ray_address,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": "not-this-clusters",
+    }
     process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert process.returncode == 1
-    assert "Ray's token is missing or wrong" in process.stderr
+    assert "Ray's token is missing or wrong" in process.stdout + process.stderr
 
 
 def test_a_program_that_joined_by_itself_keeps_rays_and_serves_lines(cluster):
