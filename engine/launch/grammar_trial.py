@@ -102,18 +102,25 @@ class GrammarTrials:
         try:
             if digest in self._has_passed:  # another request has had it tried meanwhile
                 return self._has_passed[digest]
-            if self._process is None or not self._process.is_alive():
-                self.close()
-                self._process = _TrialProcess(self._config, self._tokenizer)
-            outcome = await asyncio.to_thread(self._process.run_trial, pickled)
+            outcome = await self._run_trial(pickled)
+            if outcome is _Outcome.INTERRUPTED:
+                # Only once more, since a grammar that exhausts memory is killed every time.
+                outcome = await self._run_trial(pickled)
             has_passed = outcome is _Outcome.PASSED
-            if not has_passed:
-                self.close()
             if outcome is not _Outcome.INTERRUPTED:
                 self._has_passed[digest] = has_passed
             return has_passed
         finally:
             self._turn.release()
+
+    async def _run_trial(self, pickled: bytes) -> _Outcome:
+        if self._process is None or not self._process.is_alive():
+            self.close()
+            self._process = _TrialProcess(self._config, self._tokenizer)
+        outcome = await asyncio.to_thread(self._process.run_trial, pickled)
+        if outcome is not _Outcome.PASSED:
+            self.close()
+        return outcome
 
 
 class _TrialProcess:

@@ -275,8 +275,18 @@ def test_a_grammar_whose_trial_was_killed_gets_another(engine):
             process.kill()
         return await request
 
-    assert engine.run(kill_during_the_trial()).status == 400
-    assert answer(engine, {"structured_outputs": grammar}).status == 200
+    assert engine.run(kill_during_the_trial()).status == 200
+
+
+def test_a_grammar_whose_every_trial_is_killed_is_refused_but_not_for_good(engine, monkeypatch):
+    from foredraft.engine.launch import grammar_trial
+
+    fields = {"structured_outputs": {"choice": ["out of memory"]}}
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trial, "_try_grammar", lambda *_: psutil.Process().kill())
+        engine.hosted.engine.grammar_trials.close()  # so that the next process is forked with the patch
+        assert answer(engine, fields).status == 400
+    assert answer(engine, fields).status == 200
 
 
 def test_the_media_of_a_refused_request_are_not_taken_to_be_in_the_engine(engine, monkeypatch):
