@@ -86,14 +86,11 @@ def _nodes_for_auto_hardware(config: Config) -> list[Node]:
     """
     if not uses_auto_hardware(config):
         return []
-    # These import Ray, which is slow.
-    from foredraft.deployments.connecting import CannotJoinError
+    # This imports Ray, which is slow.
     from foredraft.deployments.startup.nodes import running_cluster, this_machine
 
     try:
         nodes = running_cluster()
-    except CannotJoinError as error:
-        raise DeployError(str(error)) from None
     except ConnectionError:
         nodes = None
     return nodes or [this_machine()]

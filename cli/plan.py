@@ -86,13 +86,10 @@ def _parse_node_group(group: str) -> tuple[Hardware, int]:
 
 def _live_nodes(address: str) -> list[Node]:
     """Return the nodes of the Ray cluster at this address."""
-    from foredraft.deployments.connecting import CannotJoinError
     from foredraft.deployments.startup.nodes import running_cluster
 
     try:
         nodes = running_cluster(address)
-    except CannotJoinError as error:
-        raise DeployError(str(error)) from None
     except ConnectionError:
         nodes = None
     if not nodes:

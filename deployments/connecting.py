@@ -6,9 +6,14 @@ from contextlib import ExitStack
 import ray
 from ray.exceptions import AuthenticationError
 
+from foredraft.cluster.errors import DeployError
 
-class CannotJoinError(ConnectionError):
-    """A cluster may well be running, but cannot be joined in this way. The message says what to change."""
+
+class CannotJoinError(DeployError):
+    """A cluster may well be running, but cannot be joined in this way. The message says what to change.
+
+    It is no `ConnectionError`, which callers take to mean that there is no cluster.
+    """
 
 
 def join_cluster(address: str | None, serve_log_level: int = logging.WARNING) -> ExitStack:

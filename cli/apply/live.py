@@ -26,7 +26,7 @@ from foredraft.deployments.changing.running import (
     read_details,
     read_instance,
 )
-from foredraft.deployments.connecting import CannotJoinError, join_cluster
+from foredraft.deployments.connecting import join_cluster
 from foredraft.deployments.startup.nodes import running_cluster
 
 _USE_PRINT = "deploy the output of `foredraft apply --print` instead"
@@ -87,8 +87,6 @@ def _connect(address: str) -> ExitStack:
         cluster = ray_internals.find_cluster_address(address) if address == "auto" else address
         if cluster not in (None, "local"):  # for which Ray would start a new one
             return join_cluster(cluster, serve_log_level=logging.ERROR)
-    except CannotJoinError as error:
-        raise DeployError(str(error)) from None
     except ConnectionError:
         pass
     raise DeployError(
