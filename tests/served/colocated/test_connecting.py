@@ -28,21 +28,24 @@ def test_the_status_command_prints_no_info_lines(cluster):
     assert "INFO" not in stderr_of(cluster, BIN / "foredraft", "status", "--app", "none")
 
 
-@pytest.mark.parametrize(
-    "arguments", [["apply", "--dry-run"], ["check", "--offline"]], ids=["apply", "check"]
-)
-def test_a_wrong_token_is_not_taken_for_a_missing_cluster(cluster, tmp_path, arguments):
+def refused_for_a_wrong_token(tmp_path, command, *options, **variables):
     config = tmp_path / "config.yaml"
     config.write_text("model: a/model")
-    command = [BIN / "foredraft", *arguments, config]
-    environment = os.environ | {
-        "RAY_ADDRESS": cluster.ray_address,
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": "not-this-clusters",
-    }
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    environment = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "not-this-clusters"} | variables
+    arguments = [BIN / "foredraft", command, config, *options]
+    process = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=120)
     assert process.returncode == 1
-    assert "Ray's token is missing or wrong" in process.stdout + process.stderr
+    return process
+
+
+def test_apply_does_not_take_a_wrong_token_for_a_missing_cluster(cluster, tmp_path):
+    process = refused_for_a_wrong_token(tmp_path, "apply", "--address", cluster.ray_address, "--dry-run")
+    assert "Ray's token is missing or wrong" in process.stderr
+
+
+def test_check_does_not_take_a_wrong_token_for_a_missing_cluster(cluster, tmp_path):
+    process = refused_for_a_wrong_token(tmp_path, "check", "--offline", RAY_ADDRESS=cluster.ray_address)
+    assert "Ray's token is missing or wrong" in process.stdout
 
 
 def test_a_program_that_joined_by_itself_keeps_rays_and_serves_lines(cluster):
