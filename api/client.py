@@ -14,7 +14,8 @@ from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
 
 from foredraft.cluster.placement.pools import TARGET
 from foredraft.deployments.connecting import CannotJoinError, join_cluster
-from foredraft.deployments.messages import CHAT, COMPLETIONS, GATEWAY, Call, Head
+from foredraft.deployments.messages import GATEWAY, Call, Head
+from foredraft.deployments.routes import CHAT, COMPLETIONS
 from foredraft.errors import UnavailableError
 from foredraft.replies import Messages, Prompt, Reply, make_call
 from foredraft.results import Chunk, Generation

@@ -22,8 +22,9 @@ from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import Limits, parse_config
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.deployments.events import DONE_EVENT, encode_event
-from foredraft.deployments.messages import CHAT, GATEWAY, Body, Call, Part, TargetLoad
+from foredraft.deployments.messages import GATEWAY, Body, Call, Part, TargetLoad
 from foredraft.deployments.router import NamedReplicaRouter
+from foredraft.deployments.routes import CHAT
 from foredraft.deployments.startup.builder import bind_gateway
 from foredraft.deployments.startup.nodes import this_machine
 from foredraft.deployments.target.asgi import call_app

@@ -52,6 +52,15 @@ class SteeringStatus(StatusModel):
     costs: MeasuredCosts | None  # None until a round has been timed
 
 
+class AdapterStatus(StatusModel):
+    """How speculation has fared on the requests for one name: a LoRA adapter's, or the target's own."""
+
+    requests: int = 0
+    rounds: int = 0
+    proposed: int = 0
+    accepted: int = 0
+
+
 class EngineStatus(SteeringStatus):
     """A target's engine: its limits, its policies, and its counts since it started.
 
@@ -71,6 +80,7 @@ class EngineStatus(SteeringStatus):
     overlap_misses: int
     dropped_spans: int
     stalled: bool = False  # it has had work for `limits.stall_s`, and has taken no step
+    adapters: dict[str, AdapterStatus] = {}  # by name, with the target's own; empty if it has no adapters
 
 
 class TargetReport(EngineStatus):
@@ -185,6 +195,7 @@ class Status(StatusModel):
     alarms: list[str]
     waiting: list[str]
     failures: list[str]
+    warnings: list[str] = []  # about options of the config that have no effect
     stale: list[str] = []  # what the gateway cannot bring up to date, and why
     routing: RoutingStatus
     ongoing_requests: int

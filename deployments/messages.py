@@ -13,15 +13,12 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from foredraft.deployments.json_size import holds_more_than
+from foredraft.deployments.routes import ROUTES
 
 if TYPE_CHECKING:
     from foredraft.cluster.policies.capacity import Speed
 
 GATEWAY = "Gateway"  # the name of its Serve deployment
-
-CHAT = "/v1/chat/completions"
-COMPLETIONS = "/v1/completions"
-MODELS = "/v1/models"
 
 BYTES_PER_MEGABYTE = 1e6
 
@@ -50,12 +47,12 @@ class Call:
     @property
     def http_method(self) -> str:
         """How vLLM's app is asked. Only a POST has a body."""
-        return "GET" if self.path == MODELS else "POST"
+        return ROUTES[self.path].http_method
 
     @property
     def generates(self) -> bool:
-        """Whether it asks for tokens. Only such a call counts against the queue's limit, and is traced."""
-        return self.path in (CHAT, COMPLETIONS)
+        """Whether it asks for tokens. Only such a call counts against the queue's limit."""
+        return ROUTES[self.path].generates
 
     def fields(self, most_bytes: float) -> dict[str, object]:
         """Return the request's JSON fields, unchecked.

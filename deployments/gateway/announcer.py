@@ -12,7 +12,7 @@ from foredraft.deployments.gateway.http import API_KEY_VARIABLE
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.gateway.status import describe_failures, describe_waiting
-from foredraft.deployments.messages import CHAT
+from foredraft.deployments.routes import CHAT
 
 _POLL_SECONDS_UNTIL_READY = 0.5
 _POLL_SECONDS = 5

@@ -12,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from foredraft.deployments.messages import CHAT, COMPLETIONS, MODELS, Call, Head, error_body, too_large
+from foredraft.deployments.messages import Call, Head, error_body, too_large
+from foredraft.deployments.routes import CHAT, COMPLETIONS, MODELS
 
 API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
 _FORWARDED_HEADERS = ("traceparent", "tracestate", "x-request-id")

@@ -11,6 +11,7 @@ from ray.serve.config import HTTPOptions
 
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import TARGET
+from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import RunningReplica
 
 _ANY_INTERFACE = ("0.0.0.0", "::")
@@ -37,6 +38,12 @@ class ReplicaDetails(BaseModel):
         return self.state == "RECOVERING"
 
 
+class DeploymentOptions(BaseModel):
+    """What is read of a deployment's options."""
+
+    user_config: object = None
+
+
 class DeploymentDetails(BaseModel):
     """One deployment: the gateway, a pool of targets, or the drafters."""
 
@@ -45,6 +52,7 @@ class DeploymentDetails(BaseModel):
     message: str = ""
     target_num_replicas: int = 0  # how many replicas Serve wants
     target_version: str | None = None  # the one that they should have
+    deployment_config: DeploymentOptions = DeploymentOptions()
     replicas: list[ReplicaDetails] = []
     is_complete: bool = True  # not one of Serve's fields: False if replicas may be missing from the list
 
@@ -102,6 +110,14 @@ class ApplicationDetails(BaseModel):
     def deployment(self, name: str) -> DeploymentDetails:
         """Return a deployment's details, which are empty if Serve does not list it."""
         return self.deployments.get(name) or DeploymentDetails(is_complete=False)
+
+    @property
+    def applications_behind(self) -> list[str]:
+        """The applications that this one is the door to, if it is a door."""
+        match self.deployment(GATEWAY).deployment_config.user_config:
+            case {"door": {"applications": [*names]}}:
+                return names
+        return []
 
     @property
     def can_serve(self) -> bool:

@@ -23,7 +23,8 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.stall import Health
 from foredraft.cluster.status import EngineStatus
-from foredraft.deployments.messages import CHAT, Body, Call, Head, Part, Prefilled
+from foredraft.deployments.messages import Body, Call, Head, Part, Prefilled
+from foredraft.deployments.routes import CHAT
 from foredraft.deployments.target.asgi import PieceQueue, call_app
 from foredraft.deployments.target.pacing import pause_for
 from foredraft.deployments.target.probe import is_only_a_probe, probe

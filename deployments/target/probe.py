@@ -7,7 +7,8 @@ import secrets
 import msgspec
 from starlette.types import ASGIApp
 
-from foredraft.deployments.messages import COMPLETIONS, Call, Head
+from foredraft.deployments.messages import Call, Head
+from foredraft.deployments.routes import COMPLETIONS
 from foredraft.deployments.target.asgi import call_app
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.records import Step

@@ -15,7 +15,8 @@ from foredraft.cluster.config import Limits
 from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.gateway.request_limits import check_request
-from foredraft.deployments.messages import CHAT, COMPLETIONS, Call, RefusalError
+from foredraft.deployments.messages import Call, RefusalError
+from foredraft.deployments.routes import CHAT, COMPLETIONS
 from foredraft.telemetry.context import start_trace
 from tests.support.models import SMALL_DRAFTER, Pair
 from tests.support.serving import read_events

@@ -20,7 +20,8 @@ import torch
 from foredraft.cluster.config import parse_config
 from foredraft.cluster.config.live import with_settings
 from foredraft.deployments.gateway.relay import deliver
-from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
+from foredraft.deployments.messages import Call
+from foredraft.deployments.routes import CHAT, COMPLETIONS
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE

@@ -10,7 +10,8 @@ import time
 import psutil
 import pytest
 
-from foredraft.deployments.messages import CHAT, COMPLETIONS, Call
+from foredraft.deployments.messages import Call
+from foredraft.deployments.routes import CHAT, COMPLETIONS
 from foredraft.errors import RequestError
 from foredraft.telemetry.context import start_trace
 from tests.engines import fuzzing

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from foredraft.deployments.messages import COMPLETIONS, Call
+from foredraft.deployments.messages import Call
+from foredraft.deployments.routes import COMPLETIONS
 from foredraft.replies import Reply
 from tests.support.drafting import ON_GPU
 

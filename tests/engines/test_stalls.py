@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from foredraft.cluster.errors import DeployError
-from foredraft.deployments.messages import COMPLETIONS, Body, Head
+from foredraft.deployments.messages import Body, Head
+from foredraft.deployments.routes import COMPLETIONS
 from foredraft.deployments.target import hosted_target
 from foredraft.replies import make_call
 from foredraft.telemetry.context import start_trace

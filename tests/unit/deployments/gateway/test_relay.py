@@ -8,7 +8,8 @@ import pytest
 from foredraft import OverloadedError
 from foredraft.deployments.events import DONE_EVENT, encode_event
 from foredraft.deployments.gateway.relay import deliver
-from foredraft.deployments.messages import COMPLETIONS, Body, Call, Head, RefusalError
+from foredraft.deployments.messages import Body, Call, Head, RefusalError
+from foredraft.deployments.routes import COMPLETIONS
 from foredraft.replies import Reply
 from tests.support.serving import read_events, streamed_text
 

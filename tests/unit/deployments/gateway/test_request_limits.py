@@ -7,7 +7,8 @@ import pytest
 from foredraft.cluster.config import Limits
 from foredraft.deployments.gateway.request_limits import check_headers, check_request
 from foredraft.deployments.json_size import holds_more_than
-from foredraft.deployments.messages import COMPLETIONS, Call, RefusalError
+from foredraft.deployments.messages import Call, RefusalError
+from foredraft.deployments.routes import COMPLETIONS
 
 LIMITS = Limits(max_messages=3, max_values=200)
 

@@ -5,7 +5,8 @@ from contextvars import Context
 
 import pytest
 
-from foredraft.deployments.messages import COMPLETIONS, Call, Head
+from foredraft.deployments.messages import Call, Head
+from foredraft.deployments.routes import COMPLETIONS
 from foredraft.deployments.target.asgi import call_app
 
 STREAM = Head(200, {"content-type": "text/event-stream"})
