@@ -2,6 +2,8 @@
 
 The app runs as a task of its own and puts its reply in a queue. `call_app` empties the queue, and yields all
 the bytes that have gathered there as one piece, since each piece costs a message between processes.
+
+The app writes nearly every error in the shape of OpenAI's chats. Here each gets its route's own dialect.
 """
 
 import asyncio
@@ -11,13 +13,12 @@ from contextvars import Context
 import msgspec
 from starlette.types import ASGIApp, Message, Scope
 
-from foredraft.deployments.events import EventReader
+from foredraft.deployments.dialects import error_body, error_events, leading_error, read_error
 from foredraft.deployments.messages import Call, Head, Prefilled
+from foredraft.deployments.routes import Dialect, dialect_of
 
 Piece = Head | Prefilled | bytes
 PieceQueue = asyncio.Queue[Piece | None]  # None follows the last piece
-
-_ERROR_EVENT_START = b'data: {"error"'
 
 
 async def call_app(
@@ -67,8 +68,10 @@ class _Exchange:
     def __init__(self, call: Call, queue: PieceQueue) -> None:
         self._call = call
         self._queue = queue
+        self._dialect = dialect_of(call.path)
         self._is_request_read = False
         self._held_head: Head | None = None  # until the first bytes show whether the stream is an error
+        self._last_body = b""
         self._is_answered = False
         self._client_left = asyncio.Event()
 
@@ -101,11 +104,14 @@ class _Exchange:
             return
         self._is_answered = not message.get("more_body")
         body: bytes = message.get("body", b"")
+        if not body and not self._is_answered:
+            return
         if self._held_head is None:
-            self._queue.put_nowait(body)
+            self._continue_reply(body)
         else:
             self._begin_reply(self._held_head, body)
             self._held_head = None
+        self._last_body = body
 
     def _begin_reply(self, head: Head, body: bytes) -> None:
         """Queue the head and the first bytes.
@@ -113,14 +119,34 @@ class _Exchange:
         vLLM checks much of a request only once its stream has begun. A stream that opens with an error is
         therefore turned into a plain reply, which has the error's own status.
         """
-        if head.is_event_stream and body.startswith(_ERROR_EVENT_START):
-            first_event = EventReader().feed(body)[0]
-            body = first_event.encode()
-            status = msgspec.json.decode(body)["error"]["code"]
-            head = Head(status, {"content-type": "application/json"})
+        error = None
+        if head.is_event_stream:
+            error = leading_error(body)
+        elif head.status >= 400:
+            error = read_error(body)
+        if error is not None:
+            status = error.status if head.is_event_stream else head.status
+            head = _json_head(status, head)
+            body = error.json
+            if self._dialect is Dialect.ANTHROPIC:
+                body = msgspec.json.encode(error_body(self._dialect, status, error.message))
             self._is_answered = True
         self._queue.put_nowait(head)
         self._queue.put_nowait(body)
+
+    def _continue_reply(self, body: bytes) -> None:
+        """Queue more bytes. vLLM has no error event of the Responses API, so that of a chat stands for it."""
+        error = leading_error(body) if self._dialect is Dialect.RESPONSES else None
+        if error is not None:
+            body = error_events(self._dialect, error.status, error.message, error.param, self._last_body)
+        self._queue.put_nowait(body)
+
+
+def _json_head(status: int, replaced: Head) -> Head:
+    """Return the head of a JSON reply that takes another's place. It keeps what middleware has added."""
+    headers = replaced.headers | {"content-type": "application/json"}
+    headers.pop("content-length", None)
+    return Head(status, headers)
 
 
 def _scope(call: Call) -> Scope:

@@ -163,6 +163,19 @@ def read_events(data):
     return [json.loads(event) for event in events]
 
 
+def read_named_events(data):
+    """The events of a stream of the Responses API or of Anthropic's, each of which is named for its type."""
+    *texts, rest = data.decode().split("\n\n")
+    assert rest == ""
+    events = []
+    for text in texts:
+        name, content = text.split("\n")
+        event = json.loads(content.removeprefix("data: "))
+        assert name == f"event: {event['type']}"
+        events.append(event)
+    return events
+
+
 def streamed_text(events):
     choices = [choice for event in events for choice in event.get("choices", ())]
     return "".join(choice.get("text") or choice.get("delta", {}).get("content") or "" for choice in choices)
