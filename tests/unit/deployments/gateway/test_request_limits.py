@@ -5,10 +5,10 @@ import json
 import pytest
 
 from foredraft.cluster.config import Limits
-from foredraft.deployments.gateway.request_limits import check_headers, check_request
+from foredraft.deployments.gateway.request_limits import check_headers, check_request, check_stateless
 from foredraft.deployments.json_size import holds_more_than
 from foredraft.deployments.messages import Call, RefusalError
-from foredraft.deployments.routes import COMPLETIONS
+from foredraft.deployments.routes import CHAT, COMPLETIONS, RESPONSES
 
 LIMITS = Limits(max_messages=3, max_values=200)
 
@@ -25,12 +25,20 @@ def nested(levels):
     [
         ("messages", [{}] * 3, [{}] * 4, "3"),
         ("messages", [{"content": ["a"] * 6}] * 2, [{"content": ["a"] * 6}, {"content": ["a"] * 7}], "12"),
+        ("input", [{}] * 3, [{}] * 4, "3"),
+        (
+            "input",
+            [{"content": ["a"] * 6}] * 2,
+            [{"content": ["a"] * 6}, {"output": [{"annotations": [1] * 6}]}],
+            "12",
+        ),
+        ("system", [{}] * 12, [{}] * 13, "12"),
         ("logit_bias", dict.fromkeys(range(199)), dict.fromkeys(range(200)), "200"),
         ("kv_transfer_params", nested(127), nested(128), "128"),
         ("model", "a" * 1024, "a" * 1025, "1024"),
         ("request_id", "a" * 1024, "a" * 1025, "1024"),
     ],
-    ids=["messages", "parts", "entries", "levels", "model", "request_id"],
+    ids=["messages", "parts", "items", "their parts", "system", "entries", "levels", "model", "request_id"],
 )
 def test_a_refusal_names_the_field_and_its_limit(field, at_the_limit, past_it, limit):
     check_request({field: at_the_limit}, LIMITS)
@@ -45,16 +53,47 @@ def test_tools_have_a_limit_of_their_own():
         check_request({"tools": [{}] * 2049}, Limits())
 
 
-def test_values_count_over_all_fields_but_the_prompt():
-    check_request({"prompt": [1] * 1000, "stop": ["a"] * 150}, LIMITS)
+def test_tools_in_namespaces_and_in_the_input_count_too():
+    tools = {"tools": [{"type": "namespace", "tools": [{}] * 1023}]}
+    check_request(tools | {"input": [{"type": "additional_tools", "tools": [{}] * 1024}]}, Limits())
+    with pytest.raises(RefusalError, match="`tools` has 2049 tools"):
+        check_request(tools | {"input": [{"type": "additional_tools", "tools": [{}] * 1025}]}, Limits())
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("previous_response_id", "resp_1"),
+        ("conversation", {"id": "conv_1"}),
+        ("background", True),
+        ("input", [{"type": "item_reference", "id": "msg_1"}]),
+        ("input", [{"id": "msg_1"}]),
+    ],
+)
+def test_a_response_that_needs_a_stored_one_is_refused(field, value):
+    check_stateless(CHAT, {field: value})  # where vLLM ignores the field
+    with pytest.raises(RefusalError, match=f"`{field}` .*needs a stored response") as caught:
+        check_stateless(RESPONSES, {field: value})
+    assert (caught.value.status, caught.value.param) == (400, field)
+
+
+def test_a_response_may_ask_to_be_stored_and_repeat_earlier_items():
+    earlier = {"type": "message", "id": "msg_1", "role": "assistant", "content": "Hi"}
+    request = {"store": True, "background": False, "previous_response_id": None, "input": [earlier]}
+    check_stateless(RESPONSES, request)
+
+
+def test_values_count_over_all_fields_but_those_of_token_ids():
+    check_request({"prompt": [1] * 1000, "tokens": [1] * 1000, "stop": ["a"] * 150}, LIMITS)
     with pytest.raises(RefusalError, match="`bad_words`"):
         check_request({"stop": ["a"] * 150, "bad_words": ["a"] * 150}, LIMITS)
 
 
-def test_the_header_that_replaces_the_request_id_has_its_limit():
-    check_headers({"x-request-id": "a" * 1024})
-    with pytest.raises(RefusalError, match="`x-request-id` has 1025 characters; the limit is 1024"):
-        check_headers({"x-request-id": "a" * 1025})
+@pytest.mark.parametrize("header", ["x-request-id", "x-session-id"])
+def test_a_header_that_replaces_a_field_has_its_limit(header):
+    check_headers({header: "a" * 1024})
+    with pytest.raises(RefusalError, match=f"`{header}` has 1025 characters; the limit is 1024"):
+        check_headers({header: "a" * 1025})
 
 
 MEGABYTE = "a" * 10**6
