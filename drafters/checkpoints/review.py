@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from foredraft.cluster.config.http_options import option_warnings
 from foredraft.cluster.errors import DeployError, PassingError
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair, in_default_subfolder
@@ -121,7 +122,7 @@ def review(pair: Pair) -> Review:
         (heads_over_ranks, target_tensors, *method_checks),
     ]
 
-    findings = Review()
+    findings = Review(advice=option_warnings(pair.config))
     for checks in stages:
         findings.run(pair, *checks)
         if findings.problems:

@@ -6,7 +6,7 @@ error than vLLM would.
 
 import dataclasses
 import json
-from argparse import Action, Namespace
+from argparse import Action, Namespace, _AppendAction
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn, get_args
@@ -59,6 +59,9 @@ def _command_line(options: Mapping[str, object], parser: FlexibleArgumentParser)
         _check_inner_keys(key, value)
         if action.nargs == 0:
             words += _switch_words(name, value, has_negative=f"no_{name}" in actions)
+        elif isinstance(action, _AppendAction) and isinstance(value, list):  # it is given once for each
+            for item in value:
+                words += _value_words(key, item, takes_several=False)
         else:
             words += _value_words(key, value, takes_several=action.nargs in ("+", "*"))
     return words

@@ -28,3 +28,10 @@ def test_a_short_drafter_that_cuts_no_request_is_only_noted(tmp_path):
     findings = review(pair.open())
     assert findings.problems == []
     assert "context of 256 tokens is less than the target's 1,024" in findings.advice[0]
+
+
+def test_an_option_of_vllm_that_cannot_take_effect_is_only_noted(tmp_path):
+    pair = PairCopy(tmp_path, "draft_model").set_args(target={"engine_args": {"ssl_certfile": "a.pem"}})
+    findings = review(pair.open())
+    assert findings.problems == []
+    assert "set `http_options.ssl_certfile`" in findings.advice[0]

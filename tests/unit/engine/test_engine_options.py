@@ -2,20 +2,25 @@
 
 import dataclasses
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import yaml
 
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT_TARGET, parse_config
+from foredraft.cluster.config.http_options import CORS_OPTIONS, TARGET_OPTIONS, UNMET_OPTIONS, cors_of
 from foredraft.cluster.config.speculation import Speculation
 from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.launch.options import drafter_options, target_options
 from foredraft.engine.plugins import cpu_environment
 from tests.support.models import TRAINED
+from tests.support.source import ROOT
 
 pytestmark = pytest.mark.engine
 
@@ -37,6 +42,14 @@ def parse():
             return parse_arguments(options(pair_of(args), on_cpu))
 
         yield parse
+
+
+@pytest.fixture(scope="module")
+def vllms_parser(parse):
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
 
 
 def test_a_gpu_target_keeps_vllms_graphs_scheduler_and_memory_defaults(parse):
@@ -180,3 +193,58 @@ assert results == [None, None] and not {"vllm", "torch", "ray"} & set(sys.module
 """
     env = {name: value for name, value in os.environ.items() if not name.startswith("FOREDRAFT_")}
     assert subprocess.run([sys.executable, "-c", code], env=env).returncode == 0
+
+
+def test_every_option_of_vllms_front_end_takes_effect_or_gets_a_warning_or_is_refused(vllms_parser):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    options = vars(vllms_parser.parse_args([])).keys() - {"model_tag"}
+    of_the_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    listed = [*CORS_OPTIONS, *TARGET_OPTIONS, *UNMET_OPTIONS]
+    assert len(listed) == len(set(listed))
+    assert set(listed) <= options
+
+    for option in options - of_the_engine - set(listed):
+        with pytest.raises(DeployError, match=f"{option} cannot be set here"):
+            parse_config({"target": {"engine_args": {option: "x"}}})
+
+
+@pytest.mark.parametrize(
+    "engine_args",
+    [
+        {},
+        {"allowed_origins": ["https://a.example", "https://b.example"], "allow_credentials": True},
+        {"allowed_methods": '["GET"]', "allowed_headers": [], "allow_credentials": "false"},
+    ],
+    ids=["defaults", "lists", "JSON"],
+)
+def test_the_gateway_reads_the_options_of_cors_as_vllm_does(parse, engine_args):
+    args = {"target": {"engine_args": engine_args}}
+    arguments = parse(args)
+    cors = cors_of(parse_config(args))
+    assert list(cors.origins) == arguments.allowed_origins
+    assert list(cors.methods) == arguments.allowed_methods
+    assert list(cors.headers) == arguments.allowed_headers
+    assert cors.allow_credentials is arguments.allow_credentials
+
+
+def test_an_option_that_is_repeated_on_a_command_line_takes_a_list(parse):
+    assert parse({"target": {"engine_args": {"middleware": ["a.b", "c.d"]}}}).middleware == ["a.b", "c.d"]
+
+
+def test_the_config_on_the_page_for_vllms_users_means_what_its_command_line_does(parse, vllms_parser):
+    page = (ROOT / "docs/from-vllm.md").read_text()
+    command, config_text = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    _, _, *words = shlex.split(command.replace("\\\n", ""))
+    theirs = vars(vllms_parser.parse_args(words))
+    theirs["model"] = theirs.pop("model_tag")
+
+    config = yaml.safe_load(config_text)
+    ours = vars(parse(config["applications"][0]["args"])) | config["http_options"]
+    assert {option for option in theirs if ours[option] != theirs[option]} == {
+        "additional_config",
+        "distributed_executor_backend",
+        "enable_prompt_tokens_details",
+        "per_request_spec_decode_metrics",
+        "worker_extension_cls",
+    }
