@@ -11,6 +11,8 @@ from starlette.responses import Response
 from vllm.entrypoints.serve.exception_handling.handlers.exception import exception_handler
 from vllm.exceptions import VLLMClientError, VLLMValidationError
 
+from foredraft.engine.launch.api_routes import replace_routes
+
 _MOST_MESSAGE_CHARACTERS = 2000
 _CLIENT_ERRORS = (VLLMClientError, ValueError, TypeError, OverflowError)  # vLLM answers these with a 4xx
 _UNSUPPORTED = NotImplementedError  # and this with a 501, which would tell a client to try again
@@ -43,6 +45,7 @@ def shorten_client_errors(app: FastAPI) -> None:
     """Have `app` answer with a short 4xx each exception that is the request's fault."""
     for kind in (*_CLIENT_ERRORS, _UNSUPPORTED):
         app.add_exception_handler(kind, answer_error)
+    replace_routes(app)
 
 
 async def answer_error(request: Request, error: Exception) -> Response:

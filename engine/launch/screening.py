@@ -2,7 +2,7 @@
 
 vLLM's request models report every fault of a list, for every type that its items might have. That is eleven
 errors for each message without a role, all built on the replica's event loop. The screen validates with the
-same models, but stops at the first fault of each list. So it accepts exactly what vLLM does.
+same models, but stops at the first fault of each list. So it accepts what vLLM does.
 
 Relies on pydantic building a validator from a changed copy of a model's schema.
 """
@@ -19,20 +19,34 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, AnthropicMessagesRequest
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.exception_handling.handlers.validation import validation_exception_handler
+from vllm.entrypoints.serve.tokenize.protocol import (
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
+)
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from vllm.exceptions import VLLMClientError
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.tool_parsers.utils import iter_response_function_tool_info
 
 from foredraft.engine.launch.grammar_trial import GrammarTrials
 from foredraft.engine.launch.request_errors import answer_error, as_refusal, is_about_the_request
-from foredraft.engine.launch.text_limits import check_text_lengths
+from foredraft.engine.launch.text_limits import check_text_lengths, check_token_ids
 
 _MODELS: dict[str, type[BaseModel]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": AnthropicMessagesRequest,
+    "/v1/messages/count_tokens": AnthropicCountTokensRequest,
+    "/tokenize": TokenizeCompletionRequest,  # or `TokenizeChatRequest`, if it has messages
+    "/detokenize": DetokenizeRequest,
 }
 _COLLECTION_SCHEMAS = ("list", "dict")
 _SOME_PROMPT = {"prompt": "a"}  # without one, a completion is refused before its other fields are read
@@ -73,26 +87,46 @@ class Screen:
     async def _check(self, http_request: Request, model: type[BaseModel]) -> None:
         """Raise to refuse the request. If its client leaves, the decorator returns an empty reply."""
         fields: dict[str, object] = msgspec.json.decode(await http_request.body(), type=dict)
-        tokenizer = self.engine.renderer.tokenizer
-        if tokenizer is not None:
-            check_text_lengths(fields, self.engine.model_config.max_model_len, tokenizer)
+        if model is TokenizeCompletionRequest and "messages" in fields:
+            model = TokenizeChatRequest
+        self._check_sizes(fields, model, http_request)
         for field, tag in _structural_tags(fields).items():
             await self.grammar_trials.check(StructuredOutputsParams(structural_tag=tag), field)
         request = _validate(fields, model)
-        if isinstance(request, ChatCompletionRequest) and request.tools:
+        http_request.state.validated = request  # for `api_routes.py`
+        if isinstance(request, AnthropicMessagesRequest | AnthropicCountTokensRequest):
+            request = AnthropicServingMessages.to_chat_completion_request(request)
+        if isinstance(request, ChatCompletionRequest | ResponsesRequest) and request.tools:
             await self._try_grammars_beside_tools(request)
 
-    async def _try_grammars_beside_tools(self, request: ChatCompletionRequest) -> None:
+    def _check_sizes(self, fields: Mapping[str, object], model: type[BaseModel], request: Request) -> None:
+        tokenizer = self.engine.renderer.tokenizer
+        if tokenizer is None:
+            return
+        model_config = self.engine.model_config
+        check_text_lengths(fields, model_config.max_model_len, tokenizer)
+        if model is DetokenizeRequest:
+            most_tokens = request.app.state.serving_tokenization.max_tokenize_tokens
+            largest_id = max(tokenizer.max_token_id, model_config.get_vocab_size() - 1)
+            check_token_ids(fields.get("tokens"), most_tokens, largest_id)
+
+    async def _try_grammars_beside_tools(self, request: ChatCompletionRequest | ResponsesRequest) -> None:
         """Try the grammars that a tool parser reads, which it does before the engine's client has them."""
         grammar = request.extract_structured_outputs()
         if grammar is not None:
             await self.grammar_trials.check(grammar, "structured_outputs")
         if not self.reads_tool_schemas:
             return
-        for tool in request.tools or ():
-            if tool.function.parameters:
-                schema = StructuredOutputsParams(json=tool.function.parameters)
-                await self.grammar_trials.check(schema, "tools")
+        for schema in _tool_schemas(request):
+            if schema:
+                await self.grammar_trials.check(StructuredOutputsParams(json=schema), "tools")
+
+
+def _tool_schemas(request: ChatCompletionRequest | ResponsesRequest) -> list[dict[str, object] | None]:
+    """Return the schema of the arguments of each function that the model may call."""
+    if isinstance(request, ChatCompletionRequest):
+        return [tool.function.parameters for tool in request.tools or ()]
+    return [schema for tool in request.tools for _, schema in iter_response_function_tool_info(tool)]
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

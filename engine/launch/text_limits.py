@@ -15,7 +15,10 @@ from foredraft.engine.launch.sequence_checks import refusal
 _CHARACTERS_PER_TOKEN = 16  # four times that of prose
 _ALWAYS_ALLOWED_CHARACTERS = 1_000_000  # so that a short context can still truncate a long prompt
 _TEMPLATE_FIELDS = ("tools", "documents", "chat_template", "chat_template_kwargs")
+_CONVERSATION_FIELDS = ("messages", "input", "previous_input_messages", "system", "instructions")
+_PART_LISTS = ("content", "output")  # the keys under which a message may have a list of parts
 _TEXT_PART_KEYS = ("text", "refusal", "thinking")
+_TOOL_PART_KEYS = ("name", "id", "tool_use_id", "input", "tool")  # of Anthropic's parts that concern tools
 
 
 def check_text_lengths(fields: Mapping[str, object], context_tokens: int, tokenizer: TokenizerLike) -> None:
@@ -23,7 +26,8 @@ def check_text_lengths(fields: Mapping[str, object], context_tokens: int, tokeni
     most = max(_CHARACTERS_PER_TOKEN * context_tokens, _ALWAYS_ALLOWED_CHARACTERS)
     _check_prompts(fields.get("prompt"), most)
     _check_length("suffix", sum(map(len, _texts(fields.get("suffix")))), most)
-    _check_length("messages", _chat_characters(fields.get("messages")), most)
+    for name in _CONVERSATION_FIELDS:
+        _check_length(name, _chat_characters(fields.get(name)), most)
     for name in _TEMPLATE_FIELDS:
         if fields.get(name):
             _check_length(name, len(msgspec.json.encode(fields[name])), most)
@@ -32,6 +36,21 @@ def check_text_lengths(fields: Mapping[str, object], context_tokens: int, tokeni
     if bad_word_characters:
         most_in_bad_words = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS * tokenizer.max_chars_per_token
         _check_length("bad_words", bad_word_characters, most_in_bad_words)
+
+
+def check_token_ids(tokens: object, most: int | None, largest_id: int) -> None:
+    """Raise `VLLMValidationError` if there are too many ids to detokenize, or one that the model lacks.
+
+    vLLM counts them only once it has validated and decoded them all. A tokenizer skips an id that it does
+    not know, or raises. What is no list of integers is left for validation to refuse.
+    """
+    if not isinstance(tokens, list):
+        return
+    if most is not None and len(tokens) > most:
+        raise refusal("tokens", f"has {len(tokens)} token ids; the limit is {most}.")
+    for token in tokens:
+        if isinstance(token, int) and not 0 <= token <= largest_id:
+            raise refusal("tokens", f"has the id {token}; this model's are from 0 to {largest_id}.")
 
 
 def _check_prompts(given: object, most: int) -> None:
@@ -61,7 +80,9 @@ def _texts(value: object) -> list[str]:
 
 
 def _chat_characters(messages: object) -> int:
-    """Return about how much text a template makes of these messages. Their media do not count."""
+    """Return about how much text a template makes of messages, or of a text. Media do not count."""
+    if isinstance(messages, str):
+        return len(messages)
     if not isinstance(messages, list):
         return 0
     characters = 0
@@ -69,12 +90,10 @@ def _chat_characters(messages: object) -> int:
         if not isinstance(message, dict):
             continue
         for name, value in message.items():
-            if name == "content" and isinstance(value, list):
+            if name in _PART_LISTS and isinstance(value, list):
                 characters += sum(map(_part_characters, value))
-            elif isinstance(value, str):
-                characters += len(value)
             else:
-                characters += len(msgspec.json.encode(value))
+                characters += _characters(value)
     return characters
 
 
@@ -83,4 +102,12 @@ def _part_characters(part: object) -> int:
         return len(part)
     if not isinstance(part, dict):
         return 0
-    return sum(len(text) for name in _TEXT_PART_KEYS for text in _texts(part.get(name)))
+    characters = sum(len(text) for name in _TEXT_PART_KEYS for text in _texts(part.get(name)))
+    characters += sum(_characters(part[name]) for name in _TOOL_PART_KEYS if name in part)
+    result = part.get("content")  # of a tool, in Anthropic's API
+    results = result if isinstance(result, list) else [result]
+    return characters + sum(map(_part_characters, results))
+
+
+def _characters(value: object) -> int:
+    return len(value) if isinstance(value, str) else len(msgspec.json.encode(value))

@@ -14,12 +14,22 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from foredraft.cluster.config import Limits
 from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.gateway.relay import deliver
-from foredraft.deployments.gateway.request_limits import check_request
+from foredraft.deployments.gateway.request_limits import check_request, check_stateless
 from foredraft.deployments.messages import Call, RefusalError
-from foredraft.deployments.routes import CHAT, COMPLETIONS
+from foredraft.deployments.routes import (
+    CHAT,
+    COMPLETIONS,
+    COUNT_TOKENS,
+    DETOKENIZE,
+    MESSAGES,
+    RESPONSES,
+    TOKENIZE,
+    Dialect,
+    dialect_of,
+)
 from foredraft.telemetry.context import start_trace
 from tests.support.models import SMALL_DRAFTER, Pair
-from tests.support.serving import read_events
+from tests.support.serving import read_events, read_named_events
 
 VOCABULARY = 49_216  # SmolLM2's 49,152 tokens, two for reasoning, and padding that its tokenizer lacks
 END_TOKENS = [2, 0]
@@ -34,6 +44,14 @@ PLAIN_BODIES = {
     COMPLETIONS: {"prompt": "Once upon a time", "max_tokens": 3},
     CHAT: {"messages": [{"role": "system", "content": "Hi"}], "max_tokens": 3},
 }
+# Anthropic's API needs a `model`, which `plain_body` adds.
+OTHER_BODIES = {
+    RESPONSES: {"input": "Hi", "max_output_tokens": 3},
+    MESSAGES: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3},
+    COUNT_TOKENS: {"messages": [{"role": "user", "content": "Hi"}]},
+    TOKENIZE: {"messages": [{"role": "user", "content": "Hi"}]},
+    DETOKENIZE: {"tokens": [10, 11]},
+}
 TOOL = {"type": "function", "function": {"name": "a", "parameters": {"type": "object"}}}
 # What a field needs beside it to have any effect.
 COMPANIONS = {
@@ -46,6 +64,13 @@ COMPANIONS = {
     "truncation_side": {"truncate_prompt_tokens": 2},
     "tools": {"tool_choice": "required"},
     "tool_choice": {"tools": [TOOL]},
+}
+OTHER_COMPANIONS = {
+    RESPONSES: {
+        "top_logprobs": {"include": ["message.output_text.logprobs"]},
+        "tool_choice": {"tools": [{"type": "function", **TOOL["function"]}]},
+    },
+    MESSAGES: {"tool_choice": {"tools": [{"name": "a", "input_schema": {"type": "object"}}]}},
 }
 
 INTEGERS = [0, 1, -1, -2, 21, VOCABULARY - 1, VOCABULARY, 2**31, 2**63 - 1, -(2**63), 2**63, 2**64, 2**70]
@@ -97,7 +122,7 @@ class Values:
     """The values for the parts of one JSON schema. Each is ordinary but for one place."""
 
     def __init__(self, schema):
-        self._definitions = schema["$defs"]
+        self._definitions = schema.get("$defs", {})
 
     def ordinary(self, schema):
         schema = self._resolved(schema)
@@ -157,22 +182,32 @@ class Values:
 
 def changes_by_field(path):
     """For each field of this route's request model, the changes to a plain body that try it."""
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest
 
-    schema = (ChatCompletionRequest if path == CHAT else CompletionRequest).model_json_schema()
+    from foredraft.engine.launch.screening import _MODELS
+
+    schema = (TokenizeChatRequest if path == TOKENIZE else _MODELS[path]).model_json_schema()
+    companions = COMPANIONS if path in PLAIN_BODIES else OTHER_COMPANIONS.get(path, {})
     values = Values(schema)
     changes = {}
     for field, inner in schema["properties"].items():
         distinct = {json.dumps(value): value for value in values.odd(inner) + ANY_TYPE}
-        changes[field] = [COMPANIONS.get(field, {}) | {field: value} for value in distinct.values()]
+        changes[field] = [companions.get(field, {}) | {field: value} for value in distinct.values()]
     return changes
+
+
+def plain_body(engine, path):
+    if path in PLAIN_BODIES:
+        return PLAIN_BODIES[path]
+    return OTHER_BODIES[path] | {"model": engine.hosted._config.model}
 
 
 @dataclass
 class Answer:
     status: int
     content: dict | list  # the reply, or the events of a stream
+    dialect: Dialect = Dialect.OPENAI
+    trace_id: str = ""
 
     @property
     def fault(self):
@@ -180,11 +215,15 @@ class Answer:
         if self.status == 200:
             events = self.content if isinstance(self.content, list) else [self.content]
             # Only generating shows that a grammar and the other options leave no token between them.
-            errors = [event["error"] for event in events if "error" in event]
-            errors = [error for error in errors if error["param"] != "structured_outputs"]
+            errors = [event["error"] for event in events if event.get("error")]
+            errors = [error for error in errors if not error["message"].startswith("`structured_outputs`")]
             return f"an error in a 200: {errors}" if errors else None
         error = self.content["error"]
-        is_well_formed = error["code"] == self.status and 0 < len(error["message"]) < 20_000
+        if self.dialect is Dialect.ANTHROPIC:
+            has_its_shape = self.content.get("type") == "error" and error.keys() == {"type", "message"}
+        else:
+            has_its_shape = error["code"] == self.status
+        is_well_formed = has_its_shape and 0 < len(error["message"]) < 20_000
         return None if self.status // 100 == 4 and is_well_formed else f"{self.status}: {str(error)[:300]}"
 
 
@@ -198,6 +237,7 @@ async def send(engine, path, body, limits=None):
     try:
         request = call.fields(limits.max_body_megabytes * 1e6)
         check_request(request, limits)
+        check_stateless(path, request)
         Admission(limits).enter(count_sequences(request), places=1, retry_seconds=1)
     except RefusalError as error:
         refusal = error
@@ -209,7 +249,11 @@ async def send(engine, path, body, limits=None):
 
     head, *parts = [part async for part in deliver(call, request, attempt, context.trace_id)]
     data = b"".join(parts)
-    return Answer(head.status, read_events(data) if head.is_event_stream else json.loads(data))
+    dialect = dialect_of(path)
+    read = json.loads
+    if head.is_event_stream:
+        read = read_events if dialect is Dialect.OPENAI else read_named_events
+    return Answer(head.status, read(data), dialect, context.trace_id)
 
 
 def send_all(engine, path, changes, at_once=16):
@@ -218,7 +262,7 @@ def send_all(engine, path, changes, at_once=16):
 
     async def send_one(change):
         async with places:
-            return await asyncio.wait_for(send(engine, path, PLAIN_BODIES[path] | change), 120)
+            return await asyncio.wait_for(send(engine, path, plain_body(engine, path) | change), 120)
 
     return engine.together(send_one(change) for change in changes)
 

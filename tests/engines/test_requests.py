@@ -6,18 +6,30 @@ import json
 import os
 import random
 import time
+from argparse import Namespace
+from contextlib import aclosing
 
 import psutil
 import pytest
 
+from foredraft.cluster.config.http_options import TARGET_OPTIONS
 from foredraft.deployments.messages import Call
-from foredraft.deployments.routes import CHAT, COMPLETIONS
+from foredraft.deployments.routes import (
+    CHAT,
+    COMPLETIONS,
+    COUNT_TOKENS,
+    DETOKENIZE,
+    MESSAGES,
+    RESPONSES,
+    TOKENIZE,
+    TOKENIZER_INFO,
+)
 from foredraft.errors import RequestError
 from foredraft.telemetry.context import start_trace
 from tests.engines import fuzzing
-from tests.engines.fuzzing import PLAIN_BODIES, TOOL, send, send_all
+from tests.engines.fuzzing import OTHER_BODIES, PLAIN_BODIES, TOOL, plain_body, send, send_all
 from tests.support.processes import frozen
-from tests.support.serving import wait_for
+from tests.support.serving import read_events, read_trace, total, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -327,3 +339,236 @@ def test_any_value_of_any_field_gets_a_reply_or_a_4xx(engine, path):
     answers += send_all(engine, path, mixtures)
     tried = zip(changes + mixtures, answers, strict=True)
     assert [(str(change)[:200], each.fault) for change, each in tried if each.fault] == []
+
+
+# The routes beside chats and completions.
+
+
+def answer_on(engine, path, change):
+    return engine.run(send(engine, path, plain_body(engine, path) | change))
+
+
+@pytest.mark.parametrize("per_field", [4, pytest.param(350, marks=[pytest.mark.long, pytest.mark.alone])])
+@pytest.mark.parametrize("path", OTHER_BODIES)
+def test_any_value_of_any_field_of_another_route_gets_a_reply_or_a_4xx_in_its_dialect(
+    engine, path, per_field
+):
+    rng = random.Random(0)
+    changes = []
+    for own in fuzzing.changes_by_field(path).values():
+        for change in rng.sample(own, min(len(own), per_field)):
+            changes.append({"stream": rng.random() < 0.5} | change)
+    tried = zip(changes, send_all(engine, path, changes), strict=True)
+    assert [(str(change)[:200], each.fault) for change, each in tried if each.fault] == []
+
+
+LONG_TEXT = "a " * 500_001
+TOO_LONG = "characters; the limit for this model is 1000000"
+STRICT_TOOL = {"name": "a", "strict": True}
+OVERFLOWING_FORMAT = {"type": "json_schema", "name": "a", "schema": chain_of_references(15_002)}
+
+
+def user_says(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+# The route, a change to its plain body, and a part of the message.
+REFUSALS = {
+    "a long input": (RESPONSES, {"input": LONG_TEXT, "truncation": "auto"}, TOO_LONG),
+    "long instructions": (RESPONSES, {"instructions": LONG_TEXT}, TOO_LONG),
+    "a long system prompt": (MESSAGES, {"system": [{"type": "text", "text": LONG_TEXT}]}, TOO_LONG),
+    "a long result of a tool": (
+        COUNT_TOKENS,
+        {"messages": user_says({"type": "tool_result", "content": [{"type": "text", "text": LONG_TEXT}]})},
+        TOO_LONG,
+    ),
+    "a long text to tokenize": (TOKENIZE, {"messages": user_says(LONG_TEXT)}, TOO_LONG),
+    "no roles to tokenize": (TOKENIZE, {"messages": [{"content": "a"}] * 4096}, "11 validation errors"),
+    "no roles in a message": (MESSAGES, {"messages": [{"content": "a"}] * 4096}, "1 validation error"),
+    "a negative id": (DETOKENIZE, {"tokens": [1, -1]}, "has the id -1"),
+    "an id past the last": (DETOKENIZE, {"tokens": [fuzzing.VOCABULARY]}, "are from 0 to 49215"),
+    "too many ids": (DETOKENIZE, {"tokens": [1] * 131_073}, "the limit is 131072"),
+    # The engine's client refuses these, once vLLM has begun its stream.
+    "biases": (RESPONSES, {"logit_bias": dict.fromkeys(ids(1025), 1)}, "`logit_bias` has 1025 tokens"),
+    "top_k": (MESSAGES, {"top_k": 2**70}, "`top_k` has an integer"),
+    # A tool parser would read these grammars before the engine's client does.
+    "a response's grammar": (
+        RESPONSES,
+        {"tools": [STRICT_TOOL | {"type": "function"}], "text": {"format": OVERFLOWING_FORMAT}},
+        "too complex",
+    ),
+    "a message's grammar": (
+        MESSAGES,
+        {"tools": [STRICT_TOOL | {"input_schema": {}}], "output_config": {"format": OVERFLOWING_FORMAT}},
+        "too complex",
+    ),
+}
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_another_route_refuses_with_a_400_in_its_dialect_even_a_stream(engine, refusal):
+    path, change, message = REFUSALS[refusal]
+    refused = answer_on(engine, path, change | {"stream": True})
+    assert (refused.status, refused.fault) == (400, None)
+    assert message in refused.content["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES, COUNT_TOKENS])
+def test_a_request_that_crashes_the_renderer_gets_a_400_as_a_chat_does(engine, monkeypatch, path):
+    async def crash(*arguments, **options):
+        raise KeyError("a key that the request lacks")
+
+    monkeypatch.setattr(engine.hosted.engine.renderer, "render_chat_async", crash)
+    refused = answer_on(engine, path, {})
+    assert (refused.status, refused.fault) == (400, None)
+
+
+LONGER = {
+    RESPONSES: {"max_output_tokens": 40, "ignore_eos": True, "temperature": 0},
+    MESSAGES: {"max_tokens": 40, "min_tokens": 40, "temperature": 0},
+}
+
+
+@pytest.mark.parametrize("path", LONGER)
+def test_an_engines_error_in_the_middle_of_a_stream_is_its_last_event(engine, monkeypatch, path):
+    from vllm.exceptions import GenerationError
+
+    client = engine.hosted.engine
+    record = client._record_output
+
+    def fail_after_the_first(output, choice, serving):
+        if choice.delivered:
+            raise GenerationError("It failed midway.")
+        record(output, choice, serving)
+
+    monkeypatch.setattr(client, "_record_output", fail_after_the_first)
+    failed = answer_on(engine, path, LONGER[path] | {"stream": True})
+    assert (failed.status, failed.content[-1]["type"]) == (200, "error")
+    assert failed.content[-1]["error"]["message"] == "It failed midway."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", LONGER)
+def test_the_trace_of_another_route_counts_what_its_reply_does(engine, path, stream):
+    reply = answer_on(engine, path, LONGER[path] | {"stream": stream})
+    whole = reply.content
+    if stream:
+        whole = whole[-1]["response"] if path == RESPONSES else whole[-2]
+    spans = read_trace(engine.traces, reply.trace_id)
+    attributes = spans[0].attributes
+    assert attributes["gen_ai.usage.input_tokens"] == whole["usage"]["input_tokens"] > 0
+    assert attributes["gen_ai.usage.output_tokens"] == whole["usage"]["output_tokens"] == 40
+    assert attributes["gen_ai.response.finish_reasons"] == ["length"]
+    assert total(spans, "committed") == 40
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", LONGER)
+def test_a_client_that_leaves_another_route_cancels_its_request(engine, path, stream):
+    body = plain_body(engine, path) | LONGER[path] | {"stream": stream}
+    has_requests = engine.hosted.engine.output_processor.has_unfinished_requests
+
+    async def leave_a_frozen_engine():
+        with frozen(engine.processes()[0]):
+            request = asyncio.create_task(send(engine, path, body))
+            await until(has_requests)
+            request.cancel()
+            await until(lambda: not has_requests())
+
+    engine.run(leave_a_frozen_engine())
+
+
+def test_tokens_come_back_as_their_text_and_are_as_many_as_a_message_counts(engine):
+    tokens = engine.run(send(engine, TOKENIZE, {"prompt": "Héllo 😀"})).content["tokens"]
+    assert answer_on(engine, DETOKENIZE, {"tokens": tokens}).content == {"prompt": "Héllo 😀"}
+    counted = answer_on(engine, COUNT_TOKENS, {}).content["input_tokens"]
+    assert counted == answer_on(engine, MESSAGES, {}).content["usage"]["input_tokens"]
+
+
+# The options of vLLM's app.
+
+
+async def echo_a_header(request, call_next):
+    response = await call_next(request)
+    response.headers["x-echo"] = request.headers.get("x-mine", "")
+    return response
+
+
+APP_OPTIONS = {
+    "middleware": [f"{__name__}.echo_a_header"],
+    "chat_template": "{{ greeting }}",
+    "default_chat_template_kwargs": {"greeting": "Hello there"},
+    "response_role": "oracle",
+    "enable_tokenizer_info_endpoint": True,
+    "max_tokenize_tokens": 3,
+    "sse_keep_alive_interval": 1,
+    "enable_log_requests": True,
+}
+
+
+@pytest.fixture(scope="module")
+def configured(engine):
+    """A second app on the same engine, with `APP_OPTIONS`, and the names of the options that it reads."""
+    from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+    from vllm.entrypoints.launchers.app import build_app
+
+    from foredraft.engine.launch.arguments import parse_arguments
+    from foredraft.engine.launch.frontend import _guard
+
+    read = set()
+
+    class Arguments(Namespace):
+        def __getattribute__(self, name):
+            read.add(name)
+            return super().__getattribute__(name)
+
+    client = engine.hosted.engine
+    arguments = Arguments(**vars(parse_arguments(APP_OPTIONS | {"model": engine.hosted._config.model})))
+    app = build_app(arguments, ("generate",), client.model_config)
+    _guard(app, client)
+    engine.run(init_app_state(client, app.state, arguments, ("generate",)))
+    return app, read
+
+
+async def reply_to(engine, call):
+    head, *parts = [part async for part in engine.relay(call)]
+    return head, b"".join(parts)
+
+
+def test_vllms_app_reads_every_option_that_is_said_to_take_effect_in_it(engine, configured, monkeypatch):
+    app, read = configured
+    monkeypatch.setattr(engine.hosted, "_app", app)
+    chat = json.dumps(PLAIN_BODIES[CHAT] | {"stream": True}).encode()
+    assert engine.run(reply_to(engine, Call(CHAT, chat)))[0].status == 200
+    assert set(TARGET_OPTIONS) - read == {"tool_parser_plugin"}  # which `parse_arguments` imports
+
+
+def test_the_options_of_vllms_app_change_its_replies(engine, configured, monkeypatch):
+    app, _ = configured
+    monkeypatch.setattr(engine.hosted, "_app", app)
+    head, body = engine.run(reply_to(engine, Call(TOKENIZER_INFO, headers={"x-mine": "seen"})))
+    assert (head.headers["x-echo"], json.loads(body)["chat_template"]) == ("seen", "{{ greeting }}")
+
+    chat = answer_on(engine, CHAT, {}).content
+    assert (chat["choices"][0]["message"]["role"], chat["usage"]["prompt_tokens"]) == ("oracle", 2)
+    assert answer_on(engine, DETOKENIZE, {"tokens": ids(4)}).status == 400
+    for path in (RESPONSES, MESSAGES):  # the middleware changes how a stream's bytes arrive
+        assert answer_on(engine, path, {"stream": True}).fault is None
+        refused = answer_on(engine, path, {"stream": True, "top_k": 2**70})
+        assert (refused.status, refused.fault) == (400, None)
+
+
+def test_a_stream_that_waits_for_the_engine_is_kept_alive(engine, configured, monkeypatch):
+    app, _ = configured
+    monkeypatch.setattr(engine.hosted, "_app", app)
+    call = Call(CHAT, json.dumps(PLAIN_BODIES[CHAT] | {"stream": True}).encode())
+
+    async def wait_for_a_frozen_engine():
+        async with aclosing(engine.relay(call)) as parts:
+            with frozen(engine.processes()[0]):
+                assert (await anext(parts)).status == 200
+                assert await anext(parts) == b": keep-alive\n\n"
+            return b"".join([part async for part in parts])
+
+    rest = engine.run(wait_for_a_frozen_engine()).replace(b": keep-alive\n\n", b"")
+    assert read_events(rest)[-1]["choices"][0]["finish_reason"] == "length"
