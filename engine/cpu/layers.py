@@ -10,6 +10,7 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -33,6 +34,8 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
 def accelerate(model: nn.Module) -> None:
     """Make every layer that we have a kernel for use it. Linear layers give up their own weights."""
     for layer in model.modules():
+        if isinstance(layer, BaseLayerWithLoRA):  # it passes for the layer inside it, which comes next
+            continue
         if is_plain_linear(layer) and weight_of(layer).numel() > 0:
             override(layer, "cpu_linear", _Linear(weight_of(layer).data).apply)
             layer.weight = nn.Parameter(torch.empty(0, 0), requires_grad=False)

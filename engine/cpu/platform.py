@@ -61,6 +61,10 @@ class ForedraftCpuPlatform(CpuPlatform):
         return "foredraft.engine.cpu.attention.PagedBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "foredraft.engine.cpu.lora.AdapterKernels"
+
+    @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         import vllm.v1.worker.cpu.shm  # noqa: F401  # swaps CUDA streams for no-ops, before the runner loads
 
@@ -104,3 +108,6 @@ def _require_float32(vllm_config: "VllmConfig") -> None:
         )
     if vllm_config.cache_config.cache_dtype != "auto":
         raise ValueError("kv_cache_dtype: hardware cpu keeps a float32 cache; leave kv_cache_dtype out")
+    lora = vllm_config.lora_config
+    if lora is not None and lora.lora_dtype != torch.float32:
+        raise ValueError("lora_dtype: hardware cpu keeps adapters in float32; leave lora_dtype out")
