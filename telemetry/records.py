@@ -8,11 +8,14 @@ may be different processes, and a GPU's times are known only later. So each repo
 """
 
 from collections.abc import Sequence
+from itertools import repeat
 
 import msgspec
 
 # Above this bit, a step's number holds its engine's index, because data-parallel engines share one reader.
 ENGINE_SHIFT = 40
+
+NO_ADAPTER = ""  # in place of a LoRA adapter's name, for a request to the target itself
 
 
 class Interval(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -50,6 +53,7 @@ class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
     prefill_tokens: int = 0
     waiting: int = 0  # requests in the scheduler's queue
     unsynced: frozenset[str] = frozenset()  # requests of which the drafter has missed a part
+    adapters: list[str] = []  # the name of each request's LoRA adapter; empty unless LoRA is enabled
 
 
 class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
@@ -79,6 +83,7 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     next_draft: Interval | None  # drafting the proposal that the request's next round verifies
     remote: RemoteDraft | None = None  # how `next_draft` went, in disaggregated placement
     proposal: Sequence[int] = ()  # the token ids that were verified, if text is captured
+    adapter: str = NO_ADAPTER  # the name of the request's LoRA adapter
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -115,16 +120,17 @@ def join(counts: StepCounts, times: StepTimes) -> Step:
 
 def _rounds(counts: StepCounts, times: StepTimes) -> list[Round]:
     """Return a record for each request that committed a token in the step, or that has no output yet."""
-    batch: list[tuple[str, bool, int, int, int]] = []
-    rows = zip(counts.requests, counts.proposed, counts.sampled, counts.had, counts.has, strict=False)
-    for request, proposed, sampled, had, has in rows:
+    batch: list[tuple[str, bool, int, int, int, str]] = []
+    adapters = counts.adapters or repeat(NO_ADAPTER)
+    columns = (counts.requests, counts.proposed, counts.sampled, counts.had, counts.has, adapters)
+    for request, proposed, sampled, had, has, adapter in zip(*columns, strict=False):
         prefill = had == 0
         committed = has - had if sampled else 0
         if committed:
             accepted = sampled - 1  # the last token sampled is the target's own
-            batch.append((request, prefill, proposed, accepted, committed))
+            batch.append((request, prefill, proposed, accepted, committed, adapter))
         elif prefill:
-            batch.append((request, prefill, 0, 0, 0))
+            batch.append((request, prefill, 0, 0, 0, adapter))
 
     batch_size = len(batch)
     # This runs for each request of each step, and a Struct takes positional arguments faster than keywords.
@@ -140,8 +146,9 @@ def _rounds(counts: StepCounts, times: StepTimes) -> list[Round]:
             times.draft,
             times.remote,
             times.proposals.get(request, ()),
+            adapter,
         )
-        for request, prefill, proposed, accepted, committed in batch
+        for request, prefill, proposed, accepted, committed, adapter in batch
     ]
 
 

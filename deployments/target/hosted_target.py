@@ -37,6 +37,7 @@ from foredraft.engine.launch.processes import EngineProcesses, engine_core_pids
 from foredraft.engine.launch.steering import steering_for
 from foredraft.engine.length_table import create_length_table
 from foredraft.engine.startup import without_collection
+from foredraft.telemetry.adapters import AdapterTally
 from foredraft.telemetry.channel import ADDRESS_VARIABLE, RoundReader
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.guard import Guard
@@ -70,6 +71,7 @@ class HostedTarget:
         self._measured_at = self._created_at
         self._load: Load | None = Load()
         self._timer = RequestTimer(lambda requests: self.steering.arrive(requests), self.observers)
+        self._adapters = AdapterTally(self._config)
         self._tracer_guard = Guard(logger, "The tracer missed a step")
         self._reconfiguring = asyncio.Lock()
         self._workers_capture_text = self._config.tracing.capture_text
@@ -154,6 +156,7 @@ class HostedTarget:
         finally:
             self.ongoing -= 1
             self._timer.end(timed)
+            self._adapters.on_end(trace)
             if call.generates:
                 self._tracer.end(trace)
 
@@ -188,6 +191,7 @@ class HostedTarget:
             **msgspec.structs.asdict(self._tracer.totals),
             dropped_spans=self._tracer.dropped_spans,
             stalled=self.is_stalled,
+            adapters=self._adapters.status(),
         )
 
     async def _start_engine(self) -> None:
@@ -226,6 +230,7 @@ class HostedTarget:
             return
         with self._tracer_guard:
             self._tracer.on_rounds(step.rounds)
+        self._adapters.on_rounds(step.rounds)
         self._timer.on_step(step)
 
     def _new_trace(self, call: Call, context: TraceContext) -> RequestTrace:

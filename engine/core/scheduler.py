@@ -26,12 +26,13 @@ from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
 from foredraft.engine.length_table import UNSET, open_length_table
 from foredraft.engine.marks import StepMarks, attach_marks, marks_of
 from foredraft.telemetry.channel import StepWriter
-from foredraft.telemetry.records import ENGINE_SHIFT, StepCounts
+from foredraft.telemetry.records import ENGINE_SHIFT, NO_ADAPTER, StepCounts
 
 _SCOPE_BYTES = 7
 _output_tokens_of = attrgetter("_output_token_ids")
+_adapter_of = attrgetter("lora_request")
 # Stands in for a request that has ended: it is past its prefill, and its output does not grow.
-_ENDED_REQUEST = SimpleNamespace(_output_token_ids=[0])
+_ENDED_REQUEST = SimpleNamespace(_output_token_ids=[0], lora_request=None)
 
 
 class RecordingScheduler(Scheduler):
@@ -109,6 +110,7 @@ class RecordingScheduler(Scheduler):
         requests = map(self.requests.get, request_ids, repeat(_ENDED_REQUEST))
         output_tokens = list(map(_output_tokens_of, requests))  # the lists that the update extends
         sizes_before = list(map(len, output_tokens))
+        adapters = self._adapter_names(request_ids) if self.lora_config else []
         resumed = self._resumptions.unreported
         if resumed:  # to the front end, a resumed request's earlier tokens come with this prefill
             for index, request_id in enumerate(request_ids):
@@ -130,9 +132,15 @@ class RecordingScheduler(Scheduler):
             prefill_tokens=marks.prefill_tokens,
             waiting=marks.waiting_requests,
             unsynced=marks.unsynced,
+            adapters=adapters,
         )
         self._writer.send(counts)
         return outputs
+
+    def _adapter_names(self, request_ids: list[str]) -> list[str]:
+        requests = map(self.requests.get, request_ids, repeat(_ENDED_REQUEST))
+        adapters = map(_adapter_of, requests)  # None for a request to the target itself
+        return list(map(getattr, adapters, repeat("lora_name"), repeat(NO_ADAPTER)))
 
 
 class AsyncRecordingScheduler(RecordingScheduler, AsyncScheduler):

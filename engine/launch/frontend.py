@@ -26,6 +26,7 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.exceptions import GenerationError, VLLMClientError
 from vllm.inputs.engine import split_enc_dec_input
+from vllm.lora.request import LoRARequest
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.usage.usage_lib import UsageContext
@@ -46,7 +47,7 @@ from foredraft.engine.launch.request_errors import (
 )
 from foredraft.engine.launch.screening import Screen
 from foredraft.engine.launch.sequence_checks import check_sequence, refusal
-from foredraft.telemetry.tracing.spans import Choice, RequestTrace
+from foredraft.telemetry.tracing.spans import ADAPTER_ATTRIBUTE, Choice, RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -152,6 +153,9 @@ class TracedEngine(AsyncLLM):
         attributes.setdefault("gen_ai.response.id", request_id)
         attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
         attributes["gen_ai.request.max_tokens"] = sampling_params.max_tokens or 0
+        adapter: LoRARequest | None = options.get("lora_request")
+        if adapter is not None:
+            attributes[ADAPTER_ATTRIBUTE] = adapter.lora_name
 
         grammar = sampling_params.structured_outputs
         key = (id(serving.trace), request_id)

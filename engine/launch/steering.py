@@ -19,7 +19,7 @@ from foredraft.cluster.status import CapacityStatus, MeasuredCosts, SteeringStat
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.engine.launch.lengths import may_steer, steered_lengths
-from foredraft.telemetry.records import ENGINE_SHIFT, Step
+from foredraft.telemetry.records import ENGINE_SHIFT, NO_ADAPTER, Step
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -96,7 +96,9 @@ class Steering:
         records = [record for record in verifying.decoding if record.request not in verifying.unsynced]
         if self._health is not None:
             for record in records:
-                if record.proposed:
+                # An adapter can spoil a sound drafter, so it may end an alarm but never raises one.
+                is_evidence = record.adapter == NO_ADAPTER or self._health.broken
+                if record.proposed and is_evidence:
                     self._health.observe(record.request, record.accepted > 0)
         self._controller.suspended = self._table is not None and self.alarm is not None
 

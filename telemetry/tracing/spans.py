@@ -24,6 +24,8 @@ Value = str | int | float | bool | list[str]
 Attributes = dict[str, Value]
 TokenText = Callable[[int], str]  # gives the text of a token id
 
+ADAPTER_ATTRIBUTE = "foredraft.adapter"  # of a request that uses a LoRA adapter: its name
+
 
 class Span(msgspec.Struct, gc=False):
     """A finished span, ready for an exporter."""
