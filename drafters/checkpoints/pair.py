@@ -29,6 +29,7 @@ class Pair:
     config: Config
     target: Checkpoint
     separate: Checkpoint | None  # the drafter's own checkpoint; None if it has none, or is part of the target
+    base: Path = Path()  # from which relative folders are taken
 
     @classmethod
     def open(cls, config: Config, base: Path, offline: bool = False) -> "Pair":
@@ -37,7 +38,7 @@ class Pair:
         Nothing is read yet, unless the drafter must be looked for in the target's subfolders.
         """
         target = _open_target(config, base, offline)
-        return cls(config, target, _open_drafter(config, base, target))
+        return cls(config, target, _open_drafter(config, base, target), base)
 
     @property
     def drafter(self) -> Checkpoint:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foredraft.cluster.errors import DeployError, PassingError
+from foredraft.drafters.checkpoints.adapters import adapter_names
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair, in_default_subfolder
 from foredraft.drafters.methods import made_for, method_of
@@ -117,7 +118,7 @@ def review(pair: Pair) -> Review:
     method_checks = () if lacks_its_drafter else method.checks
     stages = [
         (method_and_placement, checkpoints_exist),
-        (kind_of_target, kind_of_drafter),
+        (kind_of_target, kind_of_drafter, adapter_names),
         (heads_over_ranks, target_tensors, *method_checks),
     ]
 

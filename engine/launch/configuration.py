@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_lay
 from foredraft.drafters.checkpoints.drafter_config import overlooked_settings, stated_layers
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal
+from foredraft.engine.launch.adapter_files import check_adapter_files
 from foredraft.engine.launch.arguments import parse_arguments
 from foredraft.engine.launch.graphs import fit_graphs
 from foredraft.engine.launch.lengths import declaring_schedule, steered_lengths
@@ -38,6 +39,8 @@ def configure_target(pair: Pair, on_cpu: bool) -> tuple[Namespace, VllmConfig]:
     """
     arguments = parse_arguments(target_options(pair, on_cpu), seed=secrets.randbits(_SEED_BITS))
     config = _engine_config(pair, arguments)
+    if config.lora_config is not None:
+        check_adapter_files(pair, config.lora_config)
     config = fit_graphs(config, arguments.compilation_config, steered_lengths(pair), is_drafter=False)
     return arguments, config
 

@@ -12,6 +12,7 @@ from foredraft.cluster.config.section import as_mapping, human_number
 from foredraft.cluster.engine_settings import SECTION, DisaggregatedSettings, DrafterSkips, EngineSettings
 from foredraft.cluster.placement.hardware import CUDA
 from foredraft.cluster.placement.memory import UTILISATION
+from foredraft.drafters.checkpoints.adapters import located_entries
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal
 from foredraft.engine.launch.lengths import is_data_parallel
@@ -45,6 +46,7 @@ _GPU_ONLY = (
     "attention_config",
     "block_size",
     "linear_backend",
+    "lora_dtype",
 )
 # The target's options and variables that its drafter follows.
 _FOLLOWED = (
@@ -73,7 +75,7 @@ def target_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
     """The options of a target. On a GPU, vLLM's platform, graphs and asynchronous scheduling stand."""
     config = pair.config
     speculation = target_speculation(pair, on_cpu)
-    defaults = CPU_DEFAULTS | {"kv_cache_memory_bytes": _CPU_TARGET_CACHE_BYTES} if on_cpu else {}
+    defaults = _cpu_target_defaults(pair) if on_cpu else {}
     return {
         **defaults,
         "served_model_name": config.model,
@@ -83,6 +85,7 @@ def target_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
         **engine_args(config, config.target),
         "model": pair.target.name,
         "revision": pair.target.revision,
+        "lora_modules": located_entries(pair),
         "tensor_parallel_size": config.target.tensor_parallel_size,
         "speculative_config": speculation,
         "worker_extension_cls": "foredraft.engine.worker.extension.WorkerExtension",
@@ -193,6 +196,16 @@ def _engine_settings(pair: Pair, on_cpu: bool) -> EngineSettings:
         eight_bit_features=config.drafter.eight_bit_features,
         gpu_share=config.drafter.gpus,
     )
+
+
+def _cpu_target_defaults(pair: Pair) -> dict[str, Any]:
+    defaults = CPU_DEFAULTS | {"kv_cache_memory_bytes": _CPU_TARGET_CACHE_BYTES}
+    target_args = pair.config.target.engine_args
+    if target_args.get("enable_lora"):  # vLLM then wants a step to hold a whole proposal of every request
+        step_tokens = human_number(target_args.get("max_num_batched_tokens")) or _CPU_STEP_TOKENS
+        whole_proposals = max(step_tokens // (longest_proposal(pair) + 1), 1)
+        defaults["max_num_seqs"] = min(defaults["max_num_seqs"], whole_proposals)
+    return defaults
 
 
 def _drafter_defaults(config: Config, on_cpu: bool) -> dict[str, Any]:

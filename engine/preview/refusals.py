@@ -33,6 +33,18 @@ _LIST_OF_VALID_VALUES = re.compile(
 )
 _COMMAND_LINE_FLAG = re.compile(r"(?<![\w-])--(?P<name>[a-z][a-z-]+)")
 
+# Refusals in which vLLM gives no cause or no fix, each with a sentence that has both.
+_CLEARER_REASONS = {
+    "Consider increasing max_num_batched_tokens or decreasing num_speculative_tokens": (
+        "with enable_lora, max_num_batched_tokens must be at least max_num_seqs times one more than the "
+        "longest proposal; raise it, or lower max_num_seqs or speculation.num_speculative_tokens"
+    ),
+    "Adaptive verification is not currently compatible with LoRA": (
+        "adaptive verification cannot go with enable_lora, since each row's adapter is chosen before the "
+        "proposals are shortened; remove speculation.enable_adaptive_verification"
+    ),
+}
+
 
 @contextmanager
 def vllm_refusals(question: Question, prefix: str | None = None) -> Iterator[None]:
@@ -59,7 +71,7 @@ def vllm_refusals(question: Question, prefix: str | None = None) -> Iterator[Non
             raise UnreadError("vLLM needs the target's tokenizer for it, which is not here") from None
         prefix = prefix or f"{section}: vLLM refuses this on {question.hardware.name}"
         reason = _with_suggestion(_explain(error), question)
-        raise DeployError(f"{prefix}: {reason}") from None
+        raise DeployError(f"{prefix}: {_CLEARER_REASONS.get(reason, reason)}") from None
 
 
 def _find_lack(error: BaseException) -> BaseException | None:
