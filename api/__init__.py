@@ -32,6 +32,7 @@ __all__ = [
     "RequestError",
     "UnavailableError",
     "build",
+    "gateway",
 ]
 
 _MODULE_OF_NAME = {
@@ -60,6 +61,19 @@ def build(args: "Mapping[str, object] | Config | None" = None) -> "Application":
 
     try:
         return build_app(parse_config(args))
+    except DeployError as error:
+        raise BuildError(error.message) from None
+
+
+def gateway(args: Mapping[str, object] | None = None) -> "Application":
+    """Return a door: the Serve application that serves the `applications` in `args` from one endpoint."""
+    from foredraft.cluster.config.door import parse_door_config
+    from foredraft.cluster.errors import DeployError
+    from foredraft.deployments.startup.builder import build_door
+    from foredraft.deployments.startup.refusal import BuildError
+
+    try:
+        return build_door(parse_door_config(args))
     except DeployError as error:
         raise BuildError(error.message) from None
 

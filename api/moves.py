@@ -77,6 +77,7 @@ MOVES = {
     "telemetry.export": "telemetry.export.queue",
     "telemetry.files": "telemetry.export.files",
     "telemetry.metrics": "deployments.target.metrics",
+    "telemetry.metrics:start_at_zero": "deployments.target.instruments:start_at_zero",
     "telemetry.otlp": "telemetry.export.otlp",
     "telemetry.reading": "telemetry.analysis.reading",
     "telemetry.reading:StoredSpan": "telemetry.analysis.stored:StoredSpan",

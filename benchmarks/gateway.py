@@ -1,157 +1,184 @@
-"""How many tokens a second one gateway streams, apart from any engine.
+"""What a streamed message costs on its way from a target to a client, beside an earlier commit.
 
-The gateway, Serve's proxy and the target's side of the relay are the real ones. In the engine's place is an
-app that gives every stream one token a round, which is the most events that an engine could make of them.
+Each setup is a whole application under `serve run`. Only the engine is a stand-in: see `token_stream.py`.
+
+- `cost` turns pacing off, so that every token is a message. It gives the processor time of all the cluster's
+  processes for each message, less what they use when idle. The setups take turns while the others are paused.
+- `delay` paces streams as a GPU target does. It gives the time from a token's making to its arrival.
+
+The setups `grpc` and `haproxy` switch on Serve's faster paths. The latter listens on every interface, so run
+it in a network namespace of its own, such as `unshare -rn` makes.
 """
 
+import argparse
 import asyncio
+import contextlib
 import json
+import re
+import shutil
+import statistics
+import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextvars import Context
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
-import ray
-from ray import serve
-from starlette.types import Receive, Scope, Send
 
-from foredraft.cli.output.terminal import print_json
-from foredraft.cluster.config import Limits, parse_config
-from foredraft.cluster.placement.pools import deployment_specs
-from foredraft.deployments.events import DONE_EVENT, encode_event
-from foredraft.deployments.messages import GATEWAY, Body, Call, Part, TargetLoad
-from foredraft.deployments.router import NamedReplicaRouter
-from foredraft.deployments.routes import CHAT
-from foredraft.deployments.startup.builder import bind_gateway
-from foredraft.deployments.startup.nodes import this_machine
-from foredraft.deployments.target.asgi import call_app
-from foredraft.deployments.target.pacing import pause_for
-from foredraft.telemetry.context import TraceContext
+from benchmarks import token_stream
+from benchmarks.release import CHECKOUT, install, serving
+from benchmarks.turns import paused, turn_order
+from foredraft.cli.output.terminal import err, print_json
+from tests.support.models import CHECKPOINTS
+from tests.support.serving import ServeRun
 
-STREAMS = 128
-STREAM_SECONDS = 10
-PORT = 8765
-ROUND_SECONDS = (0.01, 0.005)
-TOKEN_EVENT = encode_event(
-    {
-        "id": "chatcmpl-" + "0" * 16,
-        "object": "chat.completion.chunk",
-        "created": 0,
-        "model": "stand-in",
-        "choices": [{"index": 0, "delta": {"content": " token"}, "logprobs": None, "finish_reason": None}],
-    }
-)
-
-
-async def stream_tokens(round_seconds: float, scope: Scope, receive: Receive, send: Send) -> None:
-    """An ASGI app that stands in for vLLM's, and sends one token a round."""
-    headers = [(b"content-type", b"text/event-stream")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    began = time.monotonic()
-    for rounds_done in range(round(STREAM_SECONDS / round_seconds)):
-        await asyncio.sleep(began + rounds_done * round_seconds - time.monotonic())
-        await send({"type": "http.response.body", "body": TOKEN_EVENT, "more_body": True})
-    await send({"type": "http.response.body", "body": DONE_EVENT})
-
-
-class StandInTarget:
-    """A Target replica with no engine, which paces its messages as one on a GPU does."""
-
-    def __init__(self) -> None:
-        self._ongoing = 0
-
-    async def load(self) -> TargetLoad:
-        replica = serve.get_replica_context().replica_id.unique_id
-        return TargetLoad(id=replica, ongoing_requests=self._ongoing, max_batch=STREAMS, speed=None)
-
-    async def handle(
-        self, call: Call, context: TraceContext, replica: str | None = None
-    ) -> AsyncIterator[Part]:
-        app = partial(stream_tokens, json.loads(call.body)["round_seconds"])
-        self._ongoing += 1
-        async for piece in call_app(app, call, Context(), asyncio.Queue(), self._pause):
-            if isinstance(piece, bytes):
-                tokens = len(piece) // len(TOKEN_EVENT)
-                yield Body(piece, [1] * tokens)
-            else:
-                yield piece
-        self._ongoing -= 1
-
-    def _pause(self) -> float:
-        return pause_for(self._ongoing, Limits(), on_cpu=False)
+SERVE_PATHS = {
+    "grpc": {"RAY_SERVE_PROXY_USE_GRPC": "1"},
+    "haproxy": {"RAY_SERVE_ENABLE_HA_PROXY": "1"},
+}
+ROLES = {"Target": "target", "Gateway": "gateway", "ProxyActor": "proxy", "haproxy": "proxy"}
+UNPACED = 1e9  # messages a second
+TURN_SECONDS = 6
+TOKEN = re.compile(rb'"@([\d.]+)"')
 
 
 @dataclass(frozen=True)
-class Received:
-    """What a client got of one stream."""
+class Turn:
+    """What the clients got in one turn, and what that took."""
 
-    tokens: int
-    gap_seconds: list[float]  # between one arrival of bytes and the next
-
-
-async def read_stream(round_seconds: float) -> Received:
-    """Read one stream. A bare socket leaves the cores to what is measured."""
-    body = json.dumps({"messages": [], "stream": True, "round_seconds": round_seconds})
-    reader, writer = await asyncio.open_connection("127.0.0.1", PORT)
-    writer.write(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
-    data = bytearray()
-    arrivals = []
-    while DONE_EVENT not in data[-64:]:
-        data += await asyncio.wait_for(reader.read(1 << 20), 60)
-        arrivals.append(time.perf_counter())
-    writer.close()
-    gaps = [later - earlier for earlier, later in pairwise(arrivals)]
-    return Received(data.count(b'" token"'), gaps)
+    messages: int
+    delays: list[float]  # of each token
+    cpu_seconds: Counter[str]  # by role
+    seconds: float
 
 
-def cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
+class Reader(asyncio.Protocol):
+    """The client of one stream. A bare socket leaves the cores to what is measured."""
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[float, bytes]] = []
+        self.done = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.pieces.append((time.monotonic(), data))
+        if b"[DONE]" in data[-64:]:
+            self.done.set()
 
 
-async def measure(round_seconds: float, processes: dict[str, psutil.Process]) -> dict[str, object]:
-    """Read all the streams at once, and return the throughput, the gaps and each process's use of cores."""
-    cpu_before = {name: cpu_seconds(process) for name, process in processes.items()}
-    began = time.perf_counter()
-    streams = await asyncio.gather(*(read_stream(round_seconds) for _ in range(STREAMS)))
-    seconds = time.perf_counter() - began
-    gaps = sorted(gap for stream in streams for gap in stream.gap_seconds)
-    cores = {name: (cpu_seconds(process) - cpu_before[name]) / seconds for name, process in processes.items()}
+async def read_stream(run: ServeRun, round_seconds: float) -> list[tuple[float, bytes]]:
+    """Return the pieces of one stream, each with the time at which it came."""
+    tokens = round(TURN_SECONDS / round_seconds)
+    body = json.dumps({"messages": [], "stream": True, "max_tokens": tokens, "round_seconds": round_seconds})
+    loop = asyncio.get_running_loop()
+    transport, reader = await loop.create_connection(Reader, "127.0.0.1", urlsplit(run.url).port)
+    head = f"POST /llm/v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
+    transport.write((head + body).encode())
+    await asyncio.wait_for(reader.done.wait(), 20 * TURN_SECONDS)
+    transport.close()
+    return reader.pieces
+
+
+def cpu_by_role(run: ServeRun) -> Counter[str]:
+    """Return the processor time that the cluster's processes have used so far."""
+    used: Counter[str] = Counter()
+    for process in psutil.Process(run.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            title = "".join(process.cmdline()[:1])
+            role = next((role for name, role in ROLES.items() if name in title), "rest")
+            times = process.cpu_times()
+            used[role] += times.user + times.system
+    return used
+
+
+async def take_turn(run: ServeRun, streams: int, round_seconds: float) -> Turn:
+    """Read this many streams at once. With none, it measures the idle cluster."""
+    used = cpu_by_role(run)
+    began = time.monotonic()
+    readings = [read_stream(run, round_seconds) for _ in range(streams)]
+    _, *replies = await asyncio.gather(asyncio.sleep(TURN_SECONDS), *readings)
+    seconds = time.monotonic() - began
+    pieces = [piece for reply in replies for piece in reply]
+    delays = [arrival - float(made) for arrival, data in pieces for made in TOKEN.findall(data)]
+    return Turn(len(pieces), delays, cpu_by_role(run) - used, seconds)
+
+
+def take_turns(
+    runs: Mapping[str, ServeRun], streams: int, round_seconds: float, turns: int
+) -> dict[str, list[tuple[Turn, Turn]]]:
+    """Return each setup's turns, each as an idle one and a busy one."""
+    history: dict[str, list[tuple[Turn, Turn]]] = {name: [] for name in runs}
+    for turn in range(turns):
+        for name in turn_order(list(runs), turn):
+            with contextlib.ExitStack() as others:
+                for other in runs.keys() - {name}:
+                    others.enter_context(paused(runs[other].process.pid))
+                time.sleep(2)  # for what its timers owe from the pause
+                idle = asyncio.run(take_turn(runs[name], 0, round_seconds))
+                busy = asyncio.run(take_turn(runs[name], streams, round_seconds))
+            history[name].append((idle, busy))
+            err.print(f"{name}: {busy.messages} messages of {len(busy.delays)} tokens")
+    return history
+
+
+def summarise(turns: list[tuple[Turn, Turn]]) -> dict[str, object]:
+    messages = sum(busy.messages for _, busy in turns)
+    seconds = sum(busy.seconds for _, busy in turns)
+    used: Counter[str] = Counter()
+    for idle, busy in turns:
+        for role, cpu_seconds in busy.cpu_seconds.items():
+            used[role] += cpu_seconds - idle.cpu_seconds[role] * busy.seconds / idle.seconds
+    delays = [delay for _, busy in turns for delay in busy.delays]
+    percentiles = statistics.quantiles(delays, n=100)
     return {
-        "offered_tokens_per_second": STREAMS / round_seconds,
-        "tokens_per_second": sum(stream.tokens for stream in streams) / seconds,
-        "gap_ms": {"p50": 1e3 * gaps[len(gaps) // 2], "p99": 1e3 * gaps[len(gaps) * 99 // 100]},
-        "cores": cores,
+        "tokens_per_second": round(len(delays) / seconds),
+        "messages_per_second": round(messages / seconds),
+        "cpu_us_per_message": round(1e6 * sum(used.values()) / messages),
+        "cpu_us_by_role": {role: round(1e6 * used[role] / messages) for role in sorted(used)},
+        "delay_ms": {"p50": round(1e3 * percentiles[49], 1), "p99": round(1e3 * percentiles[98], 1)},
     }
 
 
-def find_process(name: str) -> psutil.Process:
-    """Return the process of our own cluster whose title has this name."""
-    family = psutil.Process().children(recursive=True)
-    return next(process for process in family if name in " ".join(process.cmdline()))
+def start(
+    setup: str, messages_per_second: float, folder: Path
+) -> contextlib.AbstractContextManager[ServeRun]:
+    """Serve the stand-in as this checkout, on one of `SERVE_PATHS` or not, or as a commit."""
+    folder.mkdir()
+    site = folder / "site"
+    if setup != CHECKOUT and setup not in SERVE_PATHS:
+        site = install(setup, folder)
+    site.mkdir(exist_ok=True)
+    shutil.copy(token_stream.__file__, site)
+    engine_args = {"kv_cache_memory_bytes": "8M", "middleware": "token_stream.TokenStream"}
+    arguments = {
+        "model": str(CHECKPOINTS / "target"),
+        "speculation": {"method": "none"},
+        "target": {"engine_args": engine_args},
+        "limits": {"stream_messages_per_second": messages_per_second, "max_queued_requests": 4096},
+    }
+    return serving(arguments, folder / "run", {"PYTHONPATH": str(site), **SERVE_PATHS.get(setup, {})})
 
 
 def main() -> None:
-    config = parse_config({"hardware": "cpu"})
-    specs = deployment_specs(config, [this_machine()])
-    pool = specs[0].name
-    target = serve.deployment(
-        StandInTarget,
-        name=pool,
-        request_router_config={"request_router_class": NamedReplicaRouter},
-        ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=2 * STREAMS,
-    )
-    with ray.init("local", log_to_driver=False):
-        serve.start(http_options={"port": PORT})
-        serve.run(bind_gateway(config, specs, {pool: target.bind()}))
-        time.sleep(3)  # for the router's first poll
-        processes = {name: find_process(name) for name in (GATEWAY, "ProxyActor", pool)}
-        asyncio.run(measure(STREAM_SECONDS, processes))  # a warm-up of one round
-        print_json([asyncio.run(measure(seconds, processes)) for seconds in ROUND_SECONDS])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("setups", nargs="*", default=["2ed99c4", CHECKOUT], help="commits, grpc or haproxy")
+    parser.add_argument("--paced", type=float, default=UNPACED)
+    parser.add_argument("--streams", type=int, nargs="+", default=[32])
+    parser.add_argument("--round", type=float, default=0.05)
+    parser.add_argument("--turns", type=int, default=3)
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        runs = {
+            setup: stack.enter_context(start(setup, options.paced, folder / str(index)))
+            for index, setup in enumerate(options.setups)
+        }
+        results = {}
+        for streams in options.streams:
+            history = take_turns(runs, streams, options.round, options.turns)
+            results[streams] = {setup: summarise(turns) for setup, turns in history.items()}
+    print_json(results)
 
 
 if __name__ == "__main__":

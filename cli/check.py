@@ -1,14 +1,16 @@
 """`foredraft check`: run the builder's checks on a config without deploying it, and print what they find."""
 
+import contextlib
 import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 from rich.text import Text
 
-from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
+from foredraft.cli.doors import review_door
+from foredraft.cli.inputs.configs import AppOption, ConfigArgument, ConfigFile, read_config_file
 from foredraft.cli.output.terminal import JsonFlag, out, print_json, printable
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
@@ -31,21 +33,72 @@ def check(
     """Check that a config's target and drafter fit each other, and that vLLM takes it on its hardware."""
     _silence_the_hub()
     try:
-        parsed = read_config(config, app)
-        pair = Pair.open(parsed, Path.cwd(), offline)
-        specs = deployment_specs(parsed, _nodes_for_auto_hardware(parsed))
-        # The JSON lists the engines even if the review fails, as it does for a checkpoint without weights.
-        verdict = vet(pair, specs, always_ask_vllm=as_json)
+        file = read_config_file(config)
+        door = file.choose_door(app)
+        names = file.choose(app) if door is None else file.applications_meant(door, app)
     except DeployError as error:
-        verdict = Verdict(Review(problems=str(error).splitlines()), engines=[])
+        _finish(_refusal(error), as_json)
 
-    findings = verdict.findings
-    is_ok = not findings.problems and not findings.crashed
+    verdicts = {name: _check_application(file, name, offline, as_json) for name in names}
+    if door is None:
+        _finish(verdicts[names[0]], as_json)
+    else:
+        _finish_several({door: _check_door(file, door, names)} | verdicts, as_json)
+
+
+def _check_application(file: ConfigFile, name: str, offline: bool, as_json: bool) -> Verdict:
+    try:
+        config = file.config(name)
+        pair = Pair.open(config, Path.cwd(), offline)
+        specs = deployment_specs(config, _nodes_for_auto_hardware(config))
+        # The JSON lists the engines even if the review fails, as it does for a checkpoint without weights.
+        return vet(pair, specs, always_ask_vllm=as_json)
+    except DeployError as error:
+        return _refusal(error)
+
+
+def _check_door(file: ConfigFile, door: str, names: list[str]) -> Verdict:
+    configs = {}
+    for name in names:
+        with contextlib.suppress(DeployError):  # the application's own verdict has it
+            configs[name] = file.config(name)
+    findings = review_door(file, door, configs)
+    if not findings.problems:
+        findings.passed.append("the door's applications")
+    return Verdict(findings, engines=[])
+
+
+def _refusal(error: DeployError) -> Verdict:
+    return Verdict(Review(problems=str(error).splitlines()), engines=[])
+
+
+def _is_ok(verdict: Verdict) -> bool:
+    return not verdict.findings.problems and not verdict.findings.crashed
+
+
+def _as_json(verdict: Verdict) -> dict[str, object]:
+    engines = [asdict(_EngineEntry.of(engine)) for engine in verdict.engines]
+    return {"ok": _is_ok(verdict), **asdict(verdict.findings), "engines": engines}
+
+
+def _finish(verdict: Verdict, as_json: bool) -> NoReturn:
     if as_json:
-        engines = [asdict(_EngineEntry.of(engine)) for engine in verdict.engines]
-        print_json({"ok": is_ok, **asdict(findings), "engines": engines})
+        print_json(_as_json(verdict))
     else:
         _print_verdict(verdict)
+    raise typer.Exit(0 if _is_ok(verdict) else 1)
+
+
+def _finish_several(verdicts: dict[str, Verdict], as_json: bool) -> NoReturn:
+    is_ok = all(_is_ok(verdict) for verdict in verdicts.values())
+    if as_json:
+        applications = {name: _as_json(verdict) for name, verdict in verdicts.items()}
+        problems = [f"{name}: {each}" for name in verdicts for each in verdicts[name].findings.problems]
+        print_json({"ok": is_ok, "problems": problems, "applications": applications})
+    else:
+        for name, verdict in verdicts.items():
+            out.print(printable(name), style="bold")
+            _print_verdict(verdict)
     raise typer.Exit(0 if is_ok else 1)
 
 

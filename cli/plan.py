@@ -6,7 +6,7 @@ either a live cluster's or described on the command line, and prints the result.
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,8 +14,9 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config
+from foredraft.cli.inputs.configs import AppOption, ConfigArgument, read_config_file
 from foredraft.cli.output.terminal import JsonFlag, fail, out, print_json, printable
+from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError, suggest
 from foredraft.cluster.placement.hardware import CPU, NAMED, Hardware, Node
 
@@ -45,9 +46,17 @@ def plan(
     from foredraft.deployments.startup.planning import make_plan
 
     try:
-        parsed_config = read_config(config, app)
+        file = read_config_file(config)
+        door = file.choose_door(app)
+        names = file.choose(app) if door is None else file.applications_meant(door, app)
+        configs = {name: file.config(name) for name in names}
+        if not configs:
+            raise DeployError(f"{config}: it has none of the applications behind {door}")
         fleet = _live_nodes(address) if nodes is None else parse_nodes(nodes)
-        result = make_plan(parsed_config, fleet, Path.cwd())
+        if door is not None:
+            _plan_in_turn(configs, fleet, as_json)
+            return
+        result = make_plan(configs[names[0]], fleet, Path.cwd())
     except DeployError as error:
         fail(error)
 
@@ -57,6 +66,28 @@ def plan(
         _print_plan(result, fleet)
     if result.problems:
         fail("it does not fit.\n" + "\n".join(result.problems))
+
+
+def _plan_in_turn(configs: dict[str, Config], fleet: list[Node], as_json: bool) -> None:
+    """Plan the applications of a door, each on the GPUs that the minimum of those before it leaves."""
+    from foredraft.deployments.startup.planning import make_plan
+
+    documents = {}
+    problems = []
+    for name, config in configs.items():
+        result = make_plan(config, fleet, Path.cwd())
+        documents[name] = _as_json(result, fleet)
+        problems += [f"{name}: {problem}" for problem in result.problems]
+        if not as_json:
+            heading = name if len(documents) == 1 else f"\n{name}, on the GPUs that are left"
+            out.print(printable(heading), style="bold")
+            _print_plan(result, fleet)
+        taken = Counter(node for node, _ in _replica_labels(result))
+        fleet = [replace(node, gpus=node.gpus - taken[node]) for node in fleet]
+    if as_json:
+        print_json({"fits": not problems, "problems": problems, "applications": documents})
+    if problems:
+        fail("it does not fit.\n" + "\n".join(problems))
 
 
 def parse_nodes(text: str) -> list[Node]:
@@ -115,6 +146,7 @@ def _as_json(plan: "Plan", nodes: list[Node]) -> dict[str, object]:
             }
             for placed in plan.placement.seats
         ],
+        "gateways": {"min_replicas": plan.gateways.least, "max_replicas": plan.gateways.most},
         "problems": plan.problems,
         "notes": plan.notes,
     }
@@ -139,6 +171,8 @@ def _print_plan(plan: "Plan", nodes: list[Node]) -> None:
         out.print(_gpu_grid(plan, gpu_nodes))
         out.print("\nT: a target's rank   D: a drafter   .: free\n")
     out.print(_deployment_table(plan))
+    if plan.gateways.most > 1:
+        out.print(f"Gateways: from {plan.gateways.least} to {plan.gateways.most}, spread over the nodes.")
     for note in plan.notes:
         out.print(printable(note))
 

@@ -172,10 +172,23 @@ class ScalingStatus(StatusModel):
 
 
 class RoutingStatus(StatusModel):
-    """Why the gateway sent requests where it did."""
+    """Why the gateways sent requests where it did."""
 
     requests_by_reason: dict[str, int]
     last: str
+
+
+class GatewayStatus(StatusModel):
+    """One gateway that serves the application, and its counts of that application's requests."""
+
+    id: str
+    app: str  # the application whose replica it is, which may be a door
+    node: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    ongoing_requests: int = 0
+    rejected_requests: int = 0
+    requests_by_reason: dict[str, int] = {}
 
 
 class Status(StatusModel):
@@ -200,3 +213,14 @@ class Status(StatusModel):
     routing: RoutingStatus
     ongoing_requests: int
     rejected_requests: int
+    gateways: list[GatewayStatus] = []  # the counts above are their sums
+
+
+class DoorStatus(StatusModel):
+    """A door, which serves several applications from one endpoint."""
+
+    app: str
+    ready: bool  # some application is
+    applications: dict[str, Status]
+    absent: dict[str, str]  # the applications that it cannot serve, and why
+    warnings: list[str]

@@ -4,10 +4,8 @@ import asyncio
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from foredraft.cluster.placement.pools import TARGET
 from foredraft.deployments import ray_internals
 from foredraft.deployments.gateway.serve_details import ApplicationDetails, InstanceDetails
-from foredraft.deployments.messages import GATEWAY
 
 
 class NoApplicationError(LookupError):
@@ -21,7 +19,7 @@ def find_application(wanted: str | None) -> str:
 
 def choose_application(running: Mapping[str, ApplicationDetails], wanted: str | None) -> str:
     """Return `wanted`, or else the only door if all the others are behind it, or the only application."""
-    ours = {name: details for name, details in running.items() if _is_foredrafts(details)}
+    ours = {name: details for name, details in running.items() if details.is_foredrafts}
     if not ours:
         raise NoApplicationError("this Ray cluster runs no Foredraft application; start one with `serve run`")
     if wanted is not None and wanted in ours:
@@ -43,8 +41,3 @@ def _running_applications() -> dict[str, ApplicationDetails]:
         details = thread.submit(asyncio.run, ray_internals.fetch_serve_details()).result()
     applications = InstanceDetails.model_validate(details).applications
     return {name: ApplicationDetails.model_validate(each) for name, each in applications.items()}
-
-
-def _is_foredrafts(application: ApplicationDetails) -> bool:
-    has_target = any(name.startswith(TARGET) for name in application.deployments)
-    return GATEWAY in application.deployments and (has_target or bool(application.applications_behind))

@@ -40,7 +40,7 @@ class Call:
     body: bytes = b""
     headers: dict[str, str] = field(default_factory=dict)
     resume: Sequence[int] = ()  # the tokens that a lost target had generated
-    neighbours: int = 0  # other requests in the same gateway
+    neighbours: int = 0  # no longer read; it keeps the places of the fields after it
     refused: int = 0  # requests that the gateway has turned away since its last call
     attempt: int = 0  # how many targets it has lost
 
@@ -51,7 +51,7 @@ class Call:
 
     @property
     def generates(self) -> bool:
-        """Whether it asks for tokens. Only such a call counts against the queue's limit."""
+        """Whether it asks for tokens."""
         return ROUTES[self.path].generates
 
     def fields(self, most_bytes: float) -> dict[str, object]:
@@ -108,6 +108,8 @@ class TargetLoad:
     max_batch: int
     speed: "Speed | None"  # None until it has been measured
     stalled: bool = False  # its engine has work and takes no step, so it must be sent no more
+    model_names: tuple[str, ...] = ()  # its model's and its adapters'
+    max_model_len: int | None = None
 
 
 class RefusalError(Exception):
@@ -135,14 +137,3 @@ def too_large(most_bytes: float) -> RefusalError:
     """Return the refusal of a body that is over the size limit."""
     megabytes = most_bytes / BYTES_PER_MEGABYTE
     return RefusalError(413, f"The request body is over the limit of {megabytes:g} MB.")
-
-
-def error_body(status: int, message: str, param: str | None = None) -> dict[str, object]:
-    """Return an error in OpenAI's shape, as vLLM fills it in."""
-    if status == 429:
-        kind = "rate_limit_error"
-    elif status < 500:
-        kind = "invalid_request_error"
-    else:
-        kind = "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}

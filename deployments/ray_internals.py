@@ -41,6 +41,7 @@ class RunningReplica:
     id: str
     node_id: str | None
     node_ip: str | None
+    actor_name: str | None = None
 
 
 def find_cluster_address(address: str | None) -> str | None:
@@ -189,7 +190,9 @@ async def fetch_running_replicas(app_name: str) -> dict[str, list[RunningReplica
     for deployment, replicas in everywhere.items():
         if deployment.app_name == app_name:
             running[deployment.name] = [
-                RunningReplica(replica.replica_id.unique_id, replica.node_id, replica.node_ip)
+                RunningReplica(
+                    replica.replica_id.unique_id, replica.node_id, replica.node_ip, replica.actor_name
+                )
                 for replica in replicas
             ]
     return running

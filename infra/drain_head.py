@@ -1,4 +1,4 @@
-"""Drain the head node: stop every gateway, and return once their requests have finished.
+"""Drain the head node: stop its gateways, and return once their requests have finished.
 
 Run it on the head, before Ray is stopped there. Ray's own drain would keep the service down for its whole
 time limit, because it waits for the node to fall idle, and Serve's controller never leaves the head.
@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 import ray
-from ray import serve
 
+from foredraft.deployments.changing.running import read_details, read_instance
 from foredraft.deployments.connecting import join_cluster
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE
+from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE, is_serve_running
 
 _POLL_SECONDS = 0.5
 
@@ -39,19 +39,20 @@ def mark_as_draining(address: str, node_id: str) -> None:
     subprocess.run(command, check=True)
 
 
-def has_a_gateway() -> bool:
-    """Whether any gateway may still hold a request. One that is starting waits for the next head."""
-    for application in serve.status().applications.values():
-        gateway = application.deployments.get(GATEWAY)
-        if gateway is not None and any(state != "STARTING" for state in gateway.replica_states):
-            return True
+def has_a_gateway(node_id: str) -> bool:
+    """Whether a gateway on this node may still hold a request. One that is starting has none."""
+    for name in read_instance().applications:
+        for replica in read_details(name).deployment(GATEWAY).replicas:
+            if replica.node_id == node_id and replica.state != "STARTING":
+                return True
     return False
 
 
 def main() -> None:
     with join_cluster("auto"):
-        mark_as_draining(ray.get_runtime_context().gcs_address, head_node_id())
-        while has_a_gateway():
+        head = head_node_id()
+        mark_as_draining(ray.get_runtime_context().gcs_address, head)
+        while is_serve_running() and has_a_gateway(head):
             time.sleep(_POLL_SECONDS)
 
 

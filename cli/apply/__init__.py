@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.inputs.configs import ConfigArgument, read_config_file
+from foredraft.cli.doors import review_door
+from foredraft.cli.inputs.configs import ConfigArgument, ConfigFile, read_config_file
 from foredraft.cli.output.terminal import fail
 from foredraft.cluster.errors import DeployError
 
@@ -31,7 +32,10 @@ def apply(
         fail("--print deploys nothing, so it cannot go with --dry-run")
     try:
         file = read_config_file(config)
-        configs = {name: file.config(name) for name in file.choose(app, may_be_several=True)}
+        doors = [name for name in file.doors if app in (None, name)]
+        configs = {name: file.config(name) for name in _applications_meant(file, app, doors)}
+        for door in doors:
+            _require_a_sound_door(file, door)
         # Both of these import Ray, which is slow.
         if print_config:
             from foredraft.cli.apply.printed import print_file
@@ -40,6 +44,20 @@ def apply(
         else:
             from foredraft.cli.apply.live import apply_file
 
-            apply_file(file, configs, app, address=address, dry_run=dry_run, patience_seconds=patience)
+            apply_file(file, configs, doors, app, address=address, dry_run=dry_run, patience_seconds=patience)
     except DeployError as error:
         fail(error.message)
+
+
+def _applications_meant(file: ConfigFile, app: str | None, doors: list[str]) -> list[str]:
+    """Return the models' applications that are to be applied. A door that is named is applied by itself."""
+    if not doors:
+        return file.choose(app, may_be_several=True)
+    return list(file.applications) if app is None else []
+
+
+def _require_a_sound_door(file: ConfigFile, door: str) -> None:
+    behind = file.applications_meant(door, wanted=door)
+    problems = review_door(file, door, {name: file.config(name) for name in behind}).problems
+    if problems:
+        raise DeployError("\n".join(f"{door}: {problem}" for problem in problems))

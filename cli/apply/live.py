@@ -1,7 +1,7 @@
 """`foredraft apply` on a running cluster: plan every application of the file, and then change each."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from ray import serve
@@ -19,6 +19,7 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing.applying import apply_plan
 from foredraft.deployments.changing.building import WantedApplication
+from foredraft.deployments.changing.doors import plan_door
 from foredraft.deployments.changing.planning import ChangePlan, plan_change
 from foredraft.deployments.changing.running import (
     foredraft_applications,
@@ -35,22 +36,24 @@ _USE_PRINT = "deploy the output of `foredraft apply --print` instead"
 def apply_file(
     file: ConfigFile,
     configs: Mapping[str, Config],
+    doors: Sequence[str],
     app: str | None,
     *,
     address: str,
     dry_run: bool,
     patience_seconds: float,
 ) -> None:
-    """Apply these applications of the file. None is changed unless all pass their checks."""
+    """Apply these applications, and then these doors. None is changed unless all pass their checks."""
     schema = serve_schema(file)
-    _refuse_what_only_a_config_can_do(file, schema, configs)
+    _refuse_what_only_a_config_can_do(file, schema, [*configs, *doors])
     with _connect(address), _losing_serve_explained():
         nodes = running_cluster() or []
         if file.is_arguments_alone:
             plans = [_plan_arguments(configs[DEFAULT_APP_NAME], app, nodes)]
         else:
-            plans = [
-                _plan_entry(configs[entry.name], entry, schema, nodes) for entry in _entries(schema, configs)
+            plans = [_plan_entry(configs[entry.name], entry, nodes) for entry in _entries(schema, configs)]
+            plans += [
+                plan_door(file.door_config(entry.name), entry, nodes) for entry in _entries(schema, doors)
             ]
         _require_free_routes(plans)
 
@@ -72,13 +75,13 @@ def _say(text: str) -> None:
 
 
 def _refuse_what_only_a_config_can_do(
-    file: ConfigFile, schema: ServeDeploySchema, configs: Mapping[str, Config]
+    file: ConfigFile, schema: ServeDeploySchema, names: Collection[str]
 ) -> None:
     if file.manifests:
         raise DeployError(f"{file.path}: KubeRay deploys a RayService, and would undo this; {_USE_PRINT}")
     if schema.target_capacity is not None:
         raise DeployError(f"target_capacity: Serve takes it only from a config; {_USE_PRINT}")
-    if any(entry.autoscaling_policy for entry in _entries(schema, configs)):
+    if any(entry.autoscaling_policy for entry in _entries(schema, names)):
         raise DeployError(f"autoscaling_policy: Serve takes it only from a config; {_USE_PRINT}")
 
 
@@ -104,15 +107,16 @@ def _losing_serve_explained() -> Iterator[None]:
         raise DeployError(f"Serve was shut down, or refused the change: {last_line}") from None
 
 
-def _entries(schema: ServeDeploySchema, configs: Mapping[str, Config]) -> list[ServeApplicationSchema]:
-    return [entry for entry in schema.applications if entry.name in configs]
+def _entries(schema: ServeDeploySchema, names: Collection[str]) -> list[ServeApplicationSchema]:
+    """Return these entries of a config. One that has no `logging_config` gets the config's."""
+    entries = [entry for entry in schema.applications if entry.name in names]
+    for entry in entries:
+        if entry.logging_config is None:
+            entry.logging_config = schema.logging_config
+    return entries
 
 
-def _plan_entry(
-    config: Config, entry: ServeApplicationSchema, schema: ServeDeploySchema, nodes: list[Node]
-) -> ChangePlan:
-    if entry.logging_config is None:
-        entry.logging_config = schema.logging_config
+def _plan_entry(config: Config, entry: ServeApplicationSchema, nodes: list[Node]) -> ChangePlan:
     return plan_change(WantedApplication(config, entry), read_application(entry.name), nodes)
 
 
@@ -133,8 +137,9 @@ def _require_free_routes(plans: list[ChangePlan]) -> None:
     if not ray_internals.is_serve_running():
         return
     owners = {read_details(name).route_prefix: name for name in read_instance().applications}
-    for plan in plans:
+    for plan in plans:  # in the order in which they are carried out, so a door may take a model's route
         route = plan.entry.route_prefix
+        owners = {owned: name for owned, name in owners.items() if name != plan.entry.name}
         owner = owners.get(route, plan.entry.name)
         if route is not None and owner != plan.entry.name:
             raise DeployError(
@@ -145,7 +150,7 @@ def _require_free_routes(plans: list[ChangePlan]) -> None:
 
 def _say_what_is_left_alone(file: ConfigFile, schema: ServeDeploySchema) -> None:
     for entry in schema.applications:
-        if entry.name not in file.applications:
+        if entry.name not in file.applications | file.doors:
             _say(f"{entry.name}: left alone, since it is not Foredraft's.")
     if not ray_internals.is_serve_running():
         return

@@ -10,6 +10,7 @@ import yaml
 
 from foredraft.cli.inputs.files import FileError, reading
 from foredraft.cluster.config import Config, parse_config
+from foredraft.cluster.config.door import DoorConfig, parse_door_config
 from foredraft.cluster.config.live import with_settings
 from foredraft.cluster.errors import DeployError
 
@@ -22,6 +23,7 @@ Document = dict[str, Any]  # a YAML mapping, unchecked
 
 DEFAULT_APP_NAME = "default"  # Serve's
 _IMPORT_PATHS = ("foredraft:build", "foredraft.build", "foredraft:app", "foredraft.app")
+_DOOR_IMPORT_PATHS = ("foredraft:gateway", "foredraft.gateway")
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,46 @@ class ConfigFile:
 
     @property
     def applications(self) -> dict[str, Document]:
-        """The entries of the Serve config's `applications` that deploy Foredraft, by name."""
+        """The entries of the Serve config's `applications` that deploy a model, by name."""
+        entries = self._entries.items()
+        return {name: entry for name, entry in entries if entry.get("import_path") in _IMPORT_PATHS}
+
+    @property
+    def doors(self) -> dict[str, Document]:
+        """The entries that put several applications behind one endpoint, by name."""
+        entries = self._entries.items()
+        return {name: entry for name, entry in entries if entry.get("import_path") in _DOOR_IMPORT_PATHS}
+
+    @property
+    def names(self) -> list[str]:
+        """The names of all entries, Foredraft's or not."""
+        return list(self._entries)
+
+    @property
+    def _entries(self) -> dict[str, Document]:
         entries = self.serve_config["applications"]
         if not isinstance(entries, list):
             return {}
-        ours = [
-            entry
-            for entry in entries
-            if isinstance(entry, dict) and entry.get("import_path") in _IMPORT_PATHS
-        ]
-        return {str(entry.get("name", DEFAULT_APP_NAME)): entry for entry in ours}
+        return {
+            str(entry.get("name", DEFAULT_APP_NAME)): entry for entry in entries if isinstance(entry, dict)
+        }
+
+    def choose_door(self, wanted: str | None) -> str | None:
+        """Return the door that is meant: the wanted one, or else the file's only one."""
+        if wanted is None and len(self.doors) == 1:
+            return next(iter(self.doors))
+        return wanted if wanted in self.doors else None
+
+    def applications_meant(self, door: str, wanted: str | None) -> list[str]:
+        """Return the file's applications that are behind a door, or all of them if none was asked for."""
+        listed = self.door_config(door).applications
+        return [name for name in self.applications if wanted is None or name in listed]
+
+    def door_config(self, name: str) -> DoorConfig:
+        try:
+            return parse_door_config(self.doors[name].get("args"))
+        except DeployError as error:
+            raise DeployError(f"{name}: {error.message}") from None
 
     def choose(self, wanted: str | None, may_be_several: bool = False) -> list[str]:
         """Return the names of the applications that are meant. Raises `DeployError` if that is unclear."""

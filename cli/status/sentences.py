@@ -7,7 +7,14 @@ an alarm that this one does not know. It is then shown without advice.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from foredraft.cluster.status import SILENT_ALARM, STALLED_ALARM, DrafterStatus, Status, TargetStatus
+from foredraft.cluster.status import (
+    SILENT_ALARM,
+    STALLED_ALARM,
+    DoorStatus,
+    DrafterStatus,
+    Status,
+    TargetStatus,
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ _WAITING_ADVICE = (
     "Ray has found no node with that much free. Add a node, or ask for less. `foredraft plan CONFIG` shows "
     "what fits."
 )
+_ABSENCE_ADVICE = "The other models are served, and this one will be as soon as it runs."
 _FAILURE_ADVICE = "`serve status` has the whole message."
 
 
@@ -88,6 +96,16 @@ def problems(status: Status) -> Iterator[Remark]:
         yield Remark(f"WAITING in the pool {waiting}.", _WAITING_ADVICE)
     for stale in status.stale:
         yield Remark(f"STALE: {stale}.", _STALE_ADVICE)
+    for warning in status.warnings:
+        yield Remark(f"WARNING: {warning}")
+
+
+def door_problems(status: DoorStatus) -> Iterator[Remark]:
+    """Describe each application that a door cannot serve, and each of its warnings."""
+    for app, cause in status.absent.items():
+        yield Remark(f"ABSENT: the application {app}, since {cause}.", _ABSENCE_ADVICE)
+    for warning in status.warnings:
+        yield Remark(f"WARNING: {warning}.")
 
 
 def proposal_lengths(status: Status) -> Iterator[Remark]:

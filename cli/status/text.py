@@ -9,12 +9,14 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.padding import Padding
+from rich.rule import Rule
 from rich.table import Table
 
 from foredraft.cli.output.terminal import out, printable
 from foredraft.cli.status import sentences
+from foredraft.cli.status.adapters import adapter_table
 from foredraft.cli.status.sentences import Remark
-from foredraft.cluster.status import DrafterStatus, ReplicaStatus, Status, TargetStatus
+from foredraft.cluster.status import DoorStatus, DrafterStatus, ReplicaStatus, Status, TargetStatus
 from foredraft.results import Acceptance
 
 _WIDTH = 80
@@ -24,6 +26,7 @@ _NODE_ID_CHARACTERS = 6
 _REPLICA_HEADINGS = ("replica", "state", "hardware", "node")
 _TARGET_HEADINGS = ("requests\nnow", "mean\naccepted\nlength", "drafts\naccepted")
 _DRAFTER_HEADINGS = ("requests\nnow", "targets\nserved", "cache\nused", "evictions")
+_GATEWAY_HEADINGS = ("replica", "application", "node", "requests\nnow", "refused for\noverload")
 
 _PLACEMENTS = {
     "colocated": "colocated (each target replica drafts for itself)",
@@ -50,16 +53,36 @@ _SCALING_TERMS = {
 
 def print_status(status: Status) -> None:
     """Print the whole status. A section with nothing to say is left out."""
+    _print_application(status)
+    _print_legend([status])
+
+
+def print_door_status(status: DoorStatus) -> None:
+    """Print a door's own problems, and then each of its applications."""
+    readiness = "is ready" if status.ready else "is not ready, since none of its models is"
+    listed = ", ".join([*status.applications, *status.absent])
+    _print_wrapped(f"The door {status.app} {readiness}. Its applications are: {listed}.")
+    _print_remarks("Needs attention", sentences.door_problems(status))
+    for application in status.applications.values():
+        out.print()
+        out.print(Rule(printable(application.app)), width=_line_width())
+        _print_application(application)
+    if status.applications:
+        _print_legend(list(status.applications.values()))
+
+
+def _print_application(status: Status) -> None:
     _print_summary(status)
     _print_remarks("Needs attention", sentences.problems(status))
     _print_targets(status)
+    _print_adapters(status)
     _print_drafters(status)
+    _print_gateways(status)
     _print_remarks("Proposal length", sentences.proposal_lengths(status))
     _print_remarks("Load", sentences.loads(status))
     _print_remarks("Drafting ahead", sentences.overlaps(status))
     _print_remarks("Scaling", sentences.scaling(status))
     _print_remarks("Routing", sentences.routing(status))
-    _print_legend(status)
 
 
 def _print_summary(status: Status) -> None:
@@ -102,6 +125,13 @@ def _print_targets(status: Status) -> None:
     _print_replica_table(headings, rows)
 
 
+def _print_adapters(status: Status) -> None:
+    table = adapter_table(status)
+    if table.rows:
+        _print_heading("Adapters")
+        _print_replica_table(table.headings, table.rows)
+
+
 def _print_drafters(status: Status) -> None:
     if not status.drafters:
         return
@@ -115,14 +145,28 @@ def _print_drafters(status: Status) -> None:
     _print_replica_table([*_REPLICA_HEADINGS, *_DRAFTER_HEADINGS], rows)
 
 
+def _print_gateways(status: Status) -> None:
+    if len(status.gateways) < 2:  # the summary has the counts of an only one
+        return
+    _print_heading("Gateways")
+    rows = [
+        [each.id, each.app, _node_cell(each.node), str(each.ongoing_requests), str(each.rejected_requests)]
+        for each in status.gateways
+    ]
+    _print_replica_table(_GATEWAY_HEADINGS, rows)
+
+
+def _node_cell(node: str | None) -> str:
+    return node[:_NODE_ID_CHARACTERS] if node else "-"
+
+
 def _replica_cells(replica: ReplicaStatus) -> list[str]:
     """Return the cells under `_REPLICA_HEADINGS`, which Serve knows even of a replica that did not answer."""
     state = replica.state.lower().replace("_", " ")
     if isinstance(replica, TargetStatus) and replica.stalled:
         state = "stalled"
     hardware = f"{replica.gpus:g}x {replica.hardware}" if replica.gpus else replica.hardware
-    node = replica.node[:_NODE_ID_CHARACTERS] if replica.node else "-"
-    return [replica.id, state, hardware, node]
+    return [replica.id, state, hardware, _node_cell(replica.node)]
 
 
 def _target_cells(target: TargetStatus) -> list[str]:
@@ -152,11 +196,11 @@ def _print_replica_table(headings: Sequence[str], rows: Sequence[Sequence[str]])
         _print_wrapped("A replica without figures is starting or stopping, or did not answer.", depth=1)
 
 
-def _print_legend(status: Status) -> None:
+def _print_legend(statuses: Sequence[Status]) -> None:
     terms = dict(_SPECULATION_TERMS)
-    if status.drafters:
+    if any(status.drafters for status in statuses):
         terms |= _DRAFTER_TERMS
-    if status.scaling:
+    if any(status.scaling for status in statuses):
         terms |= _SCALING_TERMS
     _print_heading("Terms")
     _print_definitions(terms)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from foredraft.cluster.config.gateways import Gateways
 from foredraft.cluster.config.pools import DrafterPool, HardwareName, TargetPool
 from foredraft.cluster.config.presets import with_preset
 from foredraft.cluster.config.section import Section, as_mapping, describe, from_text, one_of
@@ -40,6 +41,7 @@ class Config(Section):
     speculation: Speculation = Speculation(method="draft_model", model=DEFAULT_DRAFTER)
     target: TargetPool = TargetPool()
     drafter: DrafterPool = DrafterPool()
+    gateway: Gateways = Gateways()
     slo: Slo = Slo()
     limits: Limits = Limits()
     tracing: Tracing = Tracing()

@@ -14,7 +14,7 @@ Settings = dict[str, dict[str, object]]  # by section, and then by key
 # replica when `args` change. `foredraft apply --print` writes it.
 NAMED_IN_USER_CONFIG = "@user_config"
 
-_WHOLE_SECTIONS = ("slo", "limits", "tracing")
+_WHOLE_SECTIONS = ("gateway", "slo", "limits", "tracing")
 _SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s")
 
 

@@ -1,7 +1,7 @@
 """The names by which a request may ask for an application's model, or for one of its LoRA adapters."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from foredraft.cluster.config.application import Config
@@ -32,6 +32,21 @@ def adapters(config: Config) -> list[Adapter]:
 def served_names(config: Config) -> list[str]:
     """Return every value that a request's `model` may have."""
     return [*base_names(config), *(adapter.name for adapter in adapters(config))]
+
+
+def describe_clashes(names_by_app: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return a sentence for each name that an application shares with an earlier one."""
+    owners: dict[str, str] = {}
+    sentences = []
+    for app, names in names_by_app.items():
+        for name in names:
+            owner = owners.setdefault(name, app)
+            if owner != app:
+                sentences.append(
+                    f"{owner} and {app} both serve `{name}`, so its requests go to {owner} while that runs; "
+                    "give one another name in target.engine_args.served_model_name"
+                )
+    return sentences
 
 
 def _as_list(given: object) -> list[object]:

@@ -2,11 +2,14 @@
 
 `expected_seconds` predicts a request's time on one replica, from that replica's measured speed and the work
 that it already has. `route` compares replicas by it, and favours one that has the prompt's prefix in its
-cache. `prefixes` and `PrefixIndex` keep track of which replicas those are.
+cache. `prefixes` and `PrefixIndex` keep track of which replicas those are. Their digests are the same in
+every process, so that gateways can tell each other of them.
 """
 
+import hashlib
 import math
 import statistics
+import zlib
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +34,8 @@ _UNMEASURED_SPEED = Speed(
 
 _PREFIX_STEP = 256  # the characters or token ids from one prefix of a prompt to the next
 _CHARACTERS_PER_TOKEN = 4
+_DIGEST_BYTES = 8
+_END_OF_PIECE = b"\xff"  # which no text has in UTF-8
 _PREFIXES_AT_EACH_END = 128  # Of a long prompt, only so many of the shortest and of the longest are kept.
 _MOST_PREFIXES = 200_000  # that are remembered in all
 _MOST_REPLICAS_PER_PREFIX = 8
@@ -53,7 +58,7 @@ class Route(NamedTuple):
     """The replica that a request goes to, the reason, and the time that it should take there."""
 
     replica: str
-    reason: str  # `shortest wait` or `cached prefix`
+    reason: str  # `shortest wait`, `cached prefix` or `prefix's home`
     seconds: float
 
 
@@ -124,11 +129,12 @@ def route(
     prompt_tokens: float,
     max_tokens: float,
     cached: Mapping[str, float],
+    home: str | None = None,
 ) -> Route:
     """Choose a replica for a request, among `names` and the keys of `cached`.
 
     `cached` says how many of the prompt's tokens each replica is thought to hold. `usual` is what
-    `usual_speed` returned.
+    `usual_speed` returned. `home` is a replica to prefer as if it held the prefix, though none is known to.
     """
     output_tokens = min(usual.output_tokens, max_tokens)
     soonest = ""
@@ -151,6 +157,11 @@ def route(
     if holders:
         _, seconds, name = min(holders)
         return Route(name, "cached prefix", seconds)
+    if home is not None:
+        backlog = backlogs[home]
+        seconds = expected_seconds(backlog, backlog.speed or usual, prompt_tokens, output_tokens)
+        if seconds <= _CACHED_SLOWDOWN * soonest_seconds:
+            return Route(home, "prefix's home", seconds)
     return Route(soonest, "shortest wait", soonest_seconds)
 
 
@@ -160,17 +171,38 @@ def prefixes(parts: Sequence[str | tuple[int, ...]], scope: str = "") -> list[Pr
     Each of the `parts` is a message's text, or token ids. Prompts of different `scope` share no prefix.
     """
     found = []
-    digest = hash(scope)
+    hasher = hashlib.blake2b(_as_bytes(scope), digest_size=_DIGEST_BYTES)
     tokens = 0
     for part in parts:
         items_per_token = _CHARACTERS_PER_TOKEN if isinstance(part, str) else 1
         for start in range(0, len(part), _PREFIX_STEP):
             piece = part[start : start + _PREFIX_STEP]
-            digest = hash((digest, piece))
+            hasher.update(_END_OF_PIECE + _as_bytes(piece))
             tokens += len(piece) // items_per_token
-            found.append((digest, tokens))
+            found.append((int.from_bytes(hasher.digest()), tokens))
     del found[_PREFIXES_AT_EACH_END:-_PREFIXES_AT_EACH_END]
     return found
+
+
+def _as_bytes(piece: str | tuple[int, ...]) -> bytes:
+    text = piece if isinstance(piece, str) else repr(piece)
+    return text.encode(errors="surrogatepass")
+
+
+def landmarks(found: Sequence[Prefix]) -> list[Prefix]:
+    """Return the few of a prompt's prefixes that are worth telling other gateways of.
+
+    The next turn of a conversation has the last one. A prompt that shares only a beginning has one that is at
+    least half as long as that.
+    """
+    doubling = [found[(1 << power) - 1] for power in range((len(found) - 1).bit_length())]
+    return [*doubling, *found[-1:]]
+
+
+def home_of(prefix: Prefix, names: Iterable[str]) -> str:
+    """Return the replica that every gateway picks for this prefix. Few picks change when the replicas do."""
+    digest, _ = prefix
+    return max(names, key=lambda name: hash((digest, zlib.crc32(name.encode()))))  # integers are not salted
 
 
 class PrefixIndex:

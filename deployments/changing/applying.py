@@ -192,7 +192,7 @@ class _Change:
         """Make room for a replica that has stayed unplaced, or give up on it."""
         new = self._deployments[name]
         launch = launch_of(new)
-        needs = "the head node" if launch is None else launch.spec.needs()
+        needs = "a node" if launch is None else launch.spec.needs()
         wait = f"{name} has waited {self._patience_seconds:g} s for {needs}"
         if not progress.outdated and (progress.current or not self._before[name].serving):
             self._say(f"{wait}. Serve starts its other replicas when there is room.")

@@ -19,7 +19,7 @@ from foredraft.deployments import ray_internals
 from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.running import RunningApplication, config_of
 from foredraft.deployments.changing.versions import VersionedDeployment
-from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
+from foredraft.deployments.gateway.access import API_KEY_VARIABLE, key_digest
 from foredraft.deployments.startup.builder import bind_app, check_for_cluster, local_key_digest
 
 Result = TypeVar("Result")
@@ -56,13 +56,13 @@ class Build:
 
 def build(request: WantedApplication, running: RunningApplication | None, nodes: Sequence[Node]) -> Build:
     """Build the deployments, without checking the config. Raises `DeployError` for a bad override."""
-    runtime_env = _runtime_env(request.entry)
+    runtime_env = runtime_env_for(request.entry)
     base = _base(runtime_env, running)
     specs = deployment_specs(request.config, nodes)
     if running is not None:
         specs = _continuing(running, request.config, specs)
 
-    app = bind_app(request.config, specs, nodes, base, _api_key_digest(request.entry, running))
+    app = bind_app(request.config, specs, nodes, base, api_key_digest_for(request.entry, running))
     try:
         deployments = versions.build_deployments(app, request.entry, runtime_env)
     except (TypeError, ValueError, RayServeException) as error:
@@ -103,7 +103,7 @@ def _keeps_auto_hardware(spec: DeploymentSpec, old: DeploymentSpec, targets_stay
     return spec.pool.hardware == old.pool.hardware
 
 
-def _runtime_env(entry: ServeApplicationSchema) -> dict[str, object]:
+def runtime_env_for(entry: ServeApplicationSchema) -> dict[str, object]:
     """Return the environment in which Serve's own build task would run."""
     inherited = versions.controller_runtime_env() if ray_internals.is_serve_running() else {}
     runtime_env = {**inherited, **entry.runtime_env}
@@ -125,7 +125,7 @@ def _base(runtime_env: dict[str, object], running: RunningApplication | None) ->
     return Path.cwd() if running is None else running.base
 
 
-def _api_key_digest(entry: ServeApplicationSchema, running: RunningApplication | None) -> bytes | None:
+def api_key_digest_for(entry: ServeApplicationSchema, running: RunningApplication | None) -> bytes | None:
     """Return the digest that the gateway is built with. A shell without the key must not open the API."""
     key = _variables(entry.runtime_env).get(API_KEY_VARIABLE)
     if key:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.config.http_options import is_read_by_the_gateway
 from foredraft.cluster.config.live import has_replaceable_drafter, live_settings
 from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.engine.launch.options import option_shapes_the_drafter, variable_shapes_the_drafter
@@ -74,7 +75,9 @@ def concerns_only_the_drafter(speculation_key: str) -> bool:
 
 
 def _restarts_the_gateway(key: str, is_replaceable: bool) -> bool:
-    """The gateway loads nothing, but its status names these."""
+    """The gateway loads nothing, but it acts on these, or its status names them."""
+    if key.startswith("target.engine_args."):
+        return is_read_by_the_gateway(key.removeprefix("target.engine_args."))
     if key == "speculation.model":
         return not is_replaceable
     return key in _IDENTITY_KEYS or key == "speculation.num_speculative_tokens"

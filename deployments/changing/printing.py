@@ -6,6 +6,7 @@ It reconfigures them when a deployment's `user_config` or bounds change. So the 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from foredraft.cluster.config import Config, Pool
@@ -15,10 +16,16 @@ from foredraft.cluster.config.live import (
     has_replaceable_drafter,
     live_settings,
 )
+from foredraft.cluster.placement.gateways import GatewayBounds, application_bounds
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.deployments.changing.differences import concerns_only_the_drafter
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.startup.serve_options import autoscaling
+from foredraft.deployments.startup.serve_options import (
+    GATEWAY_SURGE_PERCENT,
+    autoscaling,
+    gateway_actor_options,
+    gateway_autoscaling,
+)
 
 Entry = dict[str, Any]  # one of a Serve config's `applications`, or of an application's `deployments`
 
@@ -26,9 +33,16 @@ Entry = dict[str, Any]  # one of a Serve config's `applications`, or of an appli
 def printed_entry(entry: Entry, config: Config) -> Entry:
     """Return the entry for this config. The overrides that it has already are kept, but for our own."""
     settings = _settings(config)
-    gateway = {"user_config": settings, "graceful_shutdown_timeout_s": config.limits.drain_s}
-    ours = {GATEWAY: gateway}
-    for spec in deployment_specs(config, nodes=[]):
+    specs = deployment_specs(config, nodes=[])
+    bounds = _gateway_bounds(config, specs)
+    ours: dict[str, Entry] = {
+        GATEWAY: {
+            "user_config": settings,
+            "autoscaling_config": gateway_autoscaling(config.gateway, bounds).model_dump(exclude_unset=True),
+            "graceful_shutdown_timeout_s": config.limits.drain_s,
+        }
+    }
+    for spec in specs:
         ours[spec.name] = _pool_overrides(spec, config, settings)
 
     overrides = {given["name"]: dict(given) for given in entry.get("deployments") or []}
@@ -37,9 +51,18 @@ def printed_entry(entry: Entry, config: Config) -> Entry:
         if "num_replicas" in override:
             options.pop("autoscaling_config", None)
         override.update(options)
-    overrides[GATEWAY].setdefault("max_surge_percent", 100)  # there is always room for a second gateway
+    overrides[GATEWAY].setdefault("max_surge_percent", GATEWAY_SURGE_PERCENT)
+    if bounds.most > 1:  # the builder sees no bounds in `args`, and so would keep the gateways on the head
+        overrides[GATEWAY].setdefault("ray_actor_options", gateway_actor_options(bounds))
     printed = {"import_path": "foredraft:build", "args": _args(config, settings)}
     return entry | printed | {"deployments": list(overrides.values())}
+
+
+def _gateway_bounds(config: Config, specs: list[DeploymentSpec]) -> GatewayBounds:
+    """The cluster is not known here, so `hardware: auto` is taken to find GPUs."""
+    if config.hardware == ("auto",):
+        specs = [replace(spec, gpus=spec.pool.ranks) for spec in specs]
+    return application_bounds(config.gateway, specs, nodes=[])
 
 
 def _settings(config: Config) -> Settings:

@@ -30,7 +30,7 @@ def restart_reasons(
         if old_launch.spec.hardware != new_launch.spec.hardware:
             reasons.append(f"hardware: {old_launch.spec.hardware.name} -> {new_launch.spec.hardware.name}")
     # A key of the config that changes a replica's resources has been named already.
-    return reasons or _changed_options(old, new, overrides_placement)
+    return reasons or changed_options(old, new, overrides_placement)
 
 
 def _pools_behind(gateway: VersionedDeployment) -> list[tuple[str, str, float]]:
@@ -41,7 +41,7 @@ def _pools_behind(gateway: VersionedDeployment) -> list[tuple[str, str, float]]:
     return [(spec.name, spec.hardware.name, spec.gpus) for spec in pools]
 
 
-def _changed_options(
+def changed_options(
     old: VersionedDeployment, new: VersionedDeployment, overrides_placement: bool
 ) -> list[str]:
     """Name Serve's options that differ. Their values are left out, since an environment holds secrets."""

@@ -30,43 +30,70 @@ def count_sequences(request: Mapping[str, object]) -> int:
     return max(prompts, 1) * max(choices, 1)
 
 
+class Refusals:
+    """A count of recent refusals that no target has been told of. Autoscaling takes them as demand."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._count = 0
+        self._added_at = -math.inf
+
+    def add(self, count: int) -> None:
+        if count:
+            self._count = self.take() + count
+            self._added_at = self._clock()
+
+    def take(self) -> int:
+        count = self._count
+        self._count = 0
+        is_recent = self._clock() - self._added_at < _RECENT_SECONDS
+        return count if is_recent else 0
+
+
 class Admission:
-    """The count of what is in one gateway, which refuses a request when the queue is full."""
+    """The count of one application's requests in one gateway, which refuses more when the queue is full."""
 
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
-        self.requests = 0  # in the gateway now
-        self.refused = 0  # for a full queue, since the gateway started
         self.limits = limits
-        self._clock = clock
-        self._sequences = 0
-        self._unreported_refusals = 0
-        self._refused_at = -math.inf
+        self.allowance: float = math.inf  # this gateway's part of the room, which others share
+        self.requests = 0  # in the gateway now
+        self.sequences = 0  # of those requests
+        self.refused = 0  # for a full queue, since the gateway started
+        self.refusals = Refusals(clock)
+        self._has_admitted = False
 
-    def enter(self, sequences: int, places: int, retry_seconds: int) -> None:
-        """Take a request, which must later `leave`, or raise `RefusalError`.
+    def room(self, places: int) -> int:
+        """Return how many sequences the application takes, if its targets' batches hold `places`."""
+        return max(places + self.limits.max_queued_requests, 1)
 
-        `places` is how many sequences the running targets' batches hold. The queue is what lies beyond that.
-        """
+    def check_size(self, sequences: int) -> None:
+        """Raise `RefusalError` if one request may not have this many sequences."""
         most = self.limits.max_sequences
         if sequences > most:
             message = f"The request asks for {sequences} sequences; the limit is {most}."
             raise RefusalError(400, f"{message} Lower `n`, or send fewer prompts.", param="n")
-        room = max(places + self.limits.max_queued_requests, 1)
-        if self._sequences >= room:
+
+    def enter(self, sequences: int, places: int, retry_seconds: int) -> None:
+        """Take a request, which must later `leave`, or raise `RefusalError`."""
+        self.check_size(sequences)
+        if self.sequences >= min(self.room(places), self.allowance):
             self.refused += 1
-            self._unreported_refusals = self.take_refusals() + 1
-            self._refused_at = self._clock()
+            self.refusals.add(1)
             raise RefusalError(429, "Every target is busy, and the queue is full.", retry_seconds)
         self.requests += 1
-        self._sequences += sequences
+        self.sequences += sequences
+        self._has_admitted = True
 
     def leave(self, sequences: int) -> None:
         self.requests -= 1
-        self._sequences -= sequences
+        self.sequences -= sequences
 
     def take_refusals(self) -> int:
-        """Return the recent refusals that no target has been told of. Autoscaling counts them as demand."""
-        count = self._unreported_refusals
-        self._unreported_refusals = 0
-        is_recent = self._clock() - self._refused_at < _RECENT_SECONDS
-        return count if is_recent else 0
+        """Return the recent refusals that no target has been told of."""
+        return self.refusals.take()
+
+    def take_has_admitted(self) -> bool:
+        """Return whether any request has entered since this was last asked."""
+        has_admitted = self._has_admitted
+        self._has_admitted = False
+        return has_admitted

@@ -3,15 +3,18 @@
 import asyncio
 import json
 import logging
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.background import FailureLog
-from foredraft.deployments.gateway.http import API_KEY_VARIABLE
+from foredraft.deployments.gateway.access import API_KEY_VARIABLE
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
+from foredraft.deployments.gateway.sharing.lead import is_lead
+from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.gateway.status import describe_failures, describe_waiting
+from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.routes import CHAT
 
 _POLL_SECONDS_UNTIL_READY = 0.5
@@ -22,15 +25,12 @@ logger = logging.getLogger("ray.serve")
 
 
 class Announcer:
-    """A task of the gateway that says once that the application is ready, and warns of each new problem."""
+    """A task that announces that the application is ready, and each new problem, if it runs in the lead."""
 
-    def __init__(
-        self, model: str, specs: Sequence[DeploymentSpec], overview: Overview, needs_key: bool
-    ) -> None:
-        self._model = model
-        self._specs = specs
+    def __init__(self, description: Description, overview: Overview, gateway: str) -> None:
+        self._description = description
         self._overview = overview
-        self._needs_key = needs_key
+        self._gateway = gateway
         self._waiting_since: dict[str, float] = {}  # by the sentence that describes the wait
         self._known_problems: set[str] = set()
 
@@ -40,33 +40,27 @@ class Announcer:
         while True:
             with failures.guard():
                 application = await self._overview.application()
-                if not is_announced and application.can_serve:
+                if not is_announced and application.can_serve and _is_running(application, self._gateway):
                     is_announced = True
-                    self._say_ready(application)
-                self._warn_of_new_problems(application)
+                    if is_lead(application, self._gateway):
+                        self._say_ready()
+                if is_lead(application, self._gateway):
+                    self._warn_of_new_problems(application)
             await asyncio.sleep(_POLL_SECONDS if is_announced else _POLL_SECONDS_UNTIL_READY)
 
-    def _say_ready(self, application: ApplicationDetails) -> None:
-        http = self._overview.http
-        if http.listens_beyond_loopback and not self._needs_key:
-            logger.warning(
-                "The API is open to other machines and needs no key. Set %s in the nodes' environment.",
-                API_KEY_VARIABLE,
+    def _say_ready(self) -> None:
+        model = self._description.config.model
+        if self._overview.last_known.route_prefix is None:
+            print(
+                f"Foredraft is ready, serving {model} as {self._overview.app_name}, without a route.",
+                flush=True,
             )
-        prefix = application.route_prefix or ""
-        url = http.url + prefix.rstrip("/")
-        key_option = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if self._needs_key else ""
-        question = {"role": "user", "content": "Why is the sky blue?"}
-        body = json.dumps({"messages": [question], "max_tokens": 64, "temperature": 0})
-        print(
-            f"Foredraft is ready at {url}/v1, serving {self._model}. Try:\n"
-            f"  curl {url}{CHAT}{key_option} -H 'Content-Type: application/json' -d '{body}'",
-            flush=True,
-        )
+        else:
+            _suggest_a_request(self._overview, [model], self._description.needs_key, fields={})
 
     def _warn_of_new_problems(self, application: ApplicationDetails) -> None:
         now = time.monotonic()
-        waits = describe_waiting(application, self._specs)
+        waits = describe_waiting(application, self._description.specs)
         self._waiting_since = {wait: self._waiting_since.get(wait, now) for wait in waits}
 
         problems = set(describe_failures(application))
@@ -76,3 +70,38 @@ class Announcer:
         for problem in sorted(problems - self._known_problems):
             logger.warning(problem)
         self._known_problems = problems
+
+
+async def announce_door(
+    overview: Overview, gateway: str, ready_names: Callable[[], Sequence[str]], needs_key: bool
+) -> None:
+    """Say where a door listens, once it has a model that is ready. Only one of its gateways speaks."""
+    while not ready_names() or not _is_running(await overview.application(), gateway):  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS_UNTIL_READY)
+    names = ready_names()
+    if names and is_lead(overview.last_known, gateway):
+        _suggest_a_request(overview, names, needs_key, fields={"model": names[0]})
+
+
+def _is_running(application: ApplicationDetails, gateway: str) -> bool:
+    return any(replica.replica_id == gateway for replica in application.deployment(GATEWAY).running)
+
+
+def _suggest_a_request(
+    overview: Overview, names: Sequence[str], needs_key: bool, fields: dict[str, str]
+) -> None:
+    if overview.http.listens_beyond_loopback and not needs_key:
+        logger.warning(
+            "The API is open to other machines and needs no key. Set %s in the nodes' environment.",
+            API_KEY_VARIABLE,
+        )
+    prefix = overview.last_known.route_prefix or ""
+    url = overview.http.url + prefix.rstrip("/")
+    key_option = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if needs_key else ""
+    question = {"role": "user", "content": "Why is the sky blue?"}
+    body = json.dumps({**fields, "messages": [question], "max_tokens": 64, "temperature": 0})
+    print(
+        f"Foredraft is ready at {url}/v1, serving {', '.join(names)}. Try:\n"
+        f"  curl {url}{CHAT}{key_option} -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+        flush=True,
+    )

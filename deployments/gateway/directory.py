@@ -1,12 +1,14 @@
 """What the gateway's router knows of the targets: which are running, how fast each is, and its backlog.
 
 Speeds are polled. Backlogs are counted in the gateway as requests come and go, so that a burst between two
-polls does not pile up on one replica. A poll adds the requests that other gateways have sent.
+polls does not pile up on one replica. The requests of other gateways come from the polls too, and more
+often from the lead gateway.
 """
 
 import asyncio
 import logging
 import random
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -47,17 +49,23 @@ class TargetDirectory:
         self.listed_ids: set[str] = set()  # those that are starting or stopping too
         self.serving_pools: set[str] = set()
         self.sleeping_pools: list[str] = []  # scaled to zero
+        self.starting_pools: set[str] = set()  # wanted, and without a target so far
         self.usual_speed = usual_speed(())
+        self.model_names: dict[str, int] = {}  # with how many of the targets serve each
+        self.max_model_len: int | None = None  # the last that was reported
 
     def update_replicas(self, application: ApplicationDetails) -> None:
         """Take the list of replicas from Serve's details, keeping what is known of those that remain."""
         targets: dict[str, KnownTarget] = {}
         self.listed_ids = set()
         self.sleeping_pools = []
+        wanted_pools = set()
         for pool in self._pools:
             deployment = application.deployment(pool)
             if deployment.is_scaled_to_zero:
                 self.sleeping_pools.append(pool)
+            elif deployment.target_num_replicas:
+                wanted_pools.add(pool)
             self.listed_ids.update(replica.replica_id for replica in deployment.replicas)
             targets |= self._targets_of(pool, deployment)
 
@@ -66,6 +74,7 @@ class TargetDirectory:
         self.targets = targets
         self.backlogs = {replica: target.backlog for replica, target in targets.items()}
         self.serving_pools = {target.pool for target in targets.values()}
+        self.starting_pools = wanted_pools - self.serving_pools
         self._rank()
 
     async def update_loads(self) -> None:
@@ -90,6 +99,8 @@ class TargetDirectory:
             backlogs = [target.backlog for target in self.targets.values() if target.pool == pool]
             replace_stale_speeds(backlogs, self._clock())
         self.usual_speed = usual_speed(self.backlogs.values())
+        contexts = [load.max_model_len for load in loads.values() if load.max_model_len]
+        self.max_model_len = min(contexts, default=self.max_model_len)
 
     def shun(self, target: KnownTarget) -> None:
         """Prefer the other targets, until this one has answered another poll."""
@@ -111,7 +122,8 @@ class TargetDirectory:
         """Return a pool's targets: those that Serve says are running, and those that it is unsure of."""
         targets = {}
         for replica in deployment.running:
-            targets[replica.replica_id] = self.targets.get(replica.replica_id) or KnownTarget(pool)
+            known = self.targets.get(replica.replica_id)
+            targets[replica.replica_id] = known or KnownTarget(pool, replica.node_id)
 
         states = {replica.replica_id: replica for replica in deployment.replicas}
         for replica_id, target in self.targets.items():
@@ -128,6 +140,7 @@ class TargetDirectory:
         random.shuffle(usable)
         self.usable_ids = usable
         self.preferred_ids = [replica for replica in usable if not self.targets[replica].is_shunned]
+        self.model_names = Counter(name for target in self.targets.values() for name in target.model_names)
         self.places = sum(self.targets[replica].max_batch for replica in usable)
 
 

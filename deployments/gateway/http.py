@@ -1,22 +1,51 @@
-"""The gateway's HTTP side: the routes, the API key and the size limit."""
+"""The gateway's HTTP side: the routes, the headers that pass through, and the size limit."""
 
-import hashlib
-import hmac
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+import importlib.metadata
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Protocol
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from foredraft.deployments.messages import Call, Head, error_body, too_large
-from foredraft.deployments.routes import CHAT, COMPLETIONS, MODELS
+from foredraft.cluster.config import Config
+from foredraft.deployments.dialects import error_body
+from foredraft.deployments.gateway.access import ANTHROPIC_KEY_HEADER, CrossOrigin, has_key
+from foredraft.deployments.gateway.pacing import Entry, entry_of
+from foredraft.deployments.messages import Call, Head, RefusalError, too_large
+from foredraft.deployments.routes import RESPONSES, ROUTES, dialect_of
 
-API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
-_FORWARDED_HEADERS = ("traceparent", "tracestate", "x-request-id")
+# A target gets all of a request's headers but these: the key, those about this connection or this encoding of
+# the body, and the choice of an engine, which is the gateway's.
+_KEPT_FROM_TARGETS = frozenset(
+    {
+        "authorization",
+        ANTHROPIC_KEY_HEADER,
+        "proxy-authorization",
+        "connection",
+        "keep-alive",
+        "te",
+        "transfer-encoding",
+        "upgrade",
+        "expect",
+        "accept-encoding",
+        "content-length",
+        "content-type",
+        "origin",
+        "x-data-parallel-rank",
+    }
+)
+_ID_HEADER = "x-request-id"  # Serve adds it to every reply
+_NO_STORE = (
+    "Responses are not stored, since the next request may reach another replica. "
+    "Keep the response that you were sent, and pass the earlier turns in `input`."
+)
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -24,69 +53,72 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 class Backend(Protocol):
     """What the routes need of the gateway."""
 
+    api_key_digest: bytes | None
+
+    @property
+    def configs(self) -> Sequence[Config]: ...
     @property
     def most_body_bytes(self) -> float: ...
-    def relay(self, call: Call) -> AsyncGenerator[Head | bytes]: ...
+    def relay(self, call: Call, entry: Entry) -> AsyncGenerator[Head | bytes]: ...
+    async def require_a_ready_model(self) -> None: ...
     async def status(self) -> Mapping[str, object]: ...
-    async def can_serve(self) -> bool: ...
+    async def metrics(self) -> str: ...
 
 
-def key_digest(key: str) -> bytes:
-    """Return the digest of an API key. Only the digest is passed around the cluster."""
-    return hashlib.sha256(key.strip().encode()).digest()
-
-
-def build_http_app(backend: Backend, api_key_digest: bytes | None) -> Starlette:
+def build_http_app(backend: Backend) -> Starlette:
     """Return the ASGI app. Only these routes exist, so vLLM's administrative ones cannot be reached."""
+    versions = {
+        "version": importlib.metadata.version("vllm"),
+        "foredraft": importlib.metadata.version("foredraft"),
+    }
 
     def guarded(endpoint: Endpoint) -> Endpoint:
         async def check_key(request: Request) -> Response:
-            if api_key_digest and not _has_key(request, api_key_digest):
+            if backend.api_key_digest and not has_key(request.headers, backend.api_key_digest):
                 raise HTTPException(401, "The API key is missing or wrong.", {"www-authenticate": "Bearer"})
             return await endpoint(request)
 
         return check_key
 
-    async def require_a_target() -> None:
-        if not await backend.can_serve():
-            raise HTTPException(503, "No target can serve yet.", {"retry-after": "5"})
-
     async def forward(path: str, request: Request) -> Response:
-        headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
+        headers = {name: value for name, value in request.headers.items() if name not in _KEPT_FROM_TARGETS}
         body = await _read_body(request, backend.most_body_bytes)
-        return await _respond(backend.relay(Call(path, body, headers)))
+        entry = entry_of(request.scope.get("server"))
+        return await _respond(backend.relay(Call(path, body, headers), entry))
 
-    async def chat(request: Request) -> Response:
-        return await forward(CHAT, request)
-
-    async def completions(request: Request) -> Response:
-        return await forward(COMPLETIONS, request)
-
-    async def models(request: Request) -> Response:
-        await require_a_target()
-        return await forward(MODELS, request)
+    async def stored_response(request: Request) -> Response:
+        raise RefusalError(400, _NO_STORE)
 
     async def health(request: Request) -> Response:
-        await require_a_target()
+        await backend.require_a_ready_model()
         return JSONResponse({"status": "ok"})
+
+    async def version(request: Request) -> Response:
+        return JSONResponse(versions)
+
+    async def metrics(request: Request) -> Response:
+        return Response(await backend.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(request: Request) -> Response:
         return JSONResponse(await backend.status())
 
     routes = [
-        Route(CHAT, guarded(chat), methods=["POST"]),
-        Route(COMPLETIONS, guarded(completions), methods=["POST"]),
-        Route(MODELS, guarded(models)),
+        Route(path, guarded(partial(forward, path)), methods=[route.http_method])
+        for path, route in ROUTES.items()
+    ]
+    routes += [
+        Route(RESPONSES + "/{rest:path}", guarded(stored_response), methods=["GET", "POST", "DELETE"]),
         Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/version", guarded(version)),
+        Route("/metrics", guarded(metrics)),
         Route("/foredraft/status", guarded(status)),
     ]
-    handlers = {HTTPException: _openai_error, Exception: _unexpected_error}
-    return Starlette(routes=routes, exception_handlers=handlers)
-
-
-def _has_key(request: Request, api_key_digest: bytes) -> bool:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(key_digest(token), api_key_digest)
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(CrossOrigin, lambda: backend.configs)],
+        exception_handlers=dict.fromkeys([HTTPException, RefusalError, Exception], _answer_error),
+    )
 
 
 async def _read_body(request: Request, most_bytes: float) -> bytes:
@@ -95,7 +127,7 @@ async def _read_body(request: Request, most_bytes: float) -> bytes:
     async for piece in request.stream():
         body += piece
         if len(body) > most_bytes:
-            raise HTTPException(413, str(too_large(most_bytes)))
+            raise too_large(most_bytes)
     return bytes(body)
 
 
@@ -103,6 +135,7 @@ async def _respond(parts: AsyncGenerator[Head | bytes]) -> Response:
     """Turn the parts of a reply into an HTTP response, which streams if the reply does."""
     head = await anext(parts)
     assert isinstance(head, Head)
+    headers = {name: value for name, value in head.headers.items() if name.lower() != _ID_HEADER}
 
     async def body() -> AsyncIterator[bytes]:
         async with aclosing(parts):
@@ -111,17 +144,21 @@ async def _respond(parts: AsyncGenerator[Head | bytes]) -> Response:
                     yield part
 
     if head.is_event_stream:
-        return StreamingResponse(body(), head.status, head.headers)
+        return StreamingResponse(body(), head.status, headers)
     pieces = [piece async for piece in body()]
-    return Response(b"".join(pieces), head.status, head.headers)
+    return Response(b"".join(pieces), head.status, headers)
 
 
-async def _openai_error(request: Request, error: Exception) -> Response:
-    """Answer an `HTTPException`, ours or Starlette's own, in OpenAI's error shape."""
-    assert isinstance(error, HTTPException)
-    return JSONResponse(error_body(error.status_code, error.detail), error.status_code, error.headers)
-
-
-async def _unexpected_error(request: Request, error: Exception) -> Response:
-    """Answer any other exception in the same shape. Starlette then raises it again, and Serve logs it."""
-    return JSONResponse(error_body(500, f"The gateway failed with {type(error).__name__}."), 500)
+async def _answer_error(request: Request, error: Exception) -> Response:
+    """Answer an exception in the route's dialect. Starlette raises an unexpected one again, for the log."""
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    dialect = dialect_of(path)
+    if isinstance(error, RefusalError):
+        return JSONResponse(
+            error_body(dialect, error.status, str(error), error.param), error.status, error.headers
+        )
+    if isinstance(error, HTTPException):
+        return JSONResponse(
+            error_body(dialect, error.status_code, error.detail), error.status_code, error.headers
+        )
+    return JSONResponse(error_body(dialect, 500, f"The gateway failed with {type(error).__name__}."), 500)

@@ -19,9 +19,11 @@ class KnownTarget:
     """
 
     pool: str
+    node: str | None = None
     backlog: Backlog = field(default_factory=Backlog)  # its requests include `foreign_requests`
-    foreign_requests: int = 0  # from other gateways, as of the last poll
+    foreign_requests: int = 0  # from other gateways, as of the last poll or the last share
     max_batch: int = 0  # 0 until it has answered a poll
+    model_names: tuple[str, ...] = ()
 
     is_stalled: bool = False  # by its own report
     is_shunned: bool = False  # a call has failed, so other targets are preferred
@@ -58,10 +60,13 @@ class KnownTarget:
         """Return whether nothing suggests that its engine has already died."""
         return not self.missed_polls and now - self.failed_at > HEALTH_VERDICT_SECONDS
 
+    def count_foreign_requests(self, count: int) -> None:
+        self.backlog.requests = self.own_requests + count
+        self.foreign_requests = count
+
     def take_report(self, load: TargetLoad, asked_at: float) -> None:
-        own_requests = self.own_requests
-        self.foreign_requests = max(load.ongoing_requests - own_requests, 0)
-        self.backlog.requests = own_requests + self.foreign_requests
+        self.count_foreign_requests(max(load.ongoing_requests - self.own_requests, 0))
+        self.model_names = load.model_names
         self.backlog.speed = load.speed
         self.max_batch = load.max_batch
 

@@ -27,6 +27,7 @@ _CANNOT_CONTINUE = (
     "The target failed, and only a stream of one plain text, from a chat completion or a completion, can "
     "continue elsewhere. Send the request again."
 )
+_TRACE_HEADER = "x-trace-id"
 _DATA_FIELD = b"data:"  # every event has it, and no comment does
 
 logger = logging.getLogger("ray.serve")
@@ -70,6 +71,13 @@ async def deliver(
         yield part
 
 
+def refuse(dialect: Dialect, refusal: RefusalError, trace_id: str) -> list[Head | bytes]:
+    """Return the whole reply that gives a refusal."""
+    body = error_body(dialect, refusal.status, str(refusal), refusal.param)
+    headers = {"content-type": "application/json", **refusal.headers, _TRACE_HEADER: trace_id}
+    return [Head(refusal.status, headers), msgspec.json.encode(body)]
+
+
 class _ClientReply:
     """The reply as the client sees it, over all the targets that are tried."""
 
@@ -80,7 +88,7 @@ class _ClientReply:
         self.transcript = Transcript()
         self._dialect = dialect
         self._last_sent = b""  # the latest piece of the stream
-        self._trace_header = {"x-trace-id": trace_id}
+        self._trace_id = trace_id
 
     @property
     def has_ended(self) -> bool:
@@ -94,7 +102,7 @@ class _ClientReply:
         async with aclosing(parts):
             async for part in parts:
                 if isinstance(part, Head):
-                    head = Head(part.status, part.headers | self._trace_header)
+                    head = Head(part.status, part.headers | {_TRACE_HEADER: self._trace_id})
                 elif isinstance(part, Body) and not head.is_event_stream:
                     unstreamed.append(part.data)
                 elif isinstance(part, Body):
@@ -123,9 +131,7 @@ class _ClientReply:
         """Return the end of a failed reply: an `error` event in a stream that has begun, else a status."""
         if self.has_begun:
             return [error_events(self._dialect, failure.status, str(failure), failure.param, self._last_sent)]
-        body = error_body(self._dialect, failure.status, str(failure), failure.param)
-        headers = {"content-type": "application/json", **failure.headers, **self._trace_header}
-        return [Head(failure.status, headers), msgspec.json.encode(body)]
+        return refuse(self._dialect, failure, self._trace_id)
 
     def _take_events(self, piece: Body) -> bytes:
         """Note a piece of a stream, and return the bytes of it that are new to the client."""

@@ -10,19 +10,29 @@ import contextlib
 import math
 import random
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-
-import msgspec
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 
 from foredraft.cluster.config import Limits
-from foredraft.cluster.policies.routing import Backlog, PrefixIndex, Route, candidates, prefixes, route
+from foredraft.cluster.policies.routing import (
+    Backlog,
+    Prefix,
+    PrefixIndex,
+    Route,
+    candidates,
+    home_of,
+    landmarks,
+    prefixes,
+    route,
+)
 from foredraft.cluster.status import RoutingStatus
 from foredraft.deployments.background import FailureLog
 from foredraft.deployments.gateway.assignment import Assignment, NotTakenError, UnreachableError
 from foredraft.deployments.gateway.directory import RoutablePool, TargetDirectory
 from foredraft.deployments.gateway.losses import Losses
+from foredraft.deployments.gateway.prompt_parts import cache_scope, output_limit, prompt_parts
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
+from foredraft.deployments.gateway.sharing.messages import SentPrompt
 from foredraft.deployments.messages import RefusalError
 
 _POLL_SECONDS = 2
@@ -33,8 +43,8 @@ _WAKE_SLOWDOWN = 2  # against an idle replica, at which a pool that has scaled t
 _WAKE_SECONDS = 120  # that a woken pool gets to come up, before the next is tried
 _LONGEST_REPLY_SECONDS = 30  # as far as `Retry-After` is concerned
 _RETRY_SECONDS_WITHOUT_TARGETS = 10
-_MOST_MEDIA_BYTES = 4096  # media are long in characters and not in tokens, so they count for little
-_MOST_OUTPUT_TOKENS = 1 << 30
+_TARGETS_POLLED_PER_SECOND = 64  # at most, so that a large fleet's polls leave the gateway time to relay
+_MOST_UNSHARED_PROMPTS = 1024
 
 
 class Router:
@@ -48,6 +58,7 @@ class Router:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.limits = limits
+        self.base_names: Collection[str] = ()  # any other `model` is an adapter
         self.failures = FailureLog("Polling the targets")
         self._pools = pools
         self._fetch_application = fetch_application
@@ -57,6 +68,10 @@ class Router:
         self._assignments: set[Assignment] = set()
         self._call_failed = asyncio.Event()  # since the last poll began
         self._waking_until: dict[str, float] = {}  # by pool
+        self._pools_that_served: set[str] = set()  # since they last slept
+        self._other_gateways = 0
+        self._unshared_prompts: deque[SentPrompt] = deque(maxlen=_MOST_UNSHARED_PROMPTS)
+        self._why_hopeless: str | None = None
         self._requests_by_reason: Counter[str] = Counter()
         self._last_choice = ""
 
@@ -68,6 +83,7 @@ class Router:
                 await self.refresh()
             pause = _POLL_SECONDS if self._directory.usable_ids else _POLL_SECONDS_WITHOUT_TARGETS
             await asyncio.sleep(_POLL_SECONDS_AFTER_FAILURE)
+            pause = max(pause, len(self._directory.targets) / _TARGETS_POLLED_PER_SECOND)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._call_failed.wait(), pause - _POLL_SECONDS_AFTER_FAILURE)
 
@@ -79,9 +95,44 @@ class Router:
 
     async def refresh_replicas(self) -> None:
         """Learn which targets are running."""
-        self._directory.update_replicas(await self._fetch_application())
-        for pool in self._directory.serving_pools:
+        directory = self._directory
+        directory.update_replicas(await self._fetch_application())
+        for pool in directory.sleeping_pools:
+            self._pools_that_served.discard(pool)
+            if self._waking_until.get(pool, math.inf) < self._clock():
+                del self._waking_until[pool]
+        self._pools_that_served |= directory.serving_pools
+        for pool in directory.serving_pools:
             self._waking_until.pop(pool, None)
+        for pool in directory.starting_pools - self._pools_that_served:  # another gateway has woken it
+            self._waking_until.setdefault(pool, self._clock() + _WAKE_SECONDS)
+
+    def give_up(self, reason: str) -> None:
+        """Refuse the requests that wait for a target, since none will come."""
+        self._why_hopeless = reason
+        for assignment in self._assignments:
+            if not assignment.is_answered:
+                assignment.withdraw(NotTakenError())
+
+    def requests_by_target(self) -> dict[str, int]:
+        """Return how many of this gateway's requests each target has, leaving out those that have none."""
+        return Counter(assignment.replica for assignment in self._assignments)
+
+    def take_sent_prompts(self) -> list[SentPrompt]:
+        """Return where prompts have gone since this was last asked, for the other gateways."""
+        prompts = list(self._unshared_prompts)
+        self._unshared_prompts.clear()
+        return prompts
+
+    def note_other_gateways(
+        self, count: int, requests_by_target: Mapping[str, int], prompts: Iterable[SentPrompt]
+    ) -> None:
+        """Take what the other gateways have in progress, and where they have lately sent prompts."""
+        self._other_gateways = count
+        for replica, target in self._directory.targets.items():
+            target.count_foreign_requests(requests_by_target.get(replica, 0))
+        for prompt_prefixes, replica in prompts:
+            self._prefix_homes.remember(prompt_prefixes, replica)
 
     @contextlib.asynccontextmanager
     async def assign(self, request: Mapping[str, object], losses: Losses) -> AsyncIterator[Assignment]:
@@ -92,7 +143,7 @@ class Router:
         """
         losses.require_another_chance()
         replicas = await self._wait_for_replicas(losses)
-        assignment = self._choose(request, replicas)
+        assignment = self._choose(request, self._having_the_model(replicas, request.get("model")))
         seemed_sound = assignment.target.seems_sound(self._clock())
         backlog = assignment.target.backlog
         backlog.requests += 1
@@ -118,6 +169,15 @@ class Router:
     def places(self) -> int:
         """How many sequences the usable targets' batches hold."""
         return self._directory.places
+
+    @property
+    def model_names(self) -> Collection[str]:
+        """The names that the running targets answer to."""
+        return self._directory.model_names.keys()
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self._directory.max_model_len
 
     @property
     def silent_ids(self) -> list[str]:
@@ -154,6 +214,8 @@ class Router:
         if losses.waiting_since is None:
             losses.waiting_since = max(self._clock(), losses.not_before)
         while True:
+            if self._why_hopeless is not None:
+                raise RefusalError(503, self._why_hopeless)
             now = self._clock()
             wait_seconds = self.limits.target_wait_s
             if now - losses.waiting_since > wait_seconds:
@@ -176,14 +238,22 @@ class Router:
         preferred = [replica for replica in untried if not directory.targets[replica].is_shunned]
         return preferred or untried or allowed
 
+    def _having_the_model(self, replicas: list[str], name: object) -> list[str]:
+        """During a rollout that adds or removes a name, return the replicas that serve it."""
+        directory = self._directory
+        if not isinstance(name, str) or directory.model_names.get(name, 0) in (0, len(directory.targets)):
+            return replicas
+        # One that has not yet said what it serves is new, like the config that this gateway follows.
+        names_of = {replica: directory.targets[replica].model_names for replica in replicas}
+        return [replica for replica, names in names_of.items() if name in names or not names] or replicas
+
     def _choose(self, request: Mapping[str, object], replicas: list[str]) -> Assignment:
         directory = self._directory
         if len(directory.targets) == 1 and not directory.sleeping_pools:
             self._record_choice("only replica", replicas[0])
             return self._assignment(replicas[0], prompt_tokens=0)
 
-        # Requests with different salts cannot share a cached prefix.
-        prompt_prefixes = prefixes(_prompt_parts(request), str(request.get("cache_salt")))
+        prompt_prefixes = prefixes(prompt_parts(request), cache_scope(request, self.base_names))
         prompt_tokens = 0
         if prompt_prefixes:
             _, prompt_tokens = prompt_prefixes[-1]
@@ -192,7 +262,7 @@ class Router:
             for replica, tokens in self._prefix_homes.cached(prompt_prefixes).items()
             if replica in replicas
         }
-        max_tokens = _max_tokens(request)
+        max_tokens = output_limit(request)
         chosen = route(
             backlogs=directory.backlogs,
             names=candidates(replicas, random.random()),
@@ -200,12 +270,21 @@ class Router:
             prompt_tokens=prompt_tokens,
             max_tokens=max_tokens,
             cached=cached_tokens,
+            home=None if cached_tokens else self._home(prompt_prefixes, replicas),
         )
         if directory.sleeping_pools and self._is_much_delayed(chosen, prompt_tokens, max_tokens):
             self._wake_a_pool()
         self._prefix_homes.remember(prompt_prefixes, chosen.replica)
+        if self._other_gateways and prompt_prefixes:
+            self._unshared_prompts.append((landmarks(prompt_prefixes), chosen.replica))
         self._record_choice(chosen.reason, f"{chosen.replica}, expecting {chosen.seconds:.2f} s")
         return self._assignment(chosen.replica, prompt_tokens - cached_tokens.get(chosen.replica, 0))
+
+    def _home(self, prompt_prefixes: Sequence[Prefix], replicas: list[str]) -> str | None:
+        """Return where another gateway would have sent this prompt, in case it has only just done so."""
+        if not self._other_gateways or not prompt_prefixes:
+            return None
+        return home_of(prompt_prefixes[0], replicas)
 
     def _assignment(self, replica: str, prompt_tokens: float) -> Assignment:
         return Assignment(replica, self._directory.targets[replica], prompt_tokens)
@@ -252,29 +331,3 @@ class Router:
         replica_is_gone = assignment.replica not in self._directory.listed_ids
         may_be_there = assignment.is_answered or assignment.target.is_overlooked
         return pool_is_empty and replica_is_gone and not may_be_there
-
-
-def _prompt_parts(request: Mapping[str, object]) -> list[str | tuple[int, ...]]:
-    """Return a request's messages or prompts as texts, or its token ids, for matching prefixes."""
-    prompt = request.get("messages") or request.get("prompt") or []
-    items: list[object] = prompt if isinstance(prompt, list) else [prompt]
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
-        token_ids = tuple(token for token in items if isinstance(token, int))
-        return [token_ids]
-    return [_text_of(item) for item in items]
-
-
-def _text_of(item: object) -> str:
-    """Return the text of a message or a prompt. Anything else is represented by the start of its JSON."""
-    content = item.get("content") if isinstance(item, dict) else item
-    if isinstance(content, str):
-        return content
-    return msgspec.json.encode(content)[:_MOST_MEDIA_BYTES].decode("latin-1")
-
-
-def _max_tokens(request: Mapping[str, object]) -> float:
-    """Return a request's limit on its output, which is infinite if it has no valid one."""
-    limit = request.get("max_completion_tokens") or request.get("max_tokens")
-    if not isinstance(limit, int):
-        return math.inf
-    return min(max(limit, 1), _MOST_OUTPUT_TOKENS)

@@ -65,7 +65,13 @@ class DeploymentDetails(BaseModel):
         woken, and must not count as scaled to zero.
         """
         replicas = [
-            ReplicaDetails(replica_id=each.id, state="RUNNING", node_id=each.node_id, node_ip=each.node_ip)
+            ReplicaDetails(
+                replica_id=each.id,
+                state="RUNNING",
+                node_id=each.node_id,
+                node_ip=each.node_ip,
+                actor_name=each.actor_name,
+            )
             for each in running
         ]
         return cls(status="UPDATING", target_num_replicas=len(replicas), replicas=replicas, is_complete=False)
@@ -112,12 +118,21 @@ class ApplicationDetails(BaseModel):
         return self.deployments.get(name) or DeploymentDetails(is_complete=False)
 
     @property
+    def has_targets(self) -> bool:
+        """Whether it is one of Foredraft's applications, and no door."""
+        return GATEWAY in self.deployments and any(name.startswith(TARGET) for name in self.deployments)
+
+    @property
     def applications_behind(self) -> list[str]:
         """The applications that this one is the door to, if it is a door."""
         match self.deployment(GATEWAY).deployment_config.user_config:
             case {"door": {"applications": [*names]}}:
                 return names
         return []
+
+    @property
+    def is_foredrafts(self) -> bool:
+        return self.has_targets or bool(self.applications_behind)
 
     @property
     def can_serve(self) -> bool:
@@ -131,6 +146,7 @@ class HttpDetails(BaseModel):
 
     host: str | None = None
     port: int = 8000
+    ssl_certfile: str | None = None
 
     @property
     def listens_beyond_loopback(self) -> bool:
@@ -142,11 +158,12 @@ class HttpDetails(BaseModel):
     @property
     def url(self) -> str:
         """The address at which a client on the proxy's machine reaches it."""
+        scheme = "https" if self.ssl_certfile else "http"
         if self.host is None or self.host in _ANY_INTERFACE:
-            return f"http://127.0.0.1:{self.port}"
+            return f"{scheme}://127.0.0.1:{self.port}"
         if ":" in self.host:
-            return f"http://[{self.host}]:{self.port}"
-        return f"http://{self.host}:{self.port}"
+            return f"{scheme}://[{self.host}]:{self.port}"
+        return f"{scheme}://{self.host}:{self.port}"
 
 
 class InstanceDetails(BaseModel):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from ray.serve.handle import DeploymentHandle
 
-from foredraft.cluster.config import Config
+from foredraft.cluster.config.http_options import option_warnings
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.status import (
     SILENT_ALARM,
@@ -17,6 +17,7 @@ from foredraft.cluster.status import (
     DrafterInfo,
     DrafterStatus,
     ReplicaStatus,
+    RoutingStatus,
     ScalingStatus,
     Status,
     TargetReport,
@@ -25,37 +26,40 @@ from foredraft.cluster.status import (
 from foredraft.deployments.autoscaling import last_decision
 from foredraft.deployments.background import FailureLog, SharedCall
 from foredraft.deployments.broadcast import Answer, ask_replicas
-from foredraft.deployments.gateway.admission import Admission
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
+from foredraft.deployments.gateway.sharing.member import Member
+from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.start_records import StartRecords
 
 _STORE_SECONDS = 2  # to wait for the scaling policy's decisions
 
 
 class StatusCollector:
-    """The source of one application's `Status`. `handles` has a handle for each of `specs`, by its name."""
+    """The source of one application's `Status`. Call `update` before `collect`."""
 
-    def __init__(
-        self,
-        config: Config,
-        specs: Sequence[DeploymentSpec],
-        handles: Mapping[str, DeploymentHandle[object]],
-        overview: Overview,
-    ) -> None:
-        self.config = config
-        self._specs = specs
-        # `options` connects a handle, which it could not do later while the controller is away.
-        self._handles = {name: handle.options() for name, handle in handles.items()}
+    def __init__(self, overview: Overview, router: Router, member: Member) -> None:
         self._overview = overview
+        self._router = router
+        self._member = member
+        self._handles: dict[str, DeploymentHandle[object]] = {}
         self._scaling: dict[str, ScalingStatus] = {}
         self._delays: list[str] = []
         self._scaling_failures = FailureLog("Reading the scaling decisions")
         self._scaling_read = SharedCall(self._read_scaling)
 
-    async def collect(self, router: Router, admission: Admission) -> Status:
-        """Return the status now. The counts of requests are those of this gateway's router and admission."""
+    def update(self, description: Description, handles: Mapping[str, DeploymentHandle[object]]) -> None:
+        """Follow a config. `handles` has a handle for each of its pools, by the pool's name."""
+        self._config = description.config
+        self._specs = description.specs
+        for name in handles.keys() - self._handles.keys():
+            # `options` connects a handle, which it could not do later while the controller is away.
+            self._handles[name] = handles[name].options()
+
+    async def collect(self) -> Status:
+        """Return the status now. The counts of requests are those of all the gateways."""
+        router = self._router
         application = await self._overview.application()
         target_specs = [spec for spec in self._specs if not spec.is_drafter]
         drafter_specs = [spec for spec in self._specs if spec.is_drafter]
@@ -67,8 +71,9 @@ class StatusCollector:
         drafters = _join(_replicas(application, drafter_specs), drafter_reports, DrafterStatus)
         await self._scaling_read.wait(_STORE_SECONDS)
         await router.refresh_replicas()  # a slow replica may have held up the answers
+        census = await self._member.census()
 
-        config = self.config
+        config = self._config
         return Status(
             app=self._overview.app_name,
             ready=router.can_serve,
@@ -84,10 +89,12 @@ class StatusCollector:
             alarms=describe_alarms(targets, router.silent_ids),
             waiting=describe_waiting(application, self._specs) + self._delays,
             failures=describe_failures(application),
-            stale=self._describe_staleness(router),
-            routing=router.status(),
-            ongoing_requests=admission.requests,
-            rejected_requests=admission.refused,
+            warnings=option_warnings(config),
+            stale=self._describe_staleness(),
+            routing=RoutingStatus(requests_by_reason=census.requests_by_reason, last=router.status().last),
+            ongoing_requests=census.ongoing_requests,
+            rejected_requests=census.rejected_requests,
+            gateways=sorted(census.gateways, key=lambda gateway: (gateway.app, gateway.id)),
         )
 
     async def _ask(
@@ -101,12 +108,18 @@ class StatusCollector:
             reports.update(answers)
         return reports
 
-    def _describe_staleness(self, router: Router) -> list[str]:
+    def _describe_staleness(self) -> list[str]:
         """Return a sentence for each part of the gateway's knowledge that it cannot bring up to date."""
         of_replicas = self._overview.describe_staleness()
         sentences = [of_replicas] if of_replicas else []
-        if router.failures.cause:
-            sentences.append(f"Routing goes by old figures, since polling fails ({router.failures.cause})")
+        of_polls = self._router.failures.cause
+        if of_polls:
+            sentences.append(f"Routing goes by old figures, since polling fails ({of_polls})")
+        of_lead = self._member.failures.cause
+        if of_lead:
+            sentences.append(
+                f"The counts of requests are one gateway's, since the lead does not answer ({of_lead})"
+            )
         if self._scaling_failures.cause:
             sentences.append(f"The scaling decisions cannot be read ({self._scaling_failures.cause})")
         return sentences
@@ -132,7 +145,7 @@ class StatusCollector:
         """Return the latest decision for each deployment that scales. It blocks on Ray's store."""
         decisions = {}
         for spec in self._specs:
-            pool = spec.under(self.config).pool
+            pool = spec.under(self._config).pool
             if pool.min_replicas < pool.max_replicas:
                 decision = last_decision(self._overview.app_name, spec.name)
                 if decision is not None:

@@ -1,7 +1,7 @@
 """Build the Serve application from its configuration.
 
-The application is one gateway in front of a pool of targets for each kind of hardware, and behind those a
-pool of drafters if they are disaggregated.
+The application is its gateways in front of a pool of targets for each kind of hardware, and behind those a
+pool of drafters if they are disaggregated. A door is gateways alone.
 """
 
 import logging
@@ -12,17 +12,20 @@ from pathlib import Path
 from ray.serve import Application
 
 from foredraft.cluster.config import Config, DrafterPool, Speculation
-from foredraft.cluster.config.live import NAMED_IN_USER_CONFIG
+from foredraft.cluster.config.door import DoorConfig, door_settings
+from foredraft.cluster.config.live import NAMED_IN_USER_CONFIG, live_settings
 from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
+from foredraft.cluster.placement.gateways import application_bounds, door_bounds
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.cluster.placement.seating import place
 from foredraft.deployments.drafter import Drafter
+from foredraft.deployments.gateway.access import API_KEY_VARIABLE, key_digest
 from foredraft.deployments.gateway.deployment import Gateway
-from foredraft.deployments.gateway.http import API_KEY_VARIABLE, key_digest
+from foredraft.deployments.gateway.door import Door
 from foredraft.deployments.launch import Launch, with_absolute_trace_directory
-from foredraft.deployments.startup.nodes import joined_cluster, this_machine, under_serve_run
+from foredraft.deployments.startup.nodes import joined_cluster, running_cluster, this_machine, under_serve_run
 from foredraft.deployments.startup.refusal import refuse_for_cluster, refuse_on_this_machine
 from foredraft.deployments.startup.serve_options import gateway_deployment, pool_deployment
 from foredraft.deployments.target.deployment import Target
@@ -84,17 +87,24 @@ def bind_app(
     drafter_pools = {spec.name: bind(Drafter, spec) for spec in wanted if spec.is_drafter}
     drafters = next(iter(drafter_pools.values()), None)
     target_pools = {spec.name: bind(Target, spec, drafters) for spec in wanted if not spec.is_drafter}
-    return bind_gateway(config, wanted, target_pools | drafter_pools, api_key_digest)
+    bounds = application_bounds(config.gateway, wanted, nodes)
+    gateways = gateway_deployment(
+        Gateway, config.gateway, bounds, live_settings(config), config.limits.drain_s
+    )
+    # A gateway is given the API key's digest, and never the key.
+    return gateways.bind(config, api_key_digest, wanted, target_pools | drafter_pools)
 
 
-def bind_gateway(
-    config: Config,
-    wanted: list[DeploymentSpec],
-    pools: dict[str, Application],
-    api_key_digest: bytes | None = None,
-) -> Application:
-    """Put a gateway in front of these pools. It is given the API key's digest, and never the key."""
-    return gateway_deployment(Gateway, config).bind(config, api_key_digest, wanted, pools)
+def build_door(config: DoorConfig) -> Application:
+    """Bind a door for the cluster that it will run on."""
+    return bind_door(config, running_cluster() or [this_machine()], local_key_digest())
+
+
+def bind_door(config: DoorConfig, nodes: Sequence[Node], api_key_digest: bytes | None) -> Application:
+    """Bind a door's gateways. They find their applications as those start, so none is checked here."""
+    bounds = door_bounds(config.gateway, nodes)
+    gateways = gateway_deployment(Door, config.gateway, bounds, door_settings(config), config.drain_s)
+    return gateways.bind(config, api_key_digest)
 
 
 def local_key_digest() -> bytes | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.section import human_number
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
+from foredraft.cluster.placement.gateways import GatewayBounds, application_bounds
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.memory import UTILISATION, MemorySplit, ModelSize, divide
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
@@ -29,13 +30,21 @@ class Plan:
     memory: dict[str, MemorySplit]  # by deployment, where it is known
     problems: list[str]
     notes: list[str]
+    gateways: GatewayBounds
 
 
 def make_plan(config: Config, nodes: Sequence[Node], base: Path) -> Plan:
     """Plan the config for these nodes. `base` is what relative model folders are relative to."""
     specs = deployment_specs(config, nodes)
     placement = place(specs, nodes)
-    plan = Plan(specs=specs, placement=placement, memory={}, problems=list(placement.problems), notes=[])
+    plan = Plan(
+        specs=specs,
+        placement=placement,
+        memory={},
+        problems=list(placement.problems),
+        notes=[],
+        gateways=application_bounds(config.gateway, specs, nodes),
+    )
     auto_note = describe_auto_hardware(config, nodes)
     if auto_note is not None:
         plan.notes.append(auto_note)

@@ -5,7 +5,9 @@ from ray.serve import Deployment
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
 from foredraft.cluster.config import Config, Pool
-from foredraft.cluster.config.live import live_settings
+from foredraft.cluster.config.gateways import Gateways
+from foredraft.cluster.config.live import Settings, live_settings
+from foredraft.cluster.placement.gateways import GatewayBounds
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.autoscaling import REPORT_SECONDS, ScalingPolicy
@@ -14,6 +16,7 @@ from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE
 from foredraft.deployments.router import NamedReplicaRouter
 from foredraft.deployments.startup.actor_options import actor_options
 
+GATEWAY_SURGE_PERCENT = 100  # a gateway reserves nothing, so there is always room for its successor
 _UNLIMITED_REQUESTS = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
 _HEALTH_CHECK_SECONDS = 2
 # Three checks in a row must time out, so only a replica that answers nothing for two minutes is stopped.
@@ -33,24 +36,43 @@ _ONE_EVENT_LOOP = {
 }
 
 
-def gateway_deployment(gateway_class: type, config: Config) -> Deployment:
-    """The gateway's deployment, which is one replica on the head node.
-
-    It holds every stream's state, so it must not be lost with a target's node.
-    """
-    on_the_head = {
-        "num_cpus": 0,
-        "resources": {HEAD_NODE_RESOURCE: 0.001},
-        "runtime_env": {"env_vars": _ONE_EVENT_LOOP},
-    }
-    return serve.deployment(
+def gateway_deployment(
+    gateway_class: type, given: Gateways, bounds: GatewayBounds, settings: Settings, drain_seconds: float
+) -> Deployment:
+    """The deployment of an application's gateways, or of a door's."""
+    deployment = serve.deployment(
         gateway_class,
         name=GATEWAY,
-        ray_actor_options=on_the_head,
-        user_config=live_settings(config),
+        ray_actor_options=gateway_actor_options(bounds),
+        user_config=settings,
         max_ongoing_requests=_UNLIMITED_REQUESTS,
-        graceful_shutdown_timeout_s=config.limits.drain_s,
+        max_surge_percent=GATEWAY_SURGE_PERCENT,
+        graceful_shutdown_timeout_s=drain_seconds,
         graceful_shutdown_wait_loop_s=_DRAIN_POLL_SECONDS,
+    )
+    if bounds.least == bounds.most:
+        return deployment.options(num_replicas=bounds.least)
+    return deployment.options(autoscaling_config=gateway_autoscaling(given, bounds))
+
+
+def gateway_actor_options(bounds: GatewayBounds) -> dict[str, object]:
+    """Several gateways go wherever Serve spreads them. An only one must not be lost with a target's node."""
+    options: dict[str, object] = {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}}
+    if bounds.most == 1:
+        options["resources"] = {HEAD_NODE_RESOURCE: 0.001}
+    return options
+
+
+def gateway_autoscaling(given: Gateways, bounds: GatewayBounds) -> AutoscalingConfig:
+    """The gateways scale by Serve's own policy, on the requests that they have in progress."""
+    return AutoscalingConfig(
+        min_replicas=bounds.least,
+        max_replicas=bounds.most,
+        target_ongoing_requests=given.target_requests,
+        upscale_delay_s=given.upscale_delay_s,
+        downscale_delay_s=given.downscale_delay_s,
+        metrics_interval_s=REPORT_SECONDS,
+        look_back_period_s=_REPORTS_TO_LOOK_BACK * REPORT_SECONDS,
     )
 
 

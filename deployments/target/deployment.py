@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -15,17 +15,21 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from foredraft.cluster.config.live import Settings
+from foredraft.cluster.config.model_names import served_names
 from foredraft.cluster.status import DrafterInfo, TargetReport
 from foredraft.deployments import ray_internals
 from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS, STALLED_REPORT
 from foredraft.deployments.broadcast import ask_replicas
+from foredraft.deployments.exposition import Exposition, expose
 from foredraft.deployments.launch import Launch
+from foredraft.deployments.line import ReplyTerms
 from foredraft.deployments.messages import Call, Part, TargetLoad
 from foredraft.deployments.pairing_key import pairing_key
 from foredraft.deployments.replica import starting
 from foredraft.deployments.target.drafter_finder import DrafterFinder, connect_engine
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.deployments.target.metrics import TargetMetrics
+from foredraft.deployments.target.replying import Replier
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.guard import Guard
@@ -55,6 +59,7 @@ class Target:
         """`drafters` is the Drafter deployment, if the placement is disaggregated."""
         self._resources = ExitStack()
         self._id = serve.get_replica_context().replica_id.unique_id
+        self._app_name = serve.get_replica_context().app_name
         self._node = ray.get_runtime_context().get_node_id()
         self._launch = launch.with_settings(ray_internals.starting_user_config())
         async with starting(self._launch) as pair:
@@ -63,9 +68,10 @@ class Target:
         if drafters is not None:
             self._finder = await self._start_finder(drafters, pair)
 
-        metrics = TargetMetrics()
-        self._hosted.observers.append(metrics)
-        self._cancel_at_exit(asyncio.create_task(self._keep_reporting(metrics)))
+        self._replier = Replier()
+        self._metrics = TargetMetrics()
+        self._hosted.observers.append(self._metrics)
+        self._cancel_at_exit(asyncio.create_task(self._keep_reporting()))
 
     async def _start_engine(self, launch: Launch, pair: Pair) -> HostedTarget:
         private_directory = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-"))
@@ -102,13 +108,16 @@ class Target:
         loop = task.get_loop()
         self._resources.callback(lambda: loop.call_soon_threadsafe(task.cancel))
 
-    async def _keep_reporting(self, metrics: TargetMetrics) -> None:
+    async def _keep_reporting(self) -> None:
         guard = Guard(logger, "Could not bring the metrics up to date")
         while True:
             with guard:
-                drafter_connected = None if self._finder is None else bool(self._finder.drafter)
-                metrics.report(self._hosted.status(), drafter_connected)
+                self._report_metrics()
             await asyncio.sleep(REPORT_SECONDS)
+
+    def _report_metrics(self) -> None:
+        drafter_connected = None if self._finder is None else bool(self._finder.drafter)
+        self._metrics.report(self._hosted.status(), drafter_connected)
 
     async def reconfigure(self, settings: Settings) -> None:
         """Take new live settings. Serve calls this after the constructor, and whenever they change."""
@@ -118,13 +127,26 @@ class Target:
             await self._hosted.reconfigure(self._launch.config)
 
     async def handle(
-        self, call: Call, context: TraceContext, replica: str | None = None
+        self, call: Call, context: TraceContext, terms: ReplyTerms, replica: str | None = None
     ) -> AsyncIterator[Part]:
-        """Yield the reply to a call. `replica` is read only by `NamedReplicaRouter`, on the way here."""
+        """Send the reply to a call. `replica` is read only by `NamedReplicaRouter`, on the way here."""
+        async with aclosing(self._replier.reply(terms, partial(self._answer, call, context))) as parts:
+            async for part in parts:
+                yield part
+
+    async def _answer(
+        self, call: Call, context: TraceContext, pause: Callable[[], float]
+    ) -> AsyncGenerator[Part]:
         with _plain_errors():
-            async with aclosing(self._hosted.handle(call, context)) as parts:
+            async with aclosing(self._hosted.handle(call, context, pause)) as parts:
                 async for part in parts:
                     yield part
+
+    async def metrics(self) -> Exposition:
+        """Return this replica's metrics and vLLM's, for `/metrics`."""
+        self._report_metrics()
+        labels = {"application": self._app_name, "deployment": self._launch.spec.name, "replica": self._id}
+        return await asyncio.to_thread(expose, self._id, self._metrics.families(), labels)
 
     async def status(self) -> TargetReport:
         """Return this replica's part of the application's status."""
@@ -141,6 +163,8 @@ class Target:
             max_batch=config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size,
             speed=self._hosted.steering.measured_speed(),
             stalled=self._hosted.is_stalled,
+            model_names=tuple(served_names(self._launch.config)),
+            max_model_len=config.model_config.max_model_len,
         )
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

@@ -10,7 +10,7 @@ import contextvars
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
@@ -24,9 +24,8 @@ from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.stall import Health
 from foredraft.cluster.status import EngineStatus
 from foredraft.deployments.messages import Body, Call, Head, Part, Prefilled
-from foredraft.deployments.routes import CHAT
+from foredraft.deployments.routes import ROUTES
 from foredraft.deployments.target.asgi import PieceQueue, call_app
-from foredraft.deployments.target.pacing import pause_for
 from foredraft.deployments.target.probe import is_only_a_probe, probe
 from foredraft.deployments.target.request_timing import Observer, RequestTimer, TimedRequest
 from foredraft.deployments.target.stall_watcher import StallWatcher, WatchedCall
@@ -116,8 +115,10 @@ class HostedTarget:
         """Stop the engine, then flush the traces."""
         self._resources.close()
 
-    async def handle(self, call: Call, context: TraceContext) -> AsyncGenerator[Part]:
-        """Yield the reply to a call, and trace it.
+    async def handle(
+        self, call: Call, context: TraceContext, pause: Callable[[], float] = lambda: 0
+    ) -> AsyncGenerator[Part]:
+        """Yield the reply to a call, and trace it. A stream gathers events for `pause()` seconds at a time.
 
         Raises `ConnectionError` if the engine has stopped or stalled, or if it does so meanwhile.
         """
@@ -135,8 +136,6 @@ class HostedTarget:
         variables.run(current_request.set, serving)
 
         self.ongoing += 1
-        share_of_gateway = min(self.ongoing / (call.neighbours + 1), 1)
-        pause = partial(self._pause, share_of_gateway)
         is_stream = False
         try:
             with self.watcher.watching(timed, wake=send_prefilled, was_moved=call.attempt > 0) as watched:
@@ -157,8 +156,7 @@ class HostedTarget:
             self.ongoing -= 1
             self._timer.end(timed)
             self._adapters.on_end(trace)
-            if call.generates:
-                self._tracer.end(trace)
+            self._tracer.end(trace)
 
     @property
     def is_stalled(self) -> bool:
@@ -235,24 +233,19 @@ class HostedTarget:
 
     def _new_trace(self, call: Call, context: TraceContext) -> RequestTrace:
         config = self._config
+        route = ROUTES[call.path]
         return RequestTrace(
             context,
             {
-                "gen_ai.operation.name": "chat" if call.path == CHAT else "text_completion",
+                "gen_ai.operation.name": route.operation,
                 "gen_ai.provider.name": "vllm",
                 "gen_ai.request.model": config.model,
                 "foredraft.method": config.speculation.method,
                 "foredraft.placement": config.placement,
+                "http.route": call.path,
             },
+            generates=route.generates,
         )
-
-    def _pause(self, share_of_gateway: float) -> float:
-        """Return how long a stream gathers events before its next message.
-
-        The gateway's streams are estimated from this replica's share of them when the stream began.
-        """
-        gateway_streams = self.ongoing / share_of_gateway
-        return pause_for(gateway_streams, self._config.limits, self._on_cpu)
 
     def _require_running_engine(self, call: WatchedCall) -> None:
         """Raise if the engine has stopped or stalled, so that the gateway takes the request elsewhere.

@@ -1,22 +1,21 @@
-"""A target's Prometheus metrics, exported through Ray. They count every round, whatever the trace sampling.
+"""A target's Prometheus metrics. They count every round, whatever the trace sampling.
 
 Times are observed as they happen. Counters and gauges are set from the target's status every few seconds, so
 that a round pays for none of them.
 """
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
+from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from pydantic import BaseModel
 
 from foredraft.cluster.status import EngineStatus
-from foredraft.deployments.ray_internals import add_to_counter
+from foredraft.deployments.target import instruments
 from foredraft.telemetry.records import Step
 
-if TYPE_CHECKING:
-    from ray.util.metrics import Counter as RayCounter
-
+_VLLM_PREFIXES = ("vllm:", "http_")  # of what vLLM keeps in the process's own registry
 _NANOSECONDS_PER_SECOND = 1e9
 # Five buckets a decade, from 0.1 ms to 63 s.
 _BUCKET_SECONDS = [
@@ -97,37 +96,38 @@ class _ExportedStatus(BaseModel):
     stalled: bool = False
 
 
-def start_at_zero(counter: "RayCounter", **tags: str) -> "RayCounter":
-    """Export a counter before its first increase, so that Prometheus sees that increase, and return it."""
-    add_to_counter(counter, 0, tags or None)
-    return counter
-
-
 class TargetMetrics:
     """The metrics of one Target replica. It is an `Observer` of the engine's steps and of replies."""
 
     def __init__(self) -> None:
-        from ray.serve import metrics
-
+        self._registry = CollectorRegistry()
         self._counters = {
-            spec.status_field: start_at_zero(metrics.Counter(f"foredraft_{spec.name}", spec.description))
+            spec.status_field: instruments.Counter(f"foredraft_{spec.name}", spec.description, self._registry)
             for spec in _COUNTERS
         }
-        self._gauges = {name: metrics.Gauge(f"foredraft_{name}", text) for name, text in _GAUGES.items()}
+        self._gauges = {
+            name: instruments.Gauge(f"foredraft_{name}", text, self._registry)
+            for name, text in _GAUGES.items()
+        }
         self._histograms = {
-            name: metrics.Histogram(f"foredraft_{name}_seconds", text, _BUCKET_SECONDS)
+            name: instruments.Histogram(f"foredraft_{name}_seconds", text, self._registry, _BUCKET_SECONDS)
             for name, text in _HISTOGRAMS.items()
         }
-        self._proposed_by_position = metrics.Counter(
-            "foredraft_position_proposed", "Drafts proposed at each position.", ("position",)
+        self._proposed_by_position = instruments.Counter(
+            "foredraft_position_proposed", "Drafts proposed at each position.", self._registry, "position"
         )
-        self._accepted_by_position = metrics.Counter(
-            "foredraft_position_accepted", "Drafts accepted at each position.", ("position",)
+        self._accepted_by_position = instruments.Counter(
+            "foredraft_position_accepted", "Drafts accepted at each position.", self._registry, "position"
         )
         # How many rounds have had each outcome, (proposed, accepted).
         self._outcomes: Counter[tuple[int, int]] = Counter()
         self._reported_outcomes: Counter[tuple[int, int]] = Counter()
         self._reported = _ExportedStatus()
+
+    def families(self) -> Iterator[Metric]:
+        """Yield these metrics and vLLM's, as they are now."""
+        yield from self._registry.collect()
+        yield from (family for family in REGISTRY.collect() if family.name.startswith(_VLLM_PREFIXES))
 
     def on_step(self, step: Step) -> None:
         """Count a step's rounds, and observe its times unless a prefill has stretched them."""
@@ -151,7 +151,7 @@ class TargetMetrics:
         previous = self._reported
         self._reported = current
         for field, counter in self._counters.items():
-            add_to_counter(counter, getattr(current, field) - getattr(previous, field))
+            counter.add(getattr(current, field) - getattr(previous, field))
         self._report_positions()
 
         rounds = current.rounds - previous.rounds
@@ -186,5 +186,5 @@ class TargetMetrics:
                     proposed_here += rounds
                 if accepted >= position:
                     accepted_here += rounds
-            add_to_counter(self._proposed_by_position, proposed_here, {"position": str(position)})
-            add_to_counter(self._accepted_by_position, accepted_here, {"position": str(position)})
+            self._proposed_by_position.add(proposed_here, str(position))
+            self._accepted_by_position.add(accepted_here, str(position))

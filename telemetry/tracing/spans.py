@@ -70,6 +70,7 @@ class RequestTrace:
     prompts: list[str] = field(default_factory=list)  # only if text is captured
     ended_ns: int = 0
     error: str | None = None
+    generates: bool = True  # False for a call that only the tokenizer answers
 
 
 def build_spans(trace: RequestTrace, token_text: TokenText | None) -> list[Span]:
@@ -77,6 +78,8 @@ def build_spans(trace: RequestTrace, token_text: TokenText | None) -> list[Span]
 
     With `token_text`, they also hold the prompts, the outputs and each round's tokens.
     """
+    if not trace.generates:
+        return [_tokenizer_span(trace)]
     request = _request_span(trace, capture_text=token_text is not None)
     spans = [request]
     for index, choice in enumerate(trace.choices.values()):
@@ -103,6 +106,14 @@ def by_resource(spans: Iterable[Span], own: Attributes) -> Iterator[tuple[Attrib
             yield resource, group
 
 
+def _tokenizer_span(trace: RequestTrace) -> Span:
+    """Return the one span of a call that asks for no tokens. It is left out of requests' figures."""
+    attributes = dict(trace.attributes)
+    if trace.error:
+        attributes["error.type"] = trace.error
+    return _root_span("foredraft.tokenizer", trace, attributes)
+
+
 def _request_span(trace: RequestTrace, capture_text: bool) -> Span:
     choices = trace.choices.values()
     attributes: Attributes = {
@@ -116,10 +127,13 @@ def _request_span(trace: RequestTrace, capture_text: bool) -> Span:
     if capture_text:
         attributes["foredraft.prompts"] = trace.prompts
         attributes["foredraft.outputs"] = [choice.text for choice in choices]
+    return _root_span("foredraft.request", trace, attributes)
 
+
+def _root_span(name: str, trace: RequestTrace, attributes: Attributes) -> Span:
     context = trace.context
     return Span(
-        name="foredraft.request",
+        name=name,
         trace_id=context.trace_id,
         span_id=new_span_id(),
         parent_id=context.parent_id,

@@ -25,7 +25,7 @@ from foredraft.deployments.changing.planning import plan_change
 from foredraft.deployments.changing.replaced import remember_replaced
 from foredraft.deployments.changing.running import read_application, read_details
 from foredraft.deployments.changing.versions import deploy, unmet_demands
-from foredraft.deployments.gateway.http import key_digest
+from foredraft.deployments.gateway.access import key_digest
 from foredraft.deployments.startup.nodes import running_cluster
 from tests.support.changing import kill_controller
 from tests.support.raycluster import ray_cluster

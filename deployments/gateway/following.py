@@ -1,0 +1,114 @@
+"""How a door keeps up with one application, which may start, change or be deleted at any time."""
+
+import asyncio
+import contextlib
+import contextvars
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from foredraft.deployments.background import FailureLog
+from foredraft.deployments.gateway.overview import Overview
+from foredraft.deployments.gateway.serve_details import ApplicationDetails
+from foredraft.deployments.gateway.served_model import ServedModel, SharedParts
+from foredraft.deployments.gateway.sharing.link import LeadLink
+from foredraft.deployments.gateway.sharing.messages import Description, Report
+from foredraft.deployments.gateway.status import describe_failures
+
+_POLL_SECONDS = 0.25
+_SEARCH_SECONDS = 1  # between two looks for an application that is not running
+
+
+class Follower:
+    """A task that keeps `model` as the application's lead describes it, or None while that is not running."""
+
+    def __init__(self, overview: Overview, shared: SharedParts) -> None:
+        self.model: ServedModel | None = None
+        self.has_looked = asyncio.Event()
+        self._overview = overview
+        self._shared = shared
+        self._link = LeadLink(overview)
+        self._handles: dict[str, DeploymentHandle[object]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._failures = FailureLog(f"Following the application {overview.app_name}")
+        self._task = asyncio.create_task(self._run(), context=contextvars.Context())
+
+    @property
+    def absence(self) -> str:
+        """Why there is no model."""
+        application = self._overview.last_known
+        if self._overview.is_gone:
+            return "Serve has no application of this name"
+        if self._is_deleted:
+            return "it is being deleted"
+        if application.applications_behind:
+            return "it is a door itself; list the applications behind it instead"
+        if application.deployments and not application.has_targets:
+            return "it is not one of Foredraft's applications"
+        causes = [*describe_failures(application), self._failures.cause]
+        return next((cause for cause in causes if cause), "it is starting")
+
+    async def stop(self) -> None:
+        """Stop following, and return once the model's last request has ended."""
+        self._task.cancel()
+        self._close_model()
+        await asyncio.gather(*self._closing)
+
+    @property
+    def _is_deleted(self) -> bool:
+        return self._overview.is_gone or self._overview.last_known.status == "DELETING"
+
+    async def _run(self) -> None:
+        while True:
+            with self._failures.guard():
+                await self._look()
+            self.has_looked.set()
+            await asyncio.sleep(_SEARCH_SECONDS if self.model is None else _POLL_SECONDS)
+
+    async def _look(self) -> None:
+        application = await self._overview.application()
+        if self._is_deleted:
+            self._close_model()
+        elif self.model is None:
+            await self._open_model(application)
+        elif self._link.view is not None and self._link.view.description is not self.model.description:
+            description = self._link.view.description
+            await self._fetch_handles(description)
+            self.model.update(description, self._handles)
+
+    async def _open_model(self, application: ApplicationDetails) -> None:
+        if not application.has_targets:
+            return
+        await self._link.settle(Report(self._shared.identity))
+        if self._link.view is None:
+            return
+        description = self._link.view.description
+        await self._fetch_handles(description)
+        model = ServedModel(description, self._handles, self._overview, self._link.settle, self._shared)
+        await model.start()
+        self.model = model
+
+    async def _fetch_handles(self, description: Description) -> None:
+        for spec in description.specs:
+            if spec.name not in self._handles:
+                app = self._overview.app_name
+                self._handles[spec.name] = await asyncio.to_thread(
+                    serve.get_deployment_handle, spec.name, app
+                )
+
+    def _close_model(self) -> None:
+        if self.model is None:
+            return
+        closing = asyncio.create_task(_close(self.model, list(self._handles.values())))
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        self.model = None
+        self._handles = {}
+        self._link = LeadLink(self._overview)
+
+
+async def _close(model: ServedModel, handles: list[DeploymentHandle[object]]) -> None:
+    await model.close()
+    for handle in handles:
+        with contextlib.suppress(Exception):  # its deployment may be gone
+            await handle.shutdown_async()

@@ -1,0 +1,225 @@
+"""One application as a gateway serves it: its queue, its router, and the calls to its targets."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ray.serve.handle import DeploymentHandle
+
+from foredraft.cluster.config import Config
+from foredraft.cluster.config.model_names import base_names, served_names
+from foredraft.cluster.status import GatewayStatus, Status
+from foredraft.deployments.background import SharedCall
+from foredraft.deployments.exposition import Exposition
+from foredraft.deployments.gateway.admission import Admission, count_sequences
+from foredraft.deployments.gateway.assignment import Assignment, NotTakenError
+from foredraft.deployments.gateway.lines import Lines
+from foredraft.deployments.gateway.losses import Losses
+from foredraft.deployments.gateway.metrics import describe_application
+from foredraft.deployments.gateway.overview import Overview
+from foredraft.deployments.gateway.pacing import Entry, Pacer
+from foredraft.deployments.gateway.pools import PoolHandle
+from foredraft.deployments.gateway.relay import deliver
+from foredraft.deployments.gateway.request_limits import check_headers, check_request, check_stateless
+from foredraft.deployments.gateway.routing import Router
+from foredraft.deployments.gateway.sharing.member import Member, Settle
+from foredraft.deployments.gateway.sharing.messages import Description
+from foredraft.deployments.gateway.status import StatusCollector
+from foredraft.deployments.messages import BYTES_PER_MEGABYTE, Call, Head, Part, RefusalError, too_large
+from foredraft.telemetry.context import TraceContext, start_trace
+
+_FIRST_POLL_SECONDS = 3
+_CLOSING_POLL_SECONDS = 0.5
+
+Handles = Mapping[str, DeploymentHandle[object]]  # by the deployment's name
+
+
+@dataclass(frozen=True)
+class SharedParts:
+    """What all the models of one gateway have in common."""
+
+    identity: GatewayStatus
+    lines: Lines
+    pacer: Pacer
+
+
+@dataclass(frozen=True, slots=True)
+class _Arrival:
+    """A call that the gateway has read, and has either admitted or refused."""
+
+    request: Mapping[str, object]  # its JSON fields
+    entry: Entry
+    context: TraceContext
+    sequences: int = 0  # that it holds in `Admission`; none if it was refused
+    refusal: RefusalError | None = None
+
+
+class ServedModel:
+    """The part of a gateway that admits one application's requests, routes them, and relays their replies."""
+
+    def __init__(
+        self,
+        description: Description,
+        handles: Handles,
+        overview: Overview,
+        settle: Settle,
+        shared: SharedParts,
+    ) -> None:
+        self.app = overview.app_name
+        self.overview = overview
+        self._shared = shared
+        self._pools: dict[str, PoolHandle] = {}
+        self._pools_on_cpu: set[str] = set()
+        limits = description.config.limits
+        self._admission = Admission(limits)
+        self._router = Router(self._pools, overview.application, limits)
+        self._member = Member(self.app, shared.identity, settle, self._admission, self._router, shared.pacer)
+        self._status = StatusCollector(overview, self._router, self._member)
+        # However many ask, a frozen replica is left with only one question of each kind at a time.
+        self._status_collection = SharedCall(self._status.collect)
+        self._metrics_collection = SharedCall(self._collect_metrics)
+        self._tasks: list[asyncio.Task[None]] = []
+        self.update(description, handles)
+
+    def update(self, description: Description, handles: Handles) -> None:
+        """Follow a changed config. A pool that it no longer has is kept, since it may hold requests."""
+        self.description = description
+        self._names = served_names(description.config)
+        self._admission.limits = description.config.limits
+        self._router.limits = description.config.limits
+        self._router.base_names = base_names(description.config)
+        self._status.update(description, handles)
+        for spec in description.specs:
+            if not spec.is_drafter and spec.name not in self._pools:
+                self._pools[spec.name] = PoolHandle(handles[spec.name])
+        self._pools_on_cpu = {spec.name for spec in description.specs if spec.on_cpu}
+
+    async def start(self) -> None:
+        """Learn the targets and the other gateways' counts, so that the first request is treated like any."""
+        with contextlib.suppress(Exception):  # the tasks below try again, and log the cause
+            await asyncio.wait_for(self._router.refresh(), _FIRST_POLL_SECONDS)
+        self._tasks = [
+            asyncio.create_task(self._router.keep_refreshing()),
+            asyncio.create_task(self._member.keep_reporting()),
+        ]
+
+    async def close(self) -> None:
+        """Stop, once the requests that it has have ended."""
+        await asyncio.sleep(_CLOSING_POLL_SECONDS)
+        while self._admission.requests:
+            if self.overview.is_gone:
+                self._router.give_up(f"The application {self.app} has been deleted.")
+            await asyncio.sleep(_CLOSING_POLL_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+        self._shared.pacer.note_elsewhere(self.app, {})
+
+    @property
+    def config(self) -> Config:
+        return self.description.config
+
+    @property
+    def names(self) -> list[str]:
+        """The values that a request's `model` may have. During a rollout, the old targets' count too."""
+        return list(dict.fromkeys([*self._names, *self._router.model_names]))
+
+    @property
+    def max_model_len(self) -> int | None:
+        """The context of its targets, once one has answered."""
+        return self._router.max_model_len
+
+    @property
+    def most_body_bytes(self) -> float:
+        return self.config.limits.max_body_megabytes * BYTES_PER_MEGABYTE
+
+    @property
+    def is_ready(self) -> bool:
+        return self._router.can_serve
+
+    async def refresh_replicas(self) -> None:
+        await self._router.refresh_replicas()
+
+    async def status(self) -> Status:
+        return await self._status_collection.result()
+
+    async def metrics(self) -> list[Exposition]:
+        return await self._metrics_collection.result()
+
+    async def relay(
+        self, call: Call, request: Mapping[str, object], entry: Entry
+    ) -> AsyncGenerator[Head | bytes]:
+        """Yield a target's reply. If that cannot be had whole, the reply says so: it never just stops."""
+        context = start_trace(call.headers, self.config.tracing.sample_ratio)
+        try:
+            arrival = _Arrival(request, entry, context, sequences=await self._admit(call, request))
+        except RefusalError as refusal:
+            arrival = _Arrival({}, entry, context, refusal=refusal)
+        send = partial(self._send, arrival, Losses())
+        try:
+            async with contextlib.aclosing(deliver(call, arrival.request, send, context.trace_id)) as parts:
+                async for part in parts:
+                    yield part
+        finally:
+            if arrival.sequences:
+                self._admission.leave(arrival.sequences)
+                self._member.note_leaving()
+
+    async def _admit(self, call: Call, request: Mapping[str, object]) -> int:
+        """Return how many sequences the request now holds, or raise `RefusalError`."""
+        if len(call.body) > self.most_body_bytes:
+            raise too_large(self.most_body_bytes)
+        check_headers(call.headers)
+        check_request(request, self.config.limits)
+        check_stateless(call.path, request)
+        sequences = count_sequences(request) if call.generates else 1
+        self._admission.check_size(sequences)
+        await self._member.make_room(sequences)
+        self._admission.enter(sequences, self._router.places, self._router.retry_seconds())
+        return sequences
+
+    async def _send(self, arrival: _Arrival, losses: Losses, call: Call) -> AsyncGenerator[Part]:
+        """Make one attempt: choose a target, and yield its reply.
+
+        A refusal is raised from here, so that `deliver` answers it as it does any other.
+        """
+        if arrival.refusal is not None:
+            raise arrival.refusal
+        while True:
+            with contextlib.suppress(NotTakenError):  # no target has seen the call, so choose again
+                async with contextlib.AsyncExitStack() as attempt:
+                    assignment = await attempt.enter_async_context(
+                        self._router.assign(arrival.request, losses)
+                    )
+                    if call.generates:
+                        call = replace(call, refused=call.refused + self._admission.take_refusals())
+                    async for part in await self._call_target(attempt, arrival, assignment, call):
+                        yield part
+                return
+
+    async def _call_target(
+        self, attempt: contextlib.AsyncExitStack, arrival: _Arrival, assignment: Assignment, call: Call
+    ) -> AsyncGenerator[Part]:
+        """Send the call, and return the parts of its reply. Closing `attempt` cancels what is left of it."""
+        target = assignment.target
+        if arrival.request.get("stream"):
+            attempt.enter_context(self._shared.pacer.counting(self.app, arrival.entry))
+        pause = partial(self._pause, arrival.entry, target.pool in self._pools_on_cpu)
+        address = await self._shared.lines.address_for(target.node)
+        reply = attempt.enter_context(self._shared.lines.expect(address, pause))
+        reply.follow(self._pools[target.pool].send(call, arrival.context, reply.terms, assignment.replica))
+        return await attempt.enter_async_context(contextlib.aclosing(assignment.receive(reply)))
+
+    def _pause(self, entry: Entry, on_cpu: bool) -> float:
+        return self._shared.pacer.pause(
+            self.app, entry, on_cpu, self.config.limits.stream_messages_per_second
+        )
+
+    async def _collect_metrics(self) -> list[Exposition]:
+        application = await self.overview.application()
+        pools = [pool for name, pool in self._pools.items() if application.deployment(name).may_answer]
+        of_pools = await asyncio.gather(*[pool.metrics() for pool in pools])
+        census = await self._member.census()
+        own = describe_application(self.app, application, census)
+        return [own, *(exposition for of_pool in of_pools for exposition in of_pool)]

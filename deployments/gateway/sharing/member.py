@@ -1,0 +1,171 @@
+"""One gateway's dealings with the lead: it reports its own state, and applies the share that it gets back."""
+
+import asyncio
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from foredraft.cluster.status import GatewayStatus
+from foredraft.deployments.background import FailureLog
+from foredraft.deployments.gateway.admission import Admission
+from foredraft.deployments.gateway.pacing import Pacer
+from foredraft.deployments.gateway.routing import Router
+from foredraft.deployments.gateway.sharing.messages import Report, Share
+
+_REPORT_SECONDS = 0.25
+_MOST_REPORTS_PER_SECOND = 200  # over all members, so that a large fleet's reports do not crowd the lead
+_LONGEST_REPORT_SECONDS = 1  # well under the silence after which the ledger closes an account
+
+# Takes a report to the lead. It returns None if there is no lead just now, and raises if that fails.
+Settle = Callable[[Report], Awaitable[Share | None]]
+
+
+@dataclass(frozen=True)
+class Census:
+    """All the gateways of an application."""
+
+    gateways: Sequence[GatewayStatus]
+    departed_refusals: int = 0  # the rejected requests of those that are gone
+
+    @property
+    def ongoing_requests(self) -> int:
+        return sum(gateway.ongoing_requests for gateway in self.gateways)
+
+    @property
+    def rejected_requests(self) -> int:
+        return self.departed_refusals + sum(gateway.rejected_requests for gateway in self.gateways)
+
+    @property
+    def requests_by_reason(self) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for gateway in self.gateways:
+            totals.update(gateway.requests_by_reason)
+        return totals
+
+
+class Member:
+    """The keeper of one gateway's part of one application's state."""
+
+    def __init__(
+        self,
+        app: str,
+        identity: GatewayStatus,
+        settle: Settle,
+        admission: Admission,
+        router: Router,
+        pacer: Pacer,
+    ) -> None:
+        self.failures = FailureLog(f"Sharing the counts of {app} with its other gateways")
+        self._app = app
+        self._identity = identity
+        self._settle = settle
+        self._admission = admission
+        self._router = router
+        self._pacer = pacer
+
+        self._last_share: Share | None = None
+        self._is_alone = True  # the last report got no answer
+        self._waiting = 0  # sequences
+        self._wants_gateways = False
+        self._census: Census | None = None
+        self._is_due = asyncio.Event()
+        self._next_report_done = asyncio.Event()
+
+    async def keep_reporting(self) -> None:
+        """Report until cancelled: regularly, and at once when something waits for an answer."""
+        while True:
+            await self.report()
+            members = 1 if self._last_share is None else self._last_share.members
+            pause = min(max(members / _MOST_REPORTS_PER_SECOND, _REPORT_SECONDS), _LONGEST_REPORT_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._is_due.wait()
+
+    async def report(self) -> None:
+        """Send one report, and apply its answer. Without one, go on with an equal part of the queue."""
+        done = self._next_report_done
+        self._next_report_done = asyncio.Event()
+        self._is_due.clear()
+        share = None
+        with self.failures.guard():
+            share = await self._settle(self._make_report())
+        if share is None:
+            self._go_on_alone()
+        else:
+            self._apply(share)
+        done.set()
+
+    async def make_room(self, sequences: int) -> None:
+        """Ask the lead for a larger allowance if this request needs one. `Admission` then decides."""
+        if self._is_alone:
+            self._admission.allowance = self._equal_part()
+            return
+        if self._admission.sequences + self._waiting < self._admission.allowance:
+            return
+        self._waiting += sequences
+        try:
+            await self._report_now()
+        finally:
+            self._waiting -= sequences
+
+    def note_leaving(self) -> None:
+        """Note that a request has ended. If others may be short of its place, the lead is told at once."""
+        share = self._last_share
+        if share is not None and share.is_tight and share.members > 1 and not self._is_alone:
+            self._is_due.set()
+
+    async def census(self) -> Census:
+        """Return every gateway's counts, or only this one's if the lead cannot be reached."""
+        if not self._is_alone:
+            self._wants_gateways = True
+            await self._report_now()
+        return self._census or Census([self._own_status()])
+
+    async def _report_now(self) -> None:
+        self._is_due.set()
+        await self._next_report_done.wait()
+
+    def _make_report(self) -> Report:
+        wants_gateways = self._wants_gateways
+        self._wants_gateways = False
+        return Report(
+            gateway=self._own_status(),
+            room=self._admission.room(self._router.places),
+            held=self._admission.sequences,
+            waiting=self._waiting,
+            has_admitted=self._admission.take_has_admitted(),
+            refusals=0 if self._is_alone else self._admission.take_refusals(),
+            requests_by_target=self._router.requests_by_target(),
+            streams_by_proxy=self._pacer.proxied_streams(self._app),
+            prompts=self._router.take_sent_prompts(),
+            wants_gateways=wants_gateways,
+        )
+
+    def _own_status(self) -> GatewayStatus:
+        counts = {
+            "ongoing_requests": self._admission.requests,
+            "rejected_requests": self._admission.refused,
+            "requests_by_reason": self._router.status().requests_by_reason,
+        }
+        return self._identity.model_copy(update=counts)
+
+    def _apply(self, share: Share) -> None:
+        self._last_share = share
+        self._is_alone = False
+        self._admission.allowance = share.allowance
+        self._admission.refusals.add(share.refusals)
+        self._router.note_other_gateways(share.members - 1, share.requests_by_target, share.prompts)
+        self._pacer.note_elsewhere(self._app, share.streams_by_proxy)
+        if share.gateways:
+            self._census = Census(share.gateways, share.departed_refusals)
+
+    def _go_on_alone(self) -> None:
+        self._is_alone = True
+        self._census = None
+        self._admission.allowance = self._equal_part()
+
+    def _equal_part(self) -> int:
+        busy_others = 0 if self._last_share is None else self._last_share.busy_others
+        return math.ceil(self._admission.room(self._router.places) / (busy_others + 1))
