@@ -13,15 +13,32 @@ from foredraft.old_paths import OldPathFinder
 if TYPE_CHECKING:
     from ray.serve import Application
 
+    from foredraft.batch import BatchInterrupt, BatchProgress
     from foredraft.client import AsyncClient, Client
     from foredraft.cluster.config import Config
     from foredraft.cluster.errors import DeployError
-    from foredraft.errors import ForedraftError, OverloadedError, RequestError, UnavailableError
-    from foredraft.results import Acceptance, Chunk, Generation
+    from foredraft.errors import (
+        ForedraftError,
+        OverloadedError,
+        RequestError,
+        TimedOutError,
+        UnavailableError,
+    )
+    from foredraft.results import (
+        Acceptance,
+        Chunk,
+        Generation,
+        TokenLogprob,
+        ToolCall,
+        ToolCallDelta,
+        TopLogprob,
+    )
 
 __all__ = [
     "Acceptance",
     "AsyncClient",
+    "BatchInterrupt",
+    "BatchProgress",
     "Chunk",
     "Client",
     "Config",
@@ -30,6 +47,11 @@ __all__ = [
     "Generation",
     "OverloadedError",
     "RequestError",
+    "TimedOutError",
+    "TokenLogprob",
+    "ToolCall",
+    "ToolCallDelta",
+    "TopLogprob",
     "UnavailableError",
     "build",
 ]
@@ -37,6 +59,8 @@ __all__ = [
 _MODULE_OF_NAME = {
     "Acceptance": "foredraft.results",
     "AsyncClient": "foredraft.client",
+    "BatchInterrupt": "foredraft.batch",
+    "BatchProgress": "foredraft.batch",
     "Chunk": "foredraft.results",
     "Client": "foredraft.client",
     "Config": "foredraft.cluster.config",
@@ -45,6 +69,11 @@ _MODULE_OF_NAME = {
     "Generation": "foredraft.results",
     "OverloadedError": "foredraft.errors",
     "RequestError": "foredraft.errors",
+    "TimedOutError": "foredraft.errors",
+    "TokenLogprob": "foredraft.results",
+    "ToolCall": "foredraft.results",
+    "ToolCallDelta": "foredraft.results",
+    "TopLogprob": "foredraft.results",
     "UnavailableError": "foredraft.errors",
 }
 

@@ -1,161 +1,208 @@
-"""Call a running application over Ray, without HTTP.
+"""Call a running application from Python: from a node of its cluster, over `ray://`, or at its URL.
 
-A client sends the gateway the same OpenAI request that it would get over HTTP, through a Serve handle.
+A client sends the gateway the same OpenAI request in each case. `session.py` makes the requests and reads the
+replies, and `transports/` carries them.
 """
 
-import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any, cast
+import asyncio
+import atexit
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from concurrent.futures import Future, wait
+from contextlib import aclosing, closing
+from functools import partial
+from types import EllipsisType
+from typing import Any, Self, TypeVar
 
-from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentResponse, DeploymentResponseGenerator
-
-from foredraft.cluster.placement.pools import TARGET
-from foredraft.deployments.connecting import CannotJoinError, join_cluster
-from foredraft.deployments.messages import GATEWAY, Call, Head
-from foredraft.deployments.routes import CHAT, COMPLETIONS
-from foredraft.errors import UnavailableError
-from foredraft.replies import Messages, Prompt, Reply, make_call
+from foredraft.batch import DEFAULT_CONCURRENCY, BatchInterrupt
+from foredraft.errors import ForedraftError
+from foredraft.progress import ProgressCallback, reporting
+from foredraft.replies import Messages, Prompt
 from foredraft.results import Chunk, Generation
+from foredraft.session import ClientSession, Options
+from foredraft.threads import LoopThread, as_generator
+from foredraft.timeouts import DEFAULT_TIMEOUT, TimeoutByPhase, read_timeout
+from foredraft.transports import Transport, open_transport
 
+Timeout = float | TimeoutByPhase | None
+Value = TypeVar("Value")
 
-def _running_apps() -> list[str]:
-    """Return the names of the cluster's Foredraft applications: those with a gateway and a target."""
-    names = []
-    for name, app in serve.status().applications.items():
-        has_target = any(deployment.startswith(TARGET) for deployment in app.deployments)
-        if has_target and GATEWAY in app.deployments:
-            names.append(name)
-    return sorted(names)
+_CLOSING_SECONDS = 3  # the longest that closing waits for a cluster
 
-
-def _find_app(wanted: str | None) -> str:
-    """Return the name of the wanted application, or of the only one if none is named."""
-    running = _running_apps()
-    if not running:
-        raise UnavailableError("this Ray cluster runs no Foredraft application; start one with `serve run`")
-    if wanted is None and len(running) == 1:
-        return running[0]
-    if wanted is not None and wanted in running:
-        return wanted
-    problem = "several applications are running" if wanted is None else f"there is no application {wanted!r}"
-    choices = ", ".join(repr(name) for name in running)
-    raise UnavailableError(f"{problem}; pass one of app={choices}")
-
-
-def _stream_call(prompt: Prompt | Messages, options: Mapping[str, object]) -> Call:
-    """Return the request for a stream: a chat if it is given messages, and else a completion."""
-    is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-    if is_chat:
-        return make_call(CHAT, {"messages": prompt}, options, stream=True)
-    return make_call(COMPLETIONS, {"prompt": prompt}, options, stream=True)
-
-
-@contextlib.contextmanager
-def _translating_errors() -> Iterator[None]:
-    """Raise Ray's and Serve's errors as `UnavailableError`."""
-    try:
-        yield
-    except (RayError, RayServeException) as error:
-        raise UnavailableError(f"the gateway did not answer: {error}", 503) from error
+# Runs the sessions of the blocking clients, so that they work whether or not the caller has an event loop.
+_BLOCKING_CALLS = LoopThread()
 
 
 class _Connection:
-    """What the two clients share: the handles of one application's gateway."""
+    """What the two clients share: their arguments, and a transport that is closed when they are dropped."""
 
-    def __init__(self, address: str = "auto", app: str | None = None) -> None:
-        """Join the Ray cluster, unless this process already has. `app` is needed if several run."""
-        try:
-            join_cluster(address)
-        except CannotJoinError as error:
-            raise UnavailableError(str(error)) from error
-        except ConnectionError as error:
-            raise UnavailableError(f"no Ray cluster at {address!r}; start one with `serve run`") from error
-        self.app = _find_app(app)
-        gateway = serve.get_app_handle(self.app)
-        self._relay = gateway.options(stream=True, method_name="relay")
-        self._status = gateway.options(method_name="status")
+    def __init__(
+        self,
+        address: str = "auto",
+        app: str | None = None,
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        timeout: Timeout = DEFAULT_TIMEOUT,
+    ) -> None:
+        """Join the Ray cluster at `address`, which blocks, or note the URL that it is.
 
-    @contextlib.contextmanager
-    def _send(self, call: Call) -> Iterator[DeploymentResponseGenerator[Head | bytes]]:
-        """Send a call, and give the parts of its reply. Leaving early cancels the request."""
-        with _translating_errors():
-            parts = cast("DeploymentResponseGenerator[Head | bytes]", self._relay.remote(call))
-            try:
-                yield parts
-            except BaseException:
-                parts.cancel()
-                raise
+        `app` is needed over Ray if several applications run. `model` is the default of each request.
+        `api_key` is for a URL, and defaults to `FOREDRAFT_API_KEY`. `timeout` is as in OpenAI's client.
+        """
+        limits = read_timeout(timeout)
+        self._transport = open_transport(address or "auto", app, api_key, limits)
+        self._session = ClientSession(self._transport, model, limits)
+        self.app = self._transport.app or app
+        self._make_again = partial(
+            type(self), address, self.app, model=model, api_key=api_key, timeout=limits
+        )
 
-    def _ask_status(self) -> DeploymentResponse[Mapping[str, object]]:
-        return cast("DeploymentResponse[Mapping[str, object]]", self._status.remote())
+        # Registered after Ray's own exit handler, so that it runs while Ray can still cancel requests.
+        self._at_exit = partial(_close_and_wait, self._transport)
+        atexit.register(self._at_exit)
+        finalizer = weakref.finalize(self, _begin_closing, self._transport, self._at_exit)
+        finalizer.atexit = False
+
+    def __reduce__(self) -> tuple[Callable[[], "_Connection"], tuple[()]]:
+        """A copy in another process, such as a Ray task, makes a connection of its own."""
+        return self._make_again, ()
 
 
 class Client(_Connection):
-    """A blocking client of one application.
+    """A blocking client of one application. Threads may share it.
 
     The `options` of its methods are fields of the OpenAI request, such as `max_tokens`, or vLLM's extra ones.
+    `timeout`, `extra_body` and `extra_headers` mean what they mean in OpenAI's client.
     """
 
     def generate(self, prompt: Prompt, **options: object) -> Generation:
         """Continue a text, or a list of token ids."""
-        return self._complete(make_call(COMPLETIONS, {"prompt": prompt}, options))
+        return _block_on(partial(self._session.generate, prompt, options))
 
     def chat(self, messages: Messages, **options: object) -> Generation:
         """Answer a conversation."""
-        return self._complete(make_call(CHAT, {"messages": messages}, options))
+        return _block_on(partial(self._session.chat, messages, options))
 
-    def stream(self, prompt: Prompt | Messages, **options: object) -> Iterator[Chunk]:
+    def stream(self, prompt: Prompt | Messages, **options: object) -> Generator[Chunk, None, None]:
         """Stream a continuation, or a chat reply if given messages. Closing the iterator cancels it."""
-        reply = Reply()
-        with self._send(_stream_call(prompt, options)) as parts:
-            for part in parts:
-                yield from reply.feed(part)
-        reply.end_stream()
+        yield from _BLOCKING_CALLS.iterate_blocking(self._session.stream(prompt, options))
 
-    def status(self) -> dict[str, Any]:
+    def batch(
+        self,
+        prompts: Iterable[Prompt | Messages],
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool | ProgressCallback | None = None,
+        **options: object,
+    ) -> list[Generation | ForedraftError]:
+        """Return each prompt's reply or error, in order. At most `concurrency` are in flight at a time.
+
+        `progress` turns the bar on or off, or is called as each item ends. Ctrl-C cancels what is in flight,
+        and raises a `BatchInterrupt` that holds the results so far.
+        """
+        batch = self._session.batch(prompts, concurrency, options)
+        try:
+            with (
+                reporting(progress, batch.total) as report,
+                closing(_BLOCKING_CALLS.iterate_blocking(batch.run())) as events,
+            ):
+                for event in events:
+                    report(event)
+        except KeyboardInterrupt:
+            raise BatchInterrupt(batch.results()) from None
+        return batch.results()
+
+    def models(self, *, timeout: Timeout | EllipsisType = ...) -> list[str]:
+        """Return the names that a request's `model` may have."""
+        return _block_on(partial(self._session.models, _timeout_option(timeout)))
+
+    def status(self, *, timeout: Timeout | EllipsisType = ...) -> dict[str, Any]:
         """Return the JSON that `/foredraft/status` answers. `cluster.status.Status` describes it."""
-        with _translating_errors():
-            return dict(self._ask_status().result())
+        return _block_on(partial(self._session.status, _timeout_option(timeout)))
 
-    def _complete(self, call: Call) -> Generation:
-        reply = Reply()
-        with self._send(call) as parts:
-            for part in parts:
-                reply.feed(part)
-        return reply.generation()
+    def close(self) -> None:
+        """Cancel what is in flight, and disconnect. Later calls raise `UnavailableError`."""
+        _close_and_wait(self._transport)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
 
 
 class AsyncClient(_Connection):
-    """A client for asyncio, with the same methods as `Client`."""
+    """A client for asyncio, with the same methods as `Client`. It is tied to no event loop."""
 
     async def generate(self, prompt: Prompt, **options: object) -> Generation:
         """Continue a text, or a list of token ids."""
-        return await self._complete(make_call(COMPLETIONS, {"prompt": prompt}, options))
+        return await self._session.generate(prompt, options)
 
     async def chat(self, messages: Messages, **options: object) -> Generation:
         """Answer a conversation."""
-        return await self._complete(make_call(CHAT, {"messages": messages}, options))
+        return await self._session.chat(messages, options)
 
-    async def stream(self, prompt: Prompt | Messages, **options: object) -> AsyncIterator[Chunk]:
+    async def stream(self, prompt: Prompt | Messages, **options: object) -> AsyncGenerator[Chunk, None]:
         """Stream a continuation, or a chat reply if given messages. Closing the iterator cancels it."""
-        reply = Reply()
-        with self._send(_stream_call(prompt, options)) as parts:
-            async for part in parts:
-                for chunk in reply.feed(part):
-                    yield chunk
-        reply.end_stream()
+        async with aclosing(self._session.stream(prompt, options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
-    async def status(self) -> dict[str, Any]:
+    async def batch(
+        self,
+        prompts: Iterable[Prompt | Messages],
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool | ProgressCallback | None = None,
+        **options: object,
+    ) -> list[Generation | ForedraftError]:
+        """Return each prompt's reply or error, in order. At most `concurrency` are in flight at a time.
+
+        `progress` turns the bar on or off, or is called as each item ends. Cancelling the call cancels what
+        is in flight.
+        """
+        batch = self._session.batch(prompts, concurrency, options)
+        with reporting(progress, batch.total) as report:
+            async with aclosing(batch.run()) as events:
+                async for event in events:
+                    report(event)
+        return batch.results()
+
+    async def models(self, *, timeout: Timeout | EllipsisType = ...) -> list[str]:  # noqa: ASYNC109
+        """Return the names that a request's `model` may have."""
+        return await self._session.models(_timeout_option(timeout))
+
+    async def status(self, *, timeout: Timeout | EllipsisType = ...) -> dict[str, Any]:  # noqa: ASYNC109
         """Return the JSON that `/foredraft/status` answers. `cluster.status.Status` describes it."""
-        with _translating_errors():
-            return dict(await self._ask_status())
+        return await self._session.status(_timeout_option(timeout))
 
-    async def _complete(self, call: Call) -> Generation:
-        reply = Reply()
-        with self._send(call) as parts:
-            async for part in parts:
-                reply.feed(part)
-        return reply.generation()
+    async def close(self) -> None:
+        """Cancel what is in flight, and disconnect. Later calls raise `UnavailableError`."""
+        await asyncio.to_thread(_close_and_wait, self._transport)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self.close()
+
+
+def _block_on(function: Callable[[], Coroutine[object, object, Value]]) -> Value:
+    (value,) = _BLOCKING_CALLS.iterate_blocking(as_generator(function))
+    return value
+
+
+def _timeout_option(timeout: Timeout | EllipsisType) -> Options:
+    """None means no limit, so `...` stands for the client's own time-out."""
+    return {} if timeout is ... else {"timeout": timeout}
+
+
+def _close_and_wait(transport: Transport) -> None:
+    wait([transport.close()], _CLOSING_SECONDS)
+
+
+def _begin_closing(transport: Transport, at_exit: Callable[[], None]) -> None:
+    """Close the transport of a client that has been dropped. An exit still waits until that is done."""
+    closed: Future[None] = transport.close()
+    closed.add_done_callback(lambda _: atexit.unregister(at_exit))

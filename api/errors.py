@@ -24,3 +24,7 @@ class OverloadedError(UnavailableError):
     def __init__(self, message: str, trace_id: str | None = None, retry_after: float = 1) -> None:
         super().__init__(message, 429, trace_id)
         self.retry_after = retry_after
+
+
+class TimedOutError(UnavailableError, TimeoutError):
+    """A wait that lasted longer than `timeout` allows. The request has been cancelled."""
