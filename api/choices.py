@@ -1,6 +1,6 @@
 """The JSON of one choice of an OpenAI reply, and how each part of it becomes a field of a result.
 
-A completion, a chat and a streamed chat each keep their output in another place. `ReplyChoice` reads all three.
+A completion, a chat and a streamed chat each keep their output in another place. This reads all three.
 """
 
 import msgspec

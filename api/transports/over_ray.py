@@ -1,7 +1,7 @@
 """Reach a gateway over Ray, and never wait on a dead cluster for longer than the caller allows.
 
-A `GatewayLink` does the talking. This module chooses its kind, bounds the time that it takes to open, notices when
-its cluster has gone, and opens another for the next call.
+A `GatewayLink` does the talking. This module chooses its kind, bounds the time that it takes to open,
+notices when its cluster has gone, and opens another for the next call.
 """
 
 import asyncio

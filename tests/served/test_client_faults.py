@@ -1,4 +1,4 @@
-"""The Python client on a cluster that freezes, dies and is replaced. No call hangs, and no process is ended."""
+"""The Python client on a cluster that freezes, dies and is replaced. No call hangs, and no process ends."""
 
 import contextlib
 import socket
