@@ -36,6 +36,8 @@ class Cluster:
         self.addresses = [run.ray_address, server.address, f"{run.url}/llm"]
 
     def processes(self):
+        if self._run.process.poll() is not None:
+            return []
         parent = psutil.Process(self._run.process.pid)
         return [parent, *parent.children(recursive=True), *self._server.processes()]
 
@@ -45,6 +47,7 @@ class Cluster:
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     end(process)
+        self._run.process.wait()
 
 
 @contextlib.contextmanager
@@ -53,17 +56,22 @@ def running_cluster(folder, http_port, client_port):
     with ServeRun(folder, [write_config(folder, http_port, {"llm": TINY})], http_port) as run:
         run.wait_until_ready("/llm")
         with RayClientServer(run, client_port) as server:
-            yield Cluster(run, server)
+            cluster = Cluster(run, server)
+            try:
+                yield cluster
+            finally:
+                cluster.kill()  # one that has been frozen is slow to shut down
 
 
 @contextlib.contextmanager
 def bystander(cluster):
     """Another process, which holds a client of each kind until it is told to exit."""
     program = f"""
-import foredraft
+import faulthandler, foredraft
 clients = [foredraft.Client(address) for address in {cluster.addresses}]
 print([client.generate("Hi", max_tokens=1).completion_tokens for client in clients], flush=True)
 input()
+faulthandler.dump_traceback_later(25)  # shows where an exit hangs
 """
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

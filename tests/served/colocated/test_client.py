@@ -22,6 +22,8 @@ GREEDY = {"max_tokens": 3, "temperature": 0}
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 CHAT = [{"role": "user", "content": "Say hello."}]
 WAYS = ["driver", "ray://", "http"]
+EXIT = "sys.exit()"
+KILL = "os.kill(os.getpid(), 9)"  # Ray does not cancel the calls of a driver that ends like this
 
 
 @pytest.fixture(scope="module")
@@ -165,8 +167,9 @@ assert ray.get(ray.put(1)) == 1
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "sys.exit()"], ids=["killed", "exits"])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("way", "ending"), [*((way, EXIT) for way in WAYS), ("ray://", KILL), ("http", KILL)]
+)
 def test_a_process_that_ends_frees_its_request(cluster, ray_client_server, way, ending):
     addresses = {
         "driver": cluster.ray_address,
