@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-import httpx
+import httpx2
 
 from foredraft.batch import BatchRun
 from foredraft.deployments.messages import Call, Head
@@ -23,7 +23,7 @@ _CHECK_SECONDS = 30  # the longest that a batch waits for one token from a clust
 class ClientSession:
     """The requests of one client, with its default model and time-out."""
 
-    def __init__(self, transport: Transport, model: str | None, timeout: httpx.Timeout) -> None:
+    def __init__(self, transport: Transport, model: str | None, timeout: httpx2.Timeout) -> None:
         self._transport = transport
         self._model = model
         self._default_timeout = timeout
@@ -90,7 +90,7 @@ class ClientSession:
             error.trace_id = reply.trace_id or None
             raise
 
-    def _timeout(self, options: Options) -> httpx.Timeout:
+    def _timeout(self, options: Options) -> httpx2.Timeout:
         return read_timeout(options.get("timeout", self._default_timeout))
 
     def _request_options(self, options: Options) -> Options:

@@ -3,11 +3,11 @@
 import math
 from typing import Protocol, runtime_checkable
 
-import httpx
+import httpx2
 
 from foredraft.errors import RequestError
 
-DEFAULT_TIMEOUT = httpx.Timeout(600, connect=5)
+DEFAULT_TIMEOUT = httpx2.Timeout(600, connect=5)
 
 
 @runtime_checkable
@@ -20,16 +20,16 @@ class TimeoutByPhase(Protocol):
     pool: float | None
 
 
-def read_timeout(given: object) -> httpx.Timeout:
+def read_timeout(given: object) -> httpx2.Timeout:
     """Return the limit of each kind of wait. A number sets them all, and None lifts them all."""
     if isinstance(given, TimeoutByPhase):
-        return httpx.Timeout(
+        return httpx2.Timeout(
             connect=_seconds(given.connect),
             read=_seconds(given.read),
             write=_seconds(given.write),
             pool=_seconds(given.pool),
         )
-    return httpx.Timeout(_seconds(given))
+    return httpx2.Timeout(_seconds(given))
 
 
 def _seconds(given: object) -> float | None:

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-import httpx
+import httpx2
 
 from foredraft.deployments.messages import Call, Head
 
@@ -25,16 +25,16 @@ class Transport(Protocol):
     def app(self) -> str | None:
         """The application's name, if the transport has had to find it."""
 
-    def relay(self, call: Call, limits: httpx.Timeout) -> AsyncGenerator[Head | bytes]:
+    def relay(self, call: Call, limits: httpx2.Timeout) -> AsyncGenerator[Head | bytes]:
         """Yield the parts of the reply. Leaving early cancels the request."""
 
-    async def status(self, limits: httpx.Timeout) -> dict[str, Any]: ...
+    async def status(self, limits: httpx2.Timeout) -> dict[str, Any]: ...
 
     def close(self) -> Future[None]:
         """Begin to cancel what is in flight and to disconnect. On a frozen cluster that may never end."""
 
 
-def open_transport(address: str, app: str | None, api_key: str | None, limits: httpx.Timeout) -> Transport:
+def open_transport(address: str, app: str | None, api_key: str | None, limits: httpx2.Timeout) -> Transport:
     """Return the transport that an address calls for. One over Ray connects now."""
     if address.lower().startswith(("http://", "https://")):
         from foredraft.transports.http import HttpTransport

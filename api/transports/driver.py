@@ -75,6 +75,10 @@ def find_head(address: str) -> Endpoint:
             found = None
     if found is None or found == "local":  # Ray would start a new cluster, which has no application
         raise UnavailableError(f"no Ray cluster at {address!r}; start one with `serve run`")
+    if found.startswith(("http://", "https://")):
+        raise UnavailableError(
+            f"RAY_ADDRESS is the URL {found}; pass the address of Ray's head, or the application's URL"
+        )
     head = Endpoint.parse(found)
     if head.host in _LOOPBACK_NAMES:
         return Endpoint(ray.util.get_node_ip_address(), head.port)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-import httpx
+import httpx2
 
 from foredraft.deployments.messages import Call, Head
 from foredraft.errors import RequestError, TimedOutError, UnavailableError
@@ -16,7 +16,7 @@ from foredraft.transports import CLOSED
 
 _STATUS_PATH = "/foredraft/status"
 # The caller bounds its own concurrency, and the gateway has the queue.
-_POOL_SIZE = httpx.Limits(max_connections=None, max_keepalive_connections=100)
+_POOL_SIZE = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
 _HIGHEST_PORT = 65535
 
 
@@ -37,12 +37,12 @@ class HttpTransport:
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
         self._thread = LoopThread()
-        self._pools: dict[int, httpx.AsyncClient] = {}  # by process id, so a forked child shares no socket
+        self._pools: dict[int, httpx2.AsyncClient] = {}  # by process id, so a forked child shares no socket
 
-    def relay(self, call: Call, limits: httpx.Timeout) -> AsyncGenerator[Head | bytes]:
+    def relay(self, call: Call, limits: httpx2.Timeout) -> AsyncGenerator[Head | bytes]:
         return self._thread.iterate(self._send(call.http_method, call.path, call.body, call.headers, limits))
 
-    async def status(self, limits: httpx.Timeout) -> dict[str, Any]:
+    async def status(self, limits: httpx2.Timeout) -> dict[str, Any]:
         reply = Reply()
         async for part in self._thread.iterate(self._send("GET", _STATUS_PATH, b"", {}, limits)):
             reply.feed(part)
@@ -52,7 +52,7 @@ class HttpTransport:
         return self._thread.stop(CLOSED, self._close_pool)
 
     async def _send(
-        self, method: str, path: str, body: bytes, headers: Mapping[str, str], limits: httpx.Timeout
+        self, method: str, path: str, body: bytes, headers: Mapping[str, str], limits: httpx2.Timeout
     ) -> AsyncGenerator[Head | bytes]:
         url = self._root.copy_with(path=self._root.path.rstrip("/") + path)
         with self._translating_errors(limits):
@@ -62,10 +62,10 @@ class HttpTransport:
                 async for piece in response.aiter_bytes():
                     yield piece
 
-    def _pool(self) -> httpx.AsyncClient:
+    def _pool(self) -> httpx2.AsyncClient:
         process_id = os.getpid()
         if process_id not in self._pools:
-            self._pools[process_id] = httpx.AsyncClient(headers=self._headers, limits=_POOL_SIZE)
+            self._pools[process_id] = httpx2.AsyncClient(headers=self._headers, limits=_POOL_SIZE)
         return self._pools[process_id]
 
     async def _close_pool(self) -> None:
@@ -74,28 +74,28 @@ class HttpTransport:
             await pool.aclose()
 
     @contextlib.contextmanager
-    def _translating_errors(self, limits: httpx.Timeout) -> Iterator[None]:
+    def _translating_errors(self, limits: httpx2.Timeout) -> Iterator[None]:
         try:
             yield
-        except httpx.ReadTimeout as error:
+        except httpx2.ReadTimeout as error:
             raise silence_error(limits.read) from error
-        except httpx.ConnectTimeout as error:
+        except httpx2.ConnectTimeout as error:
             raise TimedOutError(f"{self._shown_url} took no connection in time") from error
-        except httpx.TimeoutException as error:
+        except httpx2.TimeoutException as error:
             raise TimedOutError(f"{self._shown_url} did not take the request in time") from error
-        except httpx.ConnectError as error:
+        except httpx2.ConnectError as error:
             raise UnavailableError(f"cannot connect to {self._shown_url}: {error}", 503) from error
-        except httpx.HTTPError as error:
+        except httpx2.HTTPError as error:
             cause = str(error) or type(error).__name__
             raise UnavailableError(f"the connection to {self._shown_url} broke: {cause}", 503) from error
 
 
-def _application_url(address: str) -> httpx.URL:
+def _application_url(address: str) -> httpx2.URL:
     """Return the URL of the application itself, without the `/v1` that OpenAI's clients are given."""
     remedy = "give one such as http://127.0.0.1:8000"
     try:
-        url = httpx.URL(address)
-    except httpx.InvalidURL as error:
+        url = httpx2.URL(address)
+    except httpx2.InvalidURL as error:
         raise RequestError(f"address: {address!r} is no URL ({error}); {remedy}") from None
     if not url.host or not 0 <= (url.port or 0) <= _HIGHEST_PORT:
         raise RequestError(f"address: {address!r} has no valid host and port; {remedy}")

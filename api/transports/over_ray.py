@@ -13,7 +13,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-import httpx
+import httpx2
 import ray
 
 from foredraft.deployments.messages import Call, Head
@@ -51,7 +51,7 @@ OpenLink = Callable[[str | None, float | None], GatewayLink]
 class RayTransport:
     """The present link to one application, which is replaced if it has been lost."""
 
-    def __init__(self, address: str, app: str | None, limits: httpx.Timeout) -> None:
+    def __init__(self, address: str, app: str | None, limits: httpx2.Timeout) -> None:
         self._open_link = _choose_link(address)
         self._lock = threading.RLock()
         self._is_closed = False
@@ -59,13 +59,13 @@ class RayTransport:
         self._current = self._open(app, limits.connect)
         self.app = self._current.link.app
 
-    async def relay(self, call: Call, limits: httpx.Timeout) -> AsyncGenerator[Head | bytes]:
+    async def relay(self, call: Call, limits: httpx2.Timeout) -> AsyncGenerator[Head | bytes]:
         current = await self._working_link(limits)
         async with aclosing(current.iterate(current.link.relay(call), limits.read)) as parts:
             async for part in parts:
                 yield part
 
-    async def status(self, limits: httpx.Timeout) -> dict[str, Any]:
+    async def status(self, limits: httpx2.Timeout) -> dict[str, Any]:
         current = await self._working_link(limits)
         (status,) = [each async for each in current.iterate(as_generator(current.link.status), limits.read)]
         return status
@@ -75,7 +75,7 @@ class RayTransport:
             self._is_closed = True
             return self._current.close(CLOSED)
 
-    async def _working_link(self, limits: httpx.Timeout) -> "_WatchedLink":
+    async def _working_link(self, limits: httpx2.Timeout) -> "_WatchedLink":
         with self._lock:
             if self._is_closed:
                 raise UnavailableError(CLOSED, 503)
