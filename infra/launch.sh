@@ -47,5 +47,7 @@ fi
 
 export RAY_AUTH_MODE=token VLLM_NO_USAGE_STATS=1
 export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=${RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S:-$drain_seconds}
+# Streamed messages cost less over gRPC. docs/gateways.md says when to set RAY_SERVE_ENABLE_HA_PROXY=1 too.
+export RAY_SERVE_PROXY_USE_GRPC=${RAY_SERVE_PROXY_USE_GRPC:-1}
 ulimit -n "$(ulimit -Hn)"
 exec ray start "${options[@]}" "$@"

@@ -195,8 +195,8 @@ def landmarks(found: Sequence[Prefix]) -> list[Prefix]:
     The next turn of a conversation has the last one. A prompt that shares only a beginning has one that is at
     least half as long as that.
     """
-    doubling = [found[(1 << power) - 1] for power in range((len(found) - 1).bit_length())]
-    return [*doubling, *found[-1:]]
+    numbered = enumerate(found, start=1)
+    return [prefix for number, prefix in numbered if number.bit_count() == 1 or number == len(found)]
 
 
 def home_of(prefix: Prefix, names: Iterable[str]) -> str:

@@ -238,10 +238,10 @@ def test_the_key_is_sent_and_the_url_may_end_in_v1(server):
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        ((401, b"no key"), "answered 401: no key"),
+        ((401, b"no key"), "answered 401 'no key'"),
         ((200, b"<html>"), "no Foredraft status at"),
         ((200, b'{"status": "ok"}'), "the answer lists no targets"),
-        ((200, b"[]"), "the answer lists no targets"),
+        ((200, b"[]"), "is not Foredraft's"),
     ],
 )
 def test_another_answer_fails_with_the_cause(server, answer, message):
@@ -255,4 +255,4 @@ def test_a_server_that_is_away_fails_with_its_url():
     url = f"http://127.0.0.1:{free_port()}"
     result = CliRunner().invoke(app, ["status", "--address", url])
     assert result.exit_code == 1
-    assert f"no Foredraft status at {url}{ROUTE}" in result.stderr
+    assert f"no Foredraft status at {url}: cannot connect" in result.stderr

@@ -1,11 +1,14 @@
 """Which replica a request goes to."""
 
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 
 from foredraft.cluster.policies.capacity import Speed
-from foredraft.cluster.policies.routing import Backlog, PrefixIndex, prefixes, route, usual_speed
+from foredraft.cluster.policies.routing import Backlog, PrefixIndex, landmarks, prefixes, route, usual_speed
 
 FAST = Speed(
     token_seconds=0.005,
@@ -73,3 +76,24 @@ def test_a_conversation_stays_with_its_cache_only_while_that_costs_little(reques
     chosen = choose(backlogs, prompt_tokens=520, cached={"home": CONVERSATION_TOKENS})
     assert chosen.replica == replica
     assert chosen.reason == reason
+
+
+def test_every_process_gives_a_prompt_the_same_digests_and_the_same_home():
+    program = (
+        "from foredraft.cluster.policies.routing import home_of, prefixes;"
+        "found = prefixes(['a text ' * 99, (1, 2, 3)], 'salt');"
+        "print(found, [home_of(prefix, 'abcdefgh') for prefix in found])"
+    )
+    printed = {
+        subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in ("1", "2")
+    }
+    assert len(printed) == 1
+
+
+@pytest.mark.parametrize(
+    ("count", "kept"), [(0, []), (1, [1]), (2, [1, 2]), (4, [1, 2, 4]), (11, [1, 2, 4, 8, 11])]
+)
+def test_landmarks_double_in_length_and_end_with_the_whole_prompt(count, kept):
+    found = [(0, length) for length in range(1, count + 1)]
+    assert [length for _, length in landmarks(found)] == kept

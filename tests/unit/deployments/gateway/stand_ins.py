@@ -36,12 +36,18 @@ class StandInPool:
         self.stalled = set()
         self.ongoing = Counter()  # what each replica reports
         self.wanted = len(speeds)
+        self.names = {}  # that each replica serves
         self.wakes = 0
 
     async def loads(self):
         return {
             replica: TargetLoad(
-                replica, self.ongoing[replica], speed.max_batch, speed, replica in self.stalled
+                replica,
+                self.ongoing[replica],
+                speed.max_batch,
+                speed,
+                replica in self.stalled,
+                self.names.get(replica, ()),
             )
             for replica, speed in self.speeds.items()
             if replica not in self.silent

@@ -167,3 +167,64 @@ async def test_a_refused_client_is_told_to_wait_one_or_two_replies():
     delays = {router.retry_seconds() for _ in range(50)}
     assert len(delays) > 1
     assert all(10 <= delay <= 20 for delay in delays)
+
+
+@in_event_loop
+async def test_no_second_pool_is_woken_while_another_gateways_is_coming_up():
+    clock = StandInClock()
+    first = StandInPool()
+    second = StandInPool()
+    router = await router_of(StandInPool(only=FAST), first, second, clock=clock)
+    first.wanted = 1
+    await router.refresh()
+    await burst(router, 60)
+    assert second.wakes == 0
+    clock.now = 121
+    await burst(router, 60)
+    assert second.wakes == 1
+
+
+def story(number):
+    return {"prompt": f"Story {number}. " * 100}
+
+
+@in_event_loop
+async def test_gateways_that_have_heard_nothing_of_each_other_agree_on_a_new_prompts_home():
+    routers = [await router_of(StandInPool(a=FAST, b=FAST, c=FAST)) for _ in range(2)]
+    homes = []
+    for router in routers:
+        router.note_other_gateways(1, {}, [])
+        homes.append([await choice(router, story(number)) for number in range(30)])
+    assert homes[0] == homes[1]
+    assert set(homes[0]) == {"a", "b", "c"}
+
+
+@in_event_loop
+async def test_a_conversation_follows_the_prompt_that_another_gateway_has_reported():
+    first, second = [await router_of(StandInPool(a=FAST, b=FAST)) for _ in range(2)]
+    for number in range(10):
+        busy, idle = ("a", "b") if number % 2 else ("b", "a")
+        first.note_other_gateways(1, {busy: 60}, [])
+        opening = [{"role": "user", "content": story(number)["prompt"]}]
+        assert await choice(first, {"messages": opening}) == idle
+
+        second.note_other_gateways(1, {}, first.take_sent_prompts())
+        assert await choice(second, {"messages": [*opening, {"role": "user", "content": "Go on."}]}) == idle
+
+
+@in_event_loop
+async def test_one_adapters_prompt_is_not_taken_as_cached_for_another():
+    router = await router_of(StandInPool(a=FAST, b=FAST))
+    router.base_names = ["base", "alias"]
+    for model in ("base", "sql", "alias", "sql"):
+        await choice(router, LONG_PROMPT | {"model": model})
+    assert router.status().requests_by_reason == {"shortest wait": 2, "cached prefix": 2}
+
+
+@in_event_loop
+async def test_during_a_rollout_a_new_adapter_goes_to_the_targets_that_have_it():
+    pool = StandInPool(old=FAST, new=SLOW)
+    pool.names = {"old": ("base",), "new": ("base", "sql")}
+    router = await router_of(pool)
+    assert await choice(router, {"model": "base"}) == "old"
+    assert await choice(router, {"model": "sql"}) == "new"

@@ -1,0 +1,134 @@
+"""Both ends of a line on real sockets. A local generator stands in for Serve's call."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from foredraft.deployments.gateway.lines import Lines
+from foredraft.deployments.line import LineLostError
+from foredraft.deployments.messages import Body, Head, Prefilled
+from foredraft.deployments.target.replying import Replier
+from tests.support.serving import free_port
+from tests.unit.deployments.gateway.stand_ins import in_event_loop
+
+HEAD = Head(200, {"content-type": "text/event-stream"})
+
+
+class StandInCall:
+    def __init__(self, terms, answer):
+        self.through_serve = []
+        self._parts = Replier().reply(terms, answer)
+
+    async def __anext__(self):
+        self.through_serve.append(await anext(self._parts))
+        return self.through_serve[-1]
+
+    def cancel(self):
+        pass
+
+
+def lines_of_a_gateway():
+    return Lines(node="here", node_host="127.0.0.2")
+
+
+async def read_all(reply):
+    parts = []
+    while (part := await anext(reply, None)) is not None:
+        parts.append(part)
+    return parts
+
+
+async def whole_reply(pause):
+    yield HEAD
+    yield Prefilled()
+    yield Body(b"x" * 3_000_000, [1, 2], 7)  # many reads long
+    for number in range(100):  # many to a read
+        yield Body(b"%d" % number, [number], 7)
+
+
+@pytest.mark.parametrize("is_reachable", [True, False])
+@in_event_loop
+async def test_a_reply_arrives_whole_on_a_line_or_else_through_serve(is_reachable):
+    lines = lines_of_a_gateway()
+    address = await lines.address_for("here")
+    if not is_reachable:
+        address = replace(address, port=free_port())
+    with lines.expect(address, pause=lambda: 0) as reply:
+        call = StandInCall(reply.terms, whole_reply)
+        reply.follow(call)
+        head, prefilled, *bodies = await read_all(reply)
+    assert (head, type(prefilled)) == (HEAD, Prefilled)
+    assert bodies == [part async for part in whole_reply(None)][2:]
+    assert len(call.through_serve) == (0 if is_reachable else 103)
+
+
+@in_event_loop
+async def test_a_targets_error_comes_as_itself():
+    async def failing(pause):
+        yield HEAD
+        raise ConnectionError("the engine has stopped")
+
+    lines = lines_of_a_gateway()
+    with lines.expect(await lines.address_for("here"), pause=lambda: 0) as reply:
+        reply.follow(StandInCall(reply.terms, failing))
+        with pytest.raises(ConnectionError, match="the engine has stopped"):
+            await read_all(reply)
+
+
+@in_event_loop
+async def test_a_broken_line_ends_even_a_silent_request_and_is_not_blamed_on_the_engine():
+    has_ended = asyncio.Event()
+
+    async def silent(pause):
+        try:
+            yield HEAD
+            await asyncio.Event().wait()
+        finally:
+            has_ended.set()
+
+    lines = lines_of_a_gateway()
+    with lines.expect(await lines.address_for("here"), pause=lambda: 0) as reply:
+        reply.follow(StandInCall(reply.terms, silent))
+        await anext(reply)
+        reply.hang_up()
+        with pytest.raises(LineLostError):
+            await asyncio.wait_for(anext(reply), 10)
+    assert has_ended.is_set()
+
+
+@in_event_loop
+async def test_the_target_follows_the_gateways_pause():
+    async def until_told(pause):
+        while pause() != 0.25:
+            yield Body(b"")
+            await asyncio.sleep(0.001)
+
+    pauses = iter([0, 0, 0])
+    lines = lines_of_a_gateway()
+    with lines.expect(await lines.address_for("here"), pause=lambda: next(pauses, 0.25)) as reply:
+        reply.follow(StandInCall(reply.terms, until_told))
+        assert len(await asyncio.wait_for(read_all(reply), 10)) >= 3
+
+
+@pytest.mark.parametrize(
+    "sent", [b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\1?", b"\0\0\0\x14\x92\0\xc4\x10" + bytes(16)], ids=repr
+)
+@in_event_loop
+async def test_a_peer_without_a_ticket_is_cut_off_and_disturbs_no_reply(sent):
+    lines = lines_of_a_gateway()
+    address = await lines.address_for("here")
+    with lines.expect(address, pause=lambda: 0) as reply:
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        writer.write(sent)
+        assert await asyncio.wait_for(reader.read(), 5) == b""
+        reply.follow(StandInCall(reply.terms, whole_reply))
+        assert len(await read_all(reply)) == 103
+
+
+@in_event_loop
+async def test_only_a_target_on_another_node_gets_the_nodes_address_and_none_under_tls(monkeypatch):
+    lines = lines_of_a_gateway()
+    assert [(await lines.address_for(node)).host for node in ("here", "there")] == ["127.0.0.1", "127.0.0.2"]
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    assert await lines_of_a_gateway().address_for("there") is None
