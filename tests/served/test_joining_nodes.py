@@ -21,6 +21,8 @@ from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.cluster.placement.seating import place
 from foredraft.deployments.startup.actor_options import actor_options
 from foredraft.deployments.startup.nodes import running_cluster
+from foredraft.cluster.config.gateways import Gateways
+from foredraft.cluster.placement.gateways import GatewayBounds
 from foredraft.deployments.startup.serve_options import gateway_deployment
 from tests.support import kuberay
 from tests.support.raycluster import ray_cluster
@@ -151,7 +153,8 @@ def test_the_hook_of_a_stopping_head_returns_once_the_gateway_has_answered(scene
         return serve.status().applications["default"].deployments["Gateway"].replica_states
 
     serve.start(proxy_location="Disabled")
-    gateway = serve.run(gateway_deployment(StandInGateway, parse_config({})).bind())
+    deployment = gateway_deployment(StandInGateway, Gateways(), GatewayBounds(1, 1), {}, drain_seconds=600)
+    gateway = serve.run(deployment.bind())
     reply = gateway.options(stream=True).remote()
     assert next(reply) == "begun"
 
