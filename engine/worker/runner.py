@@ -10,7 +10,7 @@ Relies on the order in which vLLM runs a step, which is also the order of the me
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -25,6 +25,7 @@ from foredraft.drafters.hosting.padding import SafelyPaddedSpeculator
 from foredraft.drafters.hosting.subclassing import rebuild_speculator
 from foredraft.drafters.wire.steps import EMPTY
 from foredraft.engine.marks import marks_of
+from foredraft.engine.worker.adapters import flatten_embeddings
 from foredraft.engine.worker.remote import RemoteSpeculator
 from foredraft.engine.worker.skipping import SkippingSpeculator, StepAwareSpeculator
 from foredraft.engine.worker.timing import StepTimer
@@ -79,6 +80,11 @@ class TargetRunner(GPUModelRunner):
             assert self.sampler is not None
             assert self.speculative_config is not None
             self.rejection_sampler = MatchingSampler(self.sampler, self.speculative_config, self.device)
+
+    def load_lora_model(self, model: nn.Module, vllm_config: VllmConfig, device: torch.device) -> nn.Module:
+        model = super().load_lora_model(model, vllm_config, device)
+        flatten_embeddings(model)
+        return model
 
     def execute_model(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
