@@ -30,8 +30,12 @@ _LINEAR_MATRIX = re.compile(r"base_model\.model\.(?P<layer>.+)\.lora_(?P<matrix>
 _EMBEDDING_OR_HEAD = re.compile(r"\.lora_embedding_[AB]$|\.lm_head\.lora_[AB]\.")
 
 
+class AdapterError(DeployError):
+    """Some adapters cannot be served as they were trained. The message has a line for each."""
+
+
 def check_adapter_files(pair: Pair, lora: LoRAConfig) -> None:
-    """Raise `DeployError` with a line for each adapter that cannot be served as it was trained."""
+    """Raise `AdapterError` unless the files of every adapter suit the target and its options."""
     problems: list[str] = []
     for adapter in adapters(pair.config):
         files = open_adapter(pair, adapter)
@@ -44,7 +48,13 @@ def check_adapter_files(pair: Pair, lora: LoRAConfig) -> None:
         except DeployError as error:
             problems.append(str(error))
     if problems:
-        raise DeployError("\n".join(problems))
+        raise AdapterError("\n".join(problems))
+
+
+def changes_embedding_or_head(files: Checkpoint) -> bool:
+    """Return whether an adapter's folder is here, and has matrices for the embedding or the output head."""
+    path = files.file(_WEIGHTS_FILE) if files.is_folder else None
+    return path is not None and any(map(_EMBEDDING_OR_HEAD.search, read_header(path)))
 
 
 def _check_settings(files: Checkpoint, lora: LoRAConfig) -> None:
@@ -81,7 +91,7 @@ def _check_weights(files: Checkpoint, lora: LoRAConfig, target: Checkpoint) -> N
         raise files.error(str(error)) from None
 
     is_asked_for = lora.enable_embedding_modules or lora.target_modules is not None
-    if not is_asked_for and any(map(_EMBEDDING_OR_HEAD.search, matrices)):
+    if not is_asked_for and changes_embedding_or_head(files):
         raise files.error(
             "it changes the embedding or the output head, which vLLM would leave out; "
             "set `enable_lora_embedding_modules: true`"

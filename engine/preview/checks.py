@@ -19,6 +19,7 @@ from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review
 from foredraft.drafters.methods import method_of
 from foredraft.drafters.methods.method import Advice
+from foredraft.engine.launch.adapter_files import AdapterError
 from foredraft.engine.launch.arguments import parse_arguments
 from foredraft.engine.launch.configuration import configure_drafter, configure_target
 from foredraft.engine.launch.graphs import count_graphs
@@ -79,8 +80,12 @@ class _Checks:
 
     def vllm_configuration(self, pair: Pair) -> Iterator[str]:
         """Check that vLLM builds the configuration that a replica would, and that it can then be run."""
-        with vllm_refusals(self._question):
-            config = _build_configuration(self._question)
+        try:
+            with vllm_refusals(self._question):
+                config = _build_configuration(self._question)
+        except AdapterError as error:
+            yield from str(error).splitlines()
+            return
         graphs = count_graphs(config, self._spec.is_drafter)
         self.config = config
         self.graphs = graphs

@@ -7,9 +7,12 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.config.speculative import MTPModelTypes
 from vllm.model_executor.models.interfaces import supports_eagle3
 
+from foredraft.cluster.config.model_names import adapters
+from foredraft.drafters.checkpoints.adapters import open_adapter
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.methods import method_of
 from foredraft.drafters.methods.checks import COLOCATE
+from foredraft.engine.launch.adapter_files import changes_embedding_or_head
 from foredraft.engine.preview import Question
 from foredraft.engine.preview.refusals import vllm_refusals
 
@@ -23,6 +26,8 @@ def unrunnable_models(question: Question, config: VllmConfig) -> Iterator[str]:
         models.append(config.model_config)
         if method.takes == "layers":
             yield from _hidden_inner_layers(question, config.model_config)
+        if config.lora_config is not None:
+            yield from _unadaptable_embeddings(question, config.model_config)
 
     if question.pair.separate and question.runs_the_drafter:
         assert config.speculative_config is not None
@@ -53,6 +58,27 @@ def _hidden_inner_layers(question: Question, target: ModelConfig) -> Iterator[st
         yield (
             f"speculation.method: {method_of(pair).name} reads the target's inner layers, which "
             f"vLLM's {class_name} does not give out; use draft_model, ngram or suffix"
+        )
+
+
+def _unadaptable_embeddings(question: Question, target: ModelConfig) -> Iterator[str]:
+    """Report adapters that change the embedding or the output head, if the target's class lets none do so."""
+    pair = question.pair
+    every_adapter = [open_adapter(pair, adapter) for adapter in adapters(pair.config)]
+    changing = list(filter(changes_embedding_or_head, every_adapter))
+    if not changing or target.is_multimodal_model:  # whose decoder is of another class
+        return
+    try:
+        with vllm_refusals(question):
+            model_class, class_name = target.registry.resolve_model_cls(target.architectures, target)
+    except UnreadError:  # this machine cannot import the class
+        return
+    if getattr(model_class, "embedding_modules", None):
+        return
+    for files in changing:
+        yield (
+            f"{files.key}: it changes the embedding or the output head, which vLLM's {class_name} does not "
+            "allow; merge it into the model, or train it without those"
         )
 
 
