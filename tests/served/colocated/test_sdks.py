@@ -89,7 +89,7 @@ def test_an_earlier_response_can_be_neither_read_nor_cancelled(responses):
 
 
 def test_a_stream_that_the_target_refuses_raises_its_status_in_each_sdk(responses, messages):
-    too_large = {"stream": True, "extra_body": {"top_k": 2**70}}
+    too_large = {"stream": True, "extra_body": {"temperature": 1, "top_k": 2**70}}
     with pytest.raises(openai.BadRequestError, match="`top_k`"):
         responses.create(**RESPONSE | too_large)
     with pytest.raises(anthropic.BadRequestError, match="`top_k`"):

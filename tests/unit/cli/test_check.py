@@ -237,6 +237,14 @@ def test_a_check_that_crashes_says_what_happened_and_does_not_pass(tmp_path):
     assert "block size" not in report["skipped"]
 
 
+def test_a_setting_of_vllm_that_cannot_take_effect_is_noted_in_the_text_and_the_json(tmp_path):
+    pair = PairCopy(tmp_path, "dflash").set_args(model=NOT_DOWNLOADED, target={"env": {"VLLM_API_KEY": "a"}})
+    assert "note     target.env.VLLM_API_KEY: " in check(pair, "--offline").stdout
+    report = json.loads(check(pair, "--offline", "--json").stdout)
+    assert report["ok"]
+    assert "FOREDRAFT_API_KEY" in report["advice"][0]
+
+
 def test_offline_it_says_what_it_skipped(tmp_path):
     pair = PairCopy(tmp_path, "dflash").set_args(model=NOT_DOWNLOADED)
     report = json.loads(check(pair, "--offline", "--json").stdout)
