@@ -26,7 +26,7 @@ $(LINKED): .venv/installed
 # Numba's cache follows only the file that defines a kernel, not those that it inlines.
 .venv/compiled: $(LINKED) $(wildcard kernels/cpu/*.py)
 	find build -name '*.nb[ic]' -delete
-	$(BIN)/python -c "from foredraft.kernels.cpu import attention, linear, pointwise"
+	$(BIN)/python -c "from foredraft.kernels.cpu import attention, linear, lora, pointwise"
 	@touch $@
 
 serve: install

@@ -1,13 +1,13 @@
 """What a streamed message costs on its way from a target to a client, beside an earlier commit.
 
-Each setup is a whole application under `serve run`. Only the engine is a stand-in: see `token_stream.py`.
+Each setup is a whole application under `serve run`. Only the engine is a stand-in: see `token_stream.py`. The
+setups take turns while the others are paused. A turn gives the processor time of all the cluster's processes
+for each message, less what they use when idle, and the time from each token's making to its arrival.
 
-- `cost` turns pacing off, so that every token is a message. It gives the processor time of all the cluster's
-  processes for each message, less what they use when idle. The setups take turns while the others are paused.
-- `delay` paces streams as a GPU target does. It gives the time from a token's making to its arrival.
+By default pacing is off, so that every token is a message. With `--paced`, streams are paced as from a GPU.
 
-The setups `grpc` and `haproxy` switch on Serve's faster paths. The latter listens on every interface, so run
-it in a network namespace of its own, such as `unshare -rn` makes.
+The setups `no-grpc` and `haproxy` take Serve's other paths. The latter listens on every interface, so run it
+in a network namespace of its own, such as `unshare -rn` makes.
 """
 
 import argparse
@@ -31,11 +31,15 @@ from benchmarks import token_stream
 from benchmarks.release import CHECKOUT, install, serving
 from benchmarks.turns import paused, turn_order
 from foredraft.cli.output.terminal import err, print_json
+from foredraft.deployments.gateway.pacing import (
+    MESSAGES_PER_SECOND_THROUGH_RAY,
+    MESSAGES_PER_SECOND_TO_HAPROXY,
+)
 from tests.support.models import CHECKPOINTS
 from tests.support.serving import ServeRun
 
 SERVE_PATHS = {
-    "grpc": {"RAY_SERVE_PROXY_USE_GRPC": "1"},
+    "no-grpc": {"RAY_SERVE_PROXY_USE_GRPC": "0"},
     "haproxy": {"RAY_SERVE_ENABLE_HA_PROXY": "1"},
 }
 ROLES = {"Target": "target", "Gateway": "gateway", "ProxyActor": "proxy", "haproxy": "proxy"}
@@ -140,9 +144,7 @@ def summarise(turns: list[tuple[Turn, Turn]]) -> dict[str, object]:
     }
 
 
-def start(
-    setup: str, messages_per_second: float, folder: Path
-) -> contextlib.AbstractContextManager[ServeRun]:
+def start(setup: str, is_paced: bool, folder: Path) -> contextlib.AbstractContextManager[ServeRun]:
     """Serve the stand-in as this checkout, on one of `SERVE_PATHS` or not, or as a commit."""
     folder.mkdir()
     site = folder / "site"
@@ -150,6 +152,8 @@ def start(
         site = install(setup, folder)
     site.mkdir(exist_ok=True)
     shutil.copy(token_stream.__file__, site)
+    gpu_rate = MESSAGES_PER_SECOND_TO_HAPROXY if setup == "haproxy" else MESSAGES_PER_SECOND_THROUGH_RAY
+    messages_per_second = gpu_rate if is_paced else UNPACED
     engine_args = {"kv_cache_memory_bytes": "8M", "middleware": "token_stream.TokenStream"}
     arguments = {
         "model": str(CHECKPOINTS / "target"),
@@ -162,10 +166,12 @@ def start(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("setups", nargs="*", default=["2ed99c4", CHECKOUT], help="commits, grpc or haproxy")
-    parser.add_argument("--paced", type=float, default=UNPACED)
+    parser.add_argument(
+        "setups", nargs="*", default=["2ed99c4", CHECKOUT], help="or no-grpc, haproxy, or a commit"
+    )
+    parser.add_argument("--paced", action="store_true")
     parser.add_argument("--streams", type=int, nargs="+", default=[32])
-    parser.add_argument("--round", type=float, default=0.05)
+    parser.add_argument("--round", type=float, default=0.05, help="the seconds between a stream's tokens")
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     with contextlib.ExitStack() as stack:

@@ -15,19 +15,22 @@ OVER_RAY: Entry = "ray"  # from the Python client
 FROM_HAPROXY: Entry = "haproxy"
 
 # What a core can send with time to spare, unless `limits.stream_messages_per_second` is set.
-_MESSAGES_PER_SECOND_THROUGH_RAY = 1000
-_MESSAGES_PER_SECOND_TO_HAPROXY = 6000
+MESSAGES_PER_SECOND_THROUGH_RAY = 1000
+MESSAGES_PER_SECOND_TO_HAPROXY = 6000
 _MESSAGES_PER_SECOND_BESIDE_A_MODEL = 8
 _LONGEST_PAUSE_SECONDS = 0.5
 
 _HAPROXY_VARIABLE = "RAY_SERVE_ENABLE_HA_PROXY"
 
 
+def uses_haproxy() -> bool:
+    """Return whether this process's cluster has HAProxy in place of Serve's own proxies."""
+    return os.environ.get(_HAPROXY_VARIABLE) == "1"
+
+
 def entry_of(server: tuple[str, int | None] | None) -> Entry:
     """Return the entry of an HTTP request, given the `server` of its ASGI scope."""
-    if os.environ.get(_HAPROXY_VARIABLE) == "1":
-        return FROM_HAPROXY
-    return f"proxy {server}"
+    return FROM_HAPROXY if uses_haproxy() else f"proxy {server}"
 
 
 class Pacer:
@@ -83,14 +86,14 @@ class Pacer:
             to_haproxy -= 1
         else:
             through_ray -= 1
-        return to_haproxy / _MESSAGES_PER_SECOND_TO_HAPROXY + through_ray / _MESSAGES_PER_SECOND_THROUGH_RAY
+        return to_haproxy / MESSAGES_PER_SECOND_TO_HAPROXY + through_ray / MESSAGES_PER_SECOND_THROUGH_RAY
 
     def _seconds_in_the_proxy(self, entry: Entry) -> float:
         """Return the same for the stream's proxy, which is one process however many gateways it feeds."""
         if not _is_a_proxy(entry):
             return 0
         other_streams = self._by_entry[entry] + self._by_entry_elsewhere[entry] - 1
-        return other_streams / _MESSAGES_PER_SECOND_THROUGH_RAY
+        return other_streams / MESSAGES_PER_SECOND_THROUGH_RAY
 
 
 def _is_a_proxy(entry: Entry) -> bool:

@@ -31,9 +31,6 @@ from foredraft.deployments.startup.serve_options import gateway_deployment, pool
 from foredraft.deployments.target.deployment import Target
 from foredraft.drafters.checkpoints.review import Review
 
-# Has Serve's proxy take each streamed message over gRPC, at half the cost. A Ray that starts later sees it.
-_PROXY_GRPC_VARIABLE = "RAY_SERVE_PROXY_USE_GRPC"
-
 
 def build_app(config: Config) -> Application:
     """Check the config, place its replicas, and bind its deployments. Raises DeployError to refuse it."""
@@ -46,7 +43,6 @@ def build_app(config: Config) -> Application:
             logging.getLogger("ray.serve").warning(auto_note)
         if cluster is None and under_serve_run():
             refuse_on_this_machine(config, wanted, place(wanted, nodes))
-            os.environ.setdefault(_PROXY_GRPC_VARIABLE, "1")
         else:
             check_for_cluster(config, wanted, cluster, Path.cwd())
     return bind_app(config, wanted, nodes, base=Path.cwd(), api_key_digest=local_key_digest())

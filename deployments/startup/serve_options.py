@@ -11,6 +11,8 @@ from foredraft.cluster.placement.gateways import GatewayBounds
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.autoscaling import REPORT_SECONDS, ScalingPolicy
+from foredraft.deployments.gateway.pacing import uses_haproxy
+from foredraft.deployments.gateway_router import GatewayRouter
 from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE
 from foredraft.deployments.router import NamedReplicaRouter
@@ -50,6 +52,8 @@ def gateway_deployment(
         graceful_shutdown_timeout_s=drain_seconds,
         graceful_shutdown_wait_loop_s=_DRAIN_POLL_SECONDS,
     )
+    if not uses_haproxy():
+        deployment = deployment.options(request_router_config={"request_router_class": GatewayRouter})
     if bounds.least == bounds.most:
         return deployment.options(num_replicas=bounds.least)
     return deployment.options(autoscaling_config=gateway_autoscaling(given, bounds))

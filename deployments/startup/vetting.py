@@ -22,6 +22,7 @@ CHECKPOINTS_CHECK = "checkpoints"  # what is skipped if they cannot be found
 # Engine options that name a file, each with the options that mean nothing without that file.
 _FILE_OPTIONS = {
     "chat_template": (),
+    "lora_modules": (),
     "tool_parser_plugin": ("tool_call_parser", "enable_auto_tool_choice"),
     "reasoning_parser_plugin": ("reasoning_parser",),
 }

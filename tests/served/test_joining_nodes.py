@@ -16,13 +16,13 @@ from ray import serve
 from ray.cluster_utils import Cluster
 
 from foredraft.cluster.config import parse_config
+from foredraft.cluster.config.gateways import Gateways
+from foredraft.cluster.placement.gateways import GatewayBounds
 from foredraft.cluster.placement.hardware import ACCELERATOR_LABEL, HARDWARE_LABEL
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.cluster.placement.seating import place
 from foredraft.deployments.startup.actor_options import actor_options
 from foredraft.deployments.startup.nodes import running_cluster
-from foredraft.cluster.config.gateways import Gateways
-from foredraft.cluster.placement.gateways import GatewayBounds
 from foredraft.deployments.startup.serve_options import gateway_deployment
 from tests.support import kuberay
 from tests.support.raycluster import ray_cluster

@@ -7,12 +7,16 @@ which leads to its own gateway, so a test can choose between gateways.
 import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import httpx
 import pytest
 import ray
 import yaml
+from typer.testing import CliRunner
 
+from foredraft.cli.main import app as command
+from foredraft.deployments.changing.building import Build
 from tests.support import holding
 from tests.support.changing import applied
 from tests.support.models import TRAINED
@@ -119,7 +123,10 @@ class Door:
 def door(tmp_path_factory):
     with ray_cluster([{}]) as cluster:
         door = Door(cluster, tmp_path_factory.mktemp("door"))
-        door.apply()
         ray.init(cluster.address, log_to_driver=False)
+        words = ["apply", str(door.write_config()), "--address", cluster.address]
+        with mock.patch.object(Build, "check"):  # which takes long, and has tests of its own
+            result = CliRunner().invoke(command, words, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
         wait_for(lambda: len(door.names()) == 3, what="both models", pause=0.2)
         yield door
