@@ -19,7 +19,7 @@ def review_door(file: ConfigFile, door: str, configs: Mapping[str, Config]) -> R
                 f"applications: {name} is a door; list the applications behind it instead"
             )
         elif name in file.applications:
-            _note_own_route(findings, file, name)
+            continue
         elif name in file.names:
             findings.problems.append(f"applications: {name} does not have `import_path: foredraft:build`")
         else:
@@ -29,10 +29,17 @@ def review_door(file: ConfigFile, door: str, configs: Mapping[str, Config]) -> R
             )
     names_by_app = {name: served_names(configs[name]) for name in listed if name in configs}
     findings.problems.extend(describe_clashes(names_by_app))
+    findings.problems.extend(_describe_shared_routes(file))
     return findings
 
 
-def _note_own_route(findings: Review, file: ConfigFile, name: str) -> None:
-    entry = file.applications[name]
-    if "route_prefix" not in entry:
-        findings.advice.append(f"{name} has Serve's default route, /; give it `route_prefix: null`")
+def _describe_shared_routes(file: ConfigFile) -> list[str]:
+    """Serve refuses a file in which two applications have one route, as all have by default."""
+    owners: dict[str, str] = {}
+    problems = []
+    for name, entry in (file.doors | file.applications).items():
+        route = entry.get("route_prefix", "/")
+        owner = name if route is None else owners.setdefault(str(route), name)
+        if owner != name:
+            problems.append(f"{owner} and {name} both have the route {route}; give {name} `route_prefix: null`")
+    return problems

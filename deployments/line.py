@@ -4,8 +4,9 @@ A call reaches its target through Serve, which counts it, drains it and reports 
 of a streaming call costs Ray about a millisecond, so the reply takes a line of its own:
 
 1. The gateway listens, and passes its address and a random ticket along with the call.
-2. The target connects and shows that `Ticket`. It then sends the reply's parts, and `End`.
-3. Meanwhile the gateway may send `Pause`. It closes the line when it has `End`, or to cancel the request.
+2. The target connects and shows that `Ticket`. The gateway answers `Pause`, or `End` if the call is over.
+3. The target sends the reply's parts, and then `End`.
+4. Meanwhile the gateway may send `Pause` again. It closes the line at `End`, or to cancel the request.
 
 So a gateway's death ends its requests at once. A frame is a length of four bytes and then MessagePack.
 """
@@ -69,7 +70,7 @@ class BodyFrame(msgspec.Struct, array_like=True, tag=3):
 
 
 class End(msgspec.Struct, array_like=True, tag=4):
-    """The reply is whole."""
+    """The reply is whole, or from the gateway, is no longer wanted."""
 
 
 class Pause(msgspec.Struct, array_like=True, tag=5):

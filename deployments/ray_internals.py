@@ -203,3 +203,19 @@ def is_serve_running() -> bool:
     from ray.serve.context import _get_global_client
 
     return _get_global_client(raise_if_no_controller_running=False) is not None
+
+
+def drain_proxy(node_id: str) -> bool:
+    """Make a node's HTTP proxy fail its health route, and return whether it has no request left.
+
+    Serve never drains the head's. Relies on the proxy's `update_draining` and `is_drained`. The latter also
+    waits for 30 seconds, in which a load balancer can notice.
+    """
+    import ray
+
+    proxy = serve_client().get_serve_details().get("proxies", {}).get(node_id)
+    if proxy is None:
+        return True
+    actor = ray.get_actor(proxy["actor_name"], SERVE_NAMESPACE)
+    ray.get(actor.update_draining.remote(True))
+    return bool(ray.get(actor.is_drained.remote()))

@@ -1,4 +1,4 @@
-"""Drain the head node: stop its gateways, and return once their requests have finished.
+"""Drain the head node: stop its gateways, and return once the requests that pass through it have finished.
 
 Run it on the head, before Ray is stopped there. Ray's own drain would keep the service down for its whole
 time limit, because it waits for the node to fall idle, and Serve's controller never leaves the head.
@@ -14,9 +14,10 @@ import ray
 from foredraft.deployments.changing.running import read_details, read_instance
 from foredraft.deployments.connecting import join_cluster
 from foredraft.deployments.messages import GATEWAY
-from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE, is_serve_running
+from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE, drain_proxy, is_serve_running
 
 _POLL_SECONDS = 0.5
+_LONGEST_PROXY_DRAIN_SECONDS = 600  # in case clients keep coming to the head
 
 
 def head_node_id() -> str:
@@ -39,20 +40,28 @@ def mark_as_draining(address: str, node_id: str) -> None:
     subprocess.run(command, check=True)
 
 
-def has_a_gateway(node_id: str) -> bool:
-    """Whether a gateway on this node may still hold a request. One that is starting has none."""
+def gateway_nodes() -> set[str | None]:
+    """Return the nodes whose gateways may hold a request. One that is starting has none."""
+    nodes = set()
     for name in read_instance().applications:
-        for replica in read_details(name).deployment(GATEWAY).replicas:
-            if replica.node_id == node_id and replica.state != "STARTING":
-                return True
-    return False
+        gateways = read_details(name).deployment(GATEWAY).replicas
+        nodes |= {replica.node_id for replica in gateways if replica.state != "STARTING"}
+    return nodes
+
+
+def is_drained(head: str, deadline: float) -> bool:
+    """Whether no request passes through the head: through a gateway there, or its proxy to one elsewhere."""
+    nodes = gateway_nodes()
+    is_proxy_idle = nodes <= {head} or drain_proxy(head) or time.monotonic() > deadline
+    return is_proxy_idle and head not in nodes
 
 
 def main() -> None:
     with join_cluster("auto"):
         head = head_node_id()
         mark_as_draining(ray.get_runtime_context().gcs_address, head)
-        while is_serve_running() and has_a_gateway(head):
+        deadline = time.monotonic() + _LONGEST_PROXY_DRAIN_SECONDS
+        while is_serve_running() and not is_drained(head, deadline):
             time.sleep(_POLL_SECONDS)
 
 

@@ -10,7 +10,7 @@ from foredraft.cluster.placement.pools import DeploymentSpec
 
 _GPUS_OF_ONE_MACHINE = 8
 _BUSY_GPUS_PER_GATEWAY = 4  # docs/gateways.md has the calculation
-_LEAST_OF_A_FLEET = 2  # so that the loss of one leaves a way in
+_LEAST_OF_A_FLEET = 2  # so that the loss of one leaves a way in; more start within seconds
 _MOST_OF_A_DOOR = 64  # which cannot know the pools behind it when it is built
 
 
@@ -27,13 +27,11 @@ def application_bounds(
 ) -> GatewayBounds:
     """Return the bounds that suit these pools. `nodes` is empty if the cluster is not known."""
     targets = [spec for spec in specs if not spec.is_drafter]
-    least_gpus = sum(spec.gpus * spec.pool.min_replicas for spec in targets)
     most_gpus = sum(spec.gpus * spec.pool.max_replicas for spec in targets)
     if most_gpus <= _GPUS_OF_ONE_MACHINE:
         return _as_given(given, GatewayBounds(1, 1))
     most = math.ceil(most_gpus / _BUSY_GPUS_PER_GATEWAY)
-    least = max(math.ceil(least_gpus / _GPUS_OF_ONE_MACHINE), _LEAST_OF_A_FLEET)
-    return _as_given(given, GatewayBounds(1 if len(nodes) == 1 else least, most))
+    return _as_given(given, GatewayBounds(1 if len(nodes) == 1 else _LEAST_OF_A_FLEET, most))
 
 
 def door_bounds(given: Gateways, nodes: Sequence[Node]) -> GatewayBounds:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from foredraft.cluster.config.http_options import option_warnings
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments.changing.differences import compare
 from foredraft.deployments.changing.running import api_key_digest_of, config_of, launch_of
@@ -22,6 +23,8 @@ def restart_reasons(
         reasons = [str(difference) for difference in differences.gateway]
         if not reasons and _pools_behind(old) != _pools_behind(new):
             reasons.append("its pools change")
+        if not reasons and option_warnings(config_of(old)) != option_warnings(config_of(new)):
+            reasons.append("the warnings in its status change")
         if api_key_digest_of(old) != api_key_digest_of(new):
             reasons.append("the API key changes")
     else:

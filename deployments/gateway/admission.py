@@ -11,6 +11,7 @@ from foredraft.cluster.config import Limits
 from foredraft.deployments.messages import RefusalError, count_prompts
 
 _RECENT_SECONDS = 5  # older refusals say nothing of present demand
+_ADMITTING_SECONDS = 2
 
 
 def count_choices(n: object) -> int:
@@ -60,7 +61,13 @@ class Admission:
         self.sequences = 0  # of those requests
         self.refused = 0  # for a full queue, since the gateway started
         self.refusals = Refusals(clock)
-        self._has_admitted = False
+        self._clock = clock
+        self._admitted_at = -math.inf
+
+    @property
+    def is_admitting(self) -> bool:
+        """Whether it has lately taken a request, and so is likely to take more."""
+        return self._clock() - self._admitted_at < _ADMITTING_SECONDS
 
     def room(self, places: int) -> int:
         """Return how many sequences the application takes, if its targets' batches hold `places`."""
@@ -82,7 +89,7 @@ class Admission:
             raise RefusalError(429, "Every target is busy, and the queue is full.", retry_seconds)
         self.requests += 1
         self.sequences += sequences
-        self._has_admitted = True
+        self._admitted_at = self._clock()
 
     def leave(self, sequences: int) -> None:
         self.requests -= 1
@@ -91,9 +98,3 @@ class Admission:
     def take_refusals(self) -> int:
         """Return the recent refusals that no target has been told of."""
         return self.refusals.take()
-
-    def take_has_admitted(self) -> bool:
-        """Return whether any request has entered since this was last asked."""
-        has_admitted = self._has_admitted
-        self._has_admitted = False
-        return has_admitted

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from foredraft.cluster.config import Config
@@ -39,16 +39,19 @@ class Listed(Protocol):
     @property
     def names(self) -> list[str]: ...
     @property
+    def names_in_service(self) -> Collection[str]: ...
+    @property
     def max_model_len(self) -> int | None: ...
 
 
 Model = TypeVar("Model", bound=Listed)
 
 
-def choose_model(request: Mapping[str, object], models: Sequence[Model], absent: Sequence[str]) -> Model:
+def choose_model(request: Mapping[str, object], models: Sequence[Model], absent: Sequence[str], is_unsure: bool = False) -> Model:
     """Return the first model that has the request's `model` among its names, or raise `RefusalError`.
 
-    `absent` names the applications that should be behind the endpoint, and are not running.
+    `absent` names the applications that should be behind the endpoint, and are not running. With `is_unsure`,
+    one of them may have the model after all, so the client is told to try again.
     """
     name = request.get("model")
     is_only_one = len(models) == 1 and not absent
@@ -61,6 +64,8 @@ def choose_model(request: Mapping[str, object], models: Sequence[Model], absent:
     not_running = f" These applications are not running: {', '.join(absent)}." if absent else ""
     if not models:
         raise RefusalError(503, f"No model is being served yet.{not_running}", retry_seconds=5)
+    if is_unsure and name:
+        raise RefusalError(503, "The gateway has yet to learn of some models.", retry_seconds=1)
     names = dict.fromkeys(each for model in models for each in model.names)
     choices = f"The models are: {', '.join(names)}.{not_running}"
     if not name or not isinstance(name, str):
@@ -75,13 +80,19 @@ def list_models(models: Sequence[Listed]) -> dict[str, object]:
     """Return the answer of `/v1/models`, in the shape that vLLM gives it."""
     cards: dict[str, dict[str, object]] = {}
     for model in models:
-        names = base_names(model.config)
-        for name in names:
-            cards.setdefault(name, _card(name, model.config.model, None, model.max_model_len))
-        for adapter in adapters(model.config):
-            parent = adapter.base_model_name or names[0]
-            cards.setdefault(adapter.name, _card(adapter.name, adapter.path, parent, None))
+        configured = _configured_cards(model)
+        # During a rollout, the config is ahead of the targets.
+        for name in model.names_in_service or configured:
+            cards.setdefault(name, configured.get(name) or _card(name, name, None, model.max_model_len))
     return {"object": "list", "data": list(cards.values())}
+
+
+def _configured_cards(model: Listed) -> dict[str, dict[str, object]]:
+    names = base_names(model.config)
+    cards = {name: _card(name, model.config.model, None, model.max_model_len) for name in names}
+    for adapter in adapters(model.config):
+        cards[adapter.name] = _card(adapter.name, adapter.path, adapter.base_model_name or names[0], None)
+    return cards
 
 
 def _card(name: str, root: str, parent: str | None, max_model_len: int | None) -> dict[str, object]:

@@ -64,6 +64,10 @@ class Door(Entrance):
     def absent_applications(self) -> Sequence[str]:
         return [app for app, follower in self._followers.items() if follower.model is None]
 
+    @property
+    def is_unsure(self) -> bool:
+        return any(follower.is_unsure for follower in self._followers.values())
+
     async def status(self) -> dict[str, object]:
         models = self.models
         absent = {app: each.absence for app, each in self._followers.items() if each.model is None}

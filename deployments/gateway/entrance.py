@@ -54,6 +54,11 @@ class Entrance:
         return ()
 
     @property
+    def is_unsure(self) -> bool:
+        """Whether one of the absent applications may be serving after all."""
+        return False
+
+    @property
     def configs(self) -> list[Config]:
         return [model.config for model in self.models]
 
@@ -73,7 +78,7 @@ class Entrance:
                 yield msgspec.json.encode(listing)
                 return
             request = call.fields(self.most_body_bytes)
-            model = choose_model(request, self.models, self.absent_applications)
+            model = choose_model(request, self.models, self.absent_applications, self.is_unsure)
         except RefusalError as refusal:
             trace_id = start_trace(call.headers, sample_ratio=0).trace_id
             for part in refuse(dialect_of(call.path), refusal, trace_id):

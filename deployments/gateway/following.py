@@ -12,7 +12,8 @@ from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.gateway.served_model import ServedModel, SharedParts
 from foredraft.deployments.gateway.sharing.link import LeadLink
-from foredraft.deployments.gateway.sharing.messages import Description, Report
+from foredraft.deployments.gateway.sharing.messages import Description
+from foredraft.deployments.gateway.sharing.lead import ask_for_description
 from foredraft.deployments.gateway.status import describe_failures
 
 _POLL_SECONDS = 0.25
@@ -48,6 +49,15 @@ class Follower:
         causes = [*describe_failures(application), self._failures.cause]
         return next((cause for cause in causes if cause), "it is starting")
 
+    @property
+    def is_unsure(self) -> bool:
+        """Whether the application may well be serving, though its model is not known yet."""
+        if self.model is not None or self._is_deleted:
+            return False
+        application = self._overview.last_known
+        has_no_details = not application.status
+        return has_no_details or (application.has_targets and application.can_serve)
+
     async def stop(self) -> None:
         """Stop following, and return once the model's last request has ended."""
         self._task.cancel()
@@ -62,7 +72,8 @@ class Follower:
         while True:
             with self._failures.guard():
                 await self._look()
-            self.has_looked.set()
+            if not self.is_unsure:
+                self.has_looked.set()
             await asyncio.sleep(_SEARCH_SECONDS if self.model is None else _POLL_SECONDS)
 
     async def _look(self) -> None:
@@ -79,10 +90,9 @@ class Follower:
     async def _open_model(self, application: ApplicationDetails) -> None:
         if not application.has_targets:
             return
-        await self._link.settle(Report(self._shared.identity))
-        if self._link.view is None:
+        description = await ask_for_description(application)
+        if description is None:
             return
-        description = self._link.view.description
         await self._fetch_handles(description)
         model = ServedModel(description, self._handles, self._overview, self._link.settle, self._shared)
         await model.start()
@@ -99,16 +109,8 @@ class Follower:
     def _close_model(self) -> None:
         if self.model is None:
             return
-        closing = asyncio.create_task(_close(self.model, list(self._handles.values())))
+        closing = asyncio.create_task(self.model.close())
         self._closing.add(closing)
         closing.add_done_callback(self._closing.discard)
         self.model = None
-        self._handles = {}
         self._link = LeadLink(self._overview)
-
-
-async def _close(model: ServedModel, handles: list[DeploymentHandle[object]]) -> None:
-    await model.close()
-    for handle in handles:
-        with contextlib.suppress(Exception):  # its deployment may be gone
-            await handle.shutdown_async()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -27,6 +28,8 @@ _TICKET_SECONDS = 10
 _BACKLOG = 4096
 _PAUSE_TOLERANCE = 0.1  # a target is told of a new pause once that differs by this share
 _TLS_VARIABLE = "RAY_USE_TLS"
+
+logger = logging.getLogger("ray.serve")
 
 
 class IncomingReply:
@@ -58,6 +61,7 @@ class IncomingReply:
 
     def connect(self, line: LineEnd) -> None:
         self._line = line
+        line.send(Pause(self._told_pause))
 
     def take(self, frame: Frame) -> None:
         """Take a frame of the line."""
@@ -79,12 +83,14 @@ class IncomingReply:
             self._line.send(Pause(pause))
 
     async def _read_call(self, call: PendingReply) -> None:
+        came_through_serve = False
         try:
             while True:
                 self._arrivals.put_nowait(await call.__anext__())
+                came_through_serve = True
         except StopAsyncIteration as end:
             # With a line, the call ends only after that has closed. So `End` is ahead of this, or was lost.
-            self._arrivals.put_nowait(end if self._line is None else LineLostError("its end never came"))
+            self._arrivals.put_nowait(end if came_through_serve else LineLostError("its end never came"))
         except BaseException as error:  # Serve ends a call that its replica cannot take with `CancelledError`
             self._arrivals.put_nowait(error)
 
@@ -97,7 +103,8 @@ class Lines:
         self._node_host = node_host
         # A line is not encrypted, so a cluster that encrypts its own traffic gets none between its nodes.
         self._may_cross_nodes = os.environ.get(_TLS_VARIABLE, "0").lower() not in ("1", "true")
-        self._servers: dict[str, asyncio.Server] = {}  # by host
+        self._servers: list[asyncio.Server] = []
+        self._ports: dict[str, int | None] = {}  # by host; None if it cannot listen there
         self._opening = asyncio.Lock()
         self._expected: dict[bytes, IncomingReply] = {}  # by ticket
 
@@ -108,12 +115,21 @@ class Lines:
             return None
         host = _LOOPBACK if is_local else self._node_host
         async with self._opening:
-            if host not in self._servers:
-                self._servers[host] = await asyncio.get_running_loop().create_server(
-                    lambda: _GatewayEnd(self._expected), host, port=0, backlog=_BACKLOG
-                )
-        port = self._servers[host].sockets[0].getsockname()[1]
-        return LineAddress(host, port, secrets.token_bytes(_TICKET_BYTES))
+            if host not in self._ports:
+                self._ports[host] = await self._listen(host)
+        port = self._ports[host]
+        return None if port is None else LineAddress(host, port, secrets.token_bytes(_TICKET_BYTES))
+
+    async def _listen(self, host: str) -> int | None:
+        loop = asyncio.get_running_loop()
+        try:
+            server = await loop.create_server(lambda: _GatewayEnd(self._expected), host, 0, backlog=_BACKLOG)
+        except OSError as error:  # as when Ray knows the node by a translated address
+            logger.warning("Could not listen on %s (%s), so replies come through Serve.", host, error)
+            return None
+        self._servers.append(server)
+        port: int = server.sockets[0].getsockname()[1]
+        return port
 
     @contextlib.contextmanager
     def expect(self, address: LineAddress | None, pause: Callable[[], float]) -> Iterator[IncomingReply]:
@@ -152,7 +168,8 @@ class _GatewayEnd(LineEnd):
             return
         self._reply = self._expected.pop(frame.ticket, None) if isinstance(frame, Ticket) else None
         if self._reply is None:
-            self.transport.abort()
+            self.send(End())
+            self.transport.close()
             return
         self._ticket_timer.cancel()
         self.most_frame_bytes = LineEnd.most_frame_bytes

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -124,6 +124,11 @@ class ServedModel:
     def names(self) -> list[str]:
         """The values that a request's `model` may have. During a rollout, the old targets' count too."""
         return list(dict.fromkeys([*self._names, *self._router.model_names]))
+
+    @property
+    def names_in_service(self) -> Collection[str]:
+        """The names that its running targets have reported."""
+        return self._router.model_names
 
     @property
     def max_model_len(self) -> int | None:

@@ -24,6 +24,7 @@ from foredraft.deployments.messages import Part
 Answer = Callable[[Callable[[], float]], AsyncGenerator[Part]]
 
 _CONNECT_SECONDS = 3
+_ANSWER_SECONDS = 10
 _AVOID_SECONDS = 60  # for which a host that could not be reached gets its replies through Serve
 # A node that is lost closes nothing. These make the kernel give up a line after 30 seconds without an answer.
 _LIVENESS_OPTIONS = (
@@ -73,7 +74,11 @@ class Replier:
         connection = line.transport.get_extra_info("socket")
         for level, option, value in _LIVENESS_OPTIONS:
             connection.setsockopt(level, option, value)
-        line.send(Ticket(address.ticket))
+        try:
+            await line.show_ticket(address.ticket)
+        except OSError as error:
+            self._avoid(address, error)
+            return None
         return line
 
     def _avoid(self, address: LineAddress, error: OSError) -> None:
@@ -96,8 +101,25 @@ class _TargetEnd(LineEnd):
         super().__init__()
         self.pause_seconds = pause_seconds
         self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._first_frame: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
+
+    async def show_ticket(self, ticket: bytes) -> None:
+        """Return once the gateway has taken the ticket. Raises `OSError` if no gateway seems to be there."""
+        self.send(Ticket(ticket))
+        outcomes: list[asyncio.Future[Frame] | asyncio.Future[None]] = [self._first_frame, self._closed]
+        try:
+            await asyncio.wait(outcomes, timeout=_ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if not self._first_frame.done():
+                raise ConnectionResetError("the ticket got no answer")
+            if isinstance(self._first_frame.result(), End):
+                raise LineLostError("the gateway has given up the call")
+        except BaseException:
+            self.transport.close()
+            raise
 
     def take(self, frame: Frame) -> None:
+        if not self._first_frame.done():
+            self._first_frame.set_result(frame)
         if isinstance(frame, Pause):
             self.pause_seconds = frame.seconds
 

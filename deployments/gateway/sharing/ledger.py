@@ -56,7 +56,7 @@ class Ledger:
             members=len(others) + 1,
             busy_others=sum(1 for other in others if other.held),
             is_tight=2 * (self._reserved + reserved) >= report.room,
-            refusals=self._refusals.take() if will_admit or report.has_admitted else 0,
+            refusals=self._refusals.take() if will_admit or report.is_admitting else 0,
             requests_by_target=dict(self._requests_by_target),
             streams_by_proxy=dict(self._streams_by_proxy),
             prompts=self._prompts_since(prompts_seen, gateway),

@@ -67,6 +67,7 @@ class Member:
 
         self._last_share: Share | None = None
         self._is_alone = True  # the last report got no answer
+        self._was_denied = False  # it got less than it asked for
         self._waiting = 0  # sequences
         self._wants_gateways = False
         self._census: Census | None = None
@@ -75,13 +76,13 @@ class Member:
 
     async def keep_reporting(self) -> None:
         """Report until cancelled: regularly, and at once when something waits for an answer."""
-        while True:
-            await self.report()
-            members = 1 if self._last_share is None else self._last_share.members
-            pause = min(max(members / _MOST_REPORTS_PER_SECOND, _REPORT_SECONDS), _LONGEST_REPORT_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._is_due.wait()
+        try:
+            while True:
+                await self.report()
+                await self._wait_until_due()
+        finally:
+            self._go_on_alone()
+            self._next_report_done.set()
 
     async def report(self) -> None:
         """Send one report, and apply its answer. Without one, go on with an equal part of the queue."""
@@ -89,24 +90,32 @@ class Member:
         self._next_report_done = asyncio.Event()
         self._is_due.clear()
         share = None
-        with self.failures.guard():
-            share = await self._settle(self._make_report())
-        if share is None:
-            self._go_on_alone()
-        else:
-            self._apply(share)
-        done.set()
+        try:
+            with self.failures.guard():
+                report = self._make_report()
+                share = await self._settle(report)
+                self._was_denied = share is not None and share.allowance < report.held + report.waiting
+        finally:
+            if share is None:
+                self._go_on_alone()
+            else:
+                self._apply(share)
+            done.set()
 
     async def make_room(self, sequences: int) -> None:
         """Ask the lead for a larger allowance if this request needs one. `Admission` then decides."""
+        admission = self._admission
         if self._is_alone:
-            self._admission.allowance = self._equal_part()
+            admission.allowance = self._equal_part()
             return
-        if self._admission.sequences + self._waiting < self._admission.allowance:
+        if admission.sequences + self._waiting < admission.allowance:
             return
         self._waiting += sequences
         try:
             await self._report_now()
+            # Others may have used up the grant while it was on its way.
+            while admission.sequences >= admission.allowance and not self._was_denied and not self._is_alone:
+                await self._report_now()
         finally:
             self._waiting -= sequences
 
@@ -123,6 +132,13 @@ class Member:
             await self._report_now()
         return self._census or Census([self._own_status()])
 
+    async def _wait_until_due(self) -> None:
+        members = 1 if self._last_share is None else self._last_share.members
+        pause = min(max(members / _MOST_REPORTS_PER_SECOND, _REPORT_SECONDS), _LONGEST_REPORT_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(pause):
+                await self._is_due.wait()
+
     async def _report_now(self) -> None:
         self._is_due.set()
         await self._next_report_done.wait()
@@ -130,13 +146,16 @@ class Member:
     def _make_report(self) -> Report:
         wants_gateways = self._wants_gateways
         self._wants_gateways = False
+        is_admitting = self._admission.is_admitting
+        # A gateway that sends requests tells the targets of its own refusals.
+        keeps_refusals = is_admitting or self._is_alone
         return Report(
             gateway=self._own_status(),
             room=self._admission.room(self._router.places),
             held=self._admission.sequences,
             waiting=self._waiting,
-            has_admitted=self._admission.take_has_admitted(),
-            refusals=0 if self._is_alone else self._admission.take_refusals(),
+            is_admitting=is_admitting,
+            refusals=0 if keeps_refusals else self._admission.take_refusals(),
             requests_by_target=self._router.requests_by_target(),
             streams_by_proxy=self._pacer.proxied_streams(self._app),
             prompts=self._router.take_sent_prompts(),

@@ -39,7 +39,7 @@ class Report:
     room: int = 0  # the sequences that the whole application may hold, as this gateway sees it
     held: int = 0  # the sequences that it has admitted
     waiting: int = 0  # those that wait for this report's answer
-    has_admitted: bool = False  # any request
+    is_admitting: bool = False  # it has lately taken a request
     refusals: int = 0  # of which no target has been told
     requests_by_target: dict[str, int] = field(default_factory=dict)
     streams_by_proxy: dict[str, int] = field(default_factory=dict)

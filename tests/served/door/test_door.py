@@ -1,7 +1,11 @@
 """Several gateways and several models behind one endpoint. The tests run in this order, on one cluster."""
 
 import json
+import os
 import subprocess
+import sys
+import ray
+from tests.support.source import ROOT
 from collections import Counter
 
 import httpx
@@ -223,3 +227,20 @@ def test_gateways_scale_on_their_own_load(door):
         wait_for(lambda: len(pids("door")) == 3, 90, "a third gateway", pause=0.5)
     assert [text_of(response.result()) for response in responses] == [TEXT] * 4
     wait_for(lambda: len(pids("door")) == 2, 90, "it to stop", pause=0.5)
+
+
+@pytest.mark.long
+def test_draining_the_head_waits_for_its_proxys_requests_to_gateways_elsewhere(door):
+    environment = os.environ | {"RAY_ADDRESS": door.cluster.address}
+    head = ray.get_runtime_context().get_node_id()
+    hook = subprocess.Popen([sys.executable, ROOT / "infra/drain_head.py"], env=environment)
+
+    def has_moved():
+        nodes = {replica.node_id for replica in read_details("door").deployment("Gateway").replicas}
+        return head not in nodes and door.http.get("/-/healthz").status_code == 503
+
+    wait_for(has_moved, 90, "the head's gateways to stop", pause=0.5)
+    with door.holding("") as (held,), pytest.raises(subprocess.TimeoutExpired):
+        hook.wait(40)
+    assert text_of(held.result()) == TEXT
+    assert hook.wait(60) == 0

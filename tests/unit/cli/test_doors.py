@@ -52,3 +52,11 @@ def test_plan_counts_the_gpus_of_all_the_models_together(run, replicas, fits):
     models = [model(name, **{"target.min_replicas": replicas}) for name in "ab"]
     result = run("plan", ["a", "b"], *models, options=["--nodes", "mi300x", "--json"])
     assert (result.exit_code == 0, json.loads(result.stdout)["fits"]) == (fits, fits)
+
+
+def test_a_model_that_is_left_on_the_doors_route_is_refused(run):
+    routed = model("a")
+    del routed["route_prefix"]
+    result = run("apply", ["a"], routed)
+    assert result.exit_code == 1
+    assert "give a `route_prefix: null`" in " ".join(result.output.split())

@@ -19,7 +19,7 @@ from foredraft.cluster.placement.pools import deployment_specs
         ("mi300x:4", {"target.tensor_parallel_size": 8}, 1, 1),
         ("mi300x", {"target.max_replicas": 16}, 1, 4),
         ("mi300x:8", {"target.max_replicas": 64}, 2, 16),
-        ("mi300x:64", {"target.min_replicas": 64, "target.tensor_parallel_size": 8}, 64, 128),
+        ("mi300x:64", {"target.min_replicas": 64, "target.tensor_parallel_size": 8}, 2, 128),
         ("cpu", {"gateway.min_replicas": 3}, 3, 3),
         ("cpu", {"gateway.max_replicas": 3}, 1, 3),
         ("mi300x:8", {"target.min_replicas": 64, "gateway.max_replicas": 3}, 3, 3),

@@ -12,7 +12,7 @@ from foredraft.deployments.messages import RefusalError
 
 def model(name, env=None, **engine_args):
     config = parse_config({"model": name, "target": {"engine_args": engine_args, "env": env}})
-    return SimpleNamespace(app=name, config=config, names=served_names(config), max_model_len=512)
+    return SimpleNamespace(app=name, config=config, names=served_names(config), names_in_service=(), max_model_len=512)
 
 
 PLAIN = model("org/plain")
@@ -61,3 +61,15 @@ def test_an_adapter_is_listed_under_its_base():
         ("alias", "org/base", None),
         ("sql", "/adapters/sql", "base"),
     ]
+
+
+def test_a_name_is_not_called_unknown_while_a_running_application_has_yet_to_describe_itself():
+    with pytest.raises(RefusalError) as caught:
+        choose_model({"model": "sql"}, [PLAIN], ["tuned"], is_unsure=True)
+    assert caught.value.status == 503
+
+
+def test_during_a_rollout_the_list_has_what_the_targets_serve():
+    renamed = model("org/base", served_model_name="new")
+    renamed.names_in_service = ["old"]
+    assert [card["id"] for card in list_models([renamed])["data"]] == ["old"]

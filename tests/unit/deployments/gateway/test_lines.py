@@ -47,20 +47,22 @@ async def whole_reply(pause):
         yield Body(b"%d" % number, [number], 7)
 
 
-@pytest.mark.parametrize("is_reachable", [True, False])
+@pytest.mark.parametrize("firewall", [None, "refuses", "accepts and hangs up"])
 @in_event_loop
-async def test_a_reply_arrives_whole_on_a_line_or_else_through_serve(is_reachable):
+async def test_a_reply_arrives_whole_on_a_line_or_else_through_serve(firewall):
     lines = lines_of_a_gateway()
     address = await lines.address_for("here")
-    if not is_reachable:
+    if firewall:
         address = replace(address, port=free_port())
+    if firewall == "accepts and hangs up":
+        await asyncio.start_server(lambda reader, writer: writer.close(), address.host, address.port)
     with lines.expect(address, pause=lambda: 0) as reply:
         call = StandInCall(reply.terms, whole_reply)
         reply.follow(call)
         head, prefilled, *bodies = await read_all(reply)
     assert (head, type(prefilled)) == (HEAD, Prefilled)
     assert bodies == [part async for part in whole_reply(None)][2:]
-    assert len(call.through_serve) == (0 if is_reachable else 103)
+    assert len(call.through_serve) == (103 if firewall else 0)
 
 
 @in_event_loop
@@ -121,7 +123,7 @@ async def test_a_peer_without_a_ticket_is_cut_off_and_disturbs_no_reply(sent):
     with lines.expect(address, pause=lambda: 0) as reply:
         reader, writer = await asyncio.open_connection(address.host, address.port)
         writer.write(sent)
-        assert await asyncio.wait_for(reader.read(), 5) == b""
+        assert await asyncio.wait_for(reader.read(), 5) in (b"", b"\0\0\0\2\x91\4")  # nothing, or `End`
         reply.follow(StandInCall(reply.terms, whole_reply))
         assert len(await read_all(reply)) == 103
 

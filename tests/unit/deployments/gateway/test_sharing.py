@@ -179,3 +179,35 @@ def test_the_lead_is_a_running_gateway_of_the_latest_version():
     application = ApplicationDetails(deployments={"Gateway": {"target_version": "new", "replicas": replicas}})
     assert choose_lead(application).replica_id == "c"
     assert choose_lead(ApplicationDetails()) is None
+
+
+@in_event_loop
+async def test_a_request_is_not_refused_because_a_later_one_used_up_its_grant():
+    _, gateway, _ = await gateways(2)
+    await gateway.admitted_of(4)
+    gateway.admission.allowance = 4
+    waiting = asyncio.create_task(gateway.admits())
+    while not gateway.admission.allowance > 4:  # noqa: ASYNC110
+        await asyncio.sleep(0)
+    gateway.admission.enter(1, gateway.router.places, retry_seconds=1)
+    assert await waiting
+
+
+@in_event_loop
+async def test_a_gateway_that_admits_requests_keeps_its_own_refusals_for_them():
+    _, gateway, _ = await gateways(2)
+    await gateway.admitted_of(ROOM + 5)
+    assert not await gateway.admits()
+    assert not await gateway.admits()
+    assert gateway.admission.take_refusals() == 7
+
+
+@in_event_loop
+async def test_nothing_waits_for_a_member_that_has_stopped():
+    _, gateway = await gateways(1)
+    waiting = asyncio.gather(gateway.admits(), gateway.member.census())
+    await asyncio.sleep(0)
+    gateway.task.cancel()
+    is_admitted, census = await asyncio.wait_for(waiting, 5)
+    assert is_admitted
+    assert [each.id for each in census.gateways] == ["0"]
