@@ -1,10 +1,14 @@
 """The link of a process that runs on one of the cluster's nodes, and so can join it as a Ray driver."""
 
+import atexit
 import contextlib
 import os
+import sys
 import threading
+import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,7 +16,8 @@ import ray
 from foredraft.deployments.connecting import CannotJoinError, join_cluster
 from foredraft.deployments.messages import Call, Head
 from foredraft.deployments.ray_internals import find_cluster_address
-from foredraft.errors import UnavailableError
+from foredraft.errors import TimedOutError, UnavailableError
+from foredraft.threads import run_in_thread
 from foredraft.transports.endpoint import Endpoint
 from foredraft.transports.handles import GatewayHandles
 
@@ -20,6 +25,9 @@ from foredraft.transports.handles import GatewayHandles
 _PATIENCE_VARIABLE = "RAY_gcs_rpc_server_reconnect_timeout_s"
 _YEAR_SECONDS = 365 * 24 * 3600
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")  # `ray.init` takes each to mean this node's own address
+_EXIT_SECONDS = 5  # that an exit may take before the head is probed, and that the head then has to answer
+
+_JOINING = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +50,7 @@ class DriverLink:
 
     def __init__(self, address: str, app: str | None) -> None:
         """Join the cluster, unless this process already has. It blocks on the cluster."""
-        _OWN_CONNECTION.join(address)
+        _join(address)
         self._membership = _Membership.current()
         self.endpoint = _own_node()
         self._handles = GatewayHandles(app)
@@ -65,8 +73,15 @@ class DriverLink:
 
 def find_head(address: str) -> Endpoint:
     """Return the head of the cluster that a `DriverLink` would use."""
-    if ray.is_initialized() and not _OWN_CONNECTION.is_dead():
-        return Endpoint.parse(ray.get_runtime_context().gcs_address)
+    if ray.is_initialized():
+        head = _joined_head()
+        if head.is_closed():
+            raise UnavailableError(
+                f"this process is a driver of the Ray cluster at {head}, which has gone; to reach another, "
+                "start a new process or pass a URL or a ray:// address",
+                503,
+            )
+        return head
     found: str | None = address
     if address == "auto":
         try:
@@ -85,37 +100,41 @@ def find_head(address: str) -> Endpoint:
     return head
 
 
-class _OwnConnection:
-    """The process's connection to Ray, if a client made it. One that the program made is left alone."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._membership: _Membership | None = None
-        self._node: Endpoint | None = None
-        self._connection = contextlib.ExitStack()
-
-    def is_dead(self) -> bool:
-        is_in_use = self._membership == _Membership.current()
-        return self._node is not None and is_in_use and self._node.is_closed()
-
-    def join(self, address: str) -> None:
-        """Join a cluster, unless the process is in one. One that has died is left first."""
-        with self._lock:
-            if self.is_dead():
-                self._node = None
-                self._connection.close()
-            if ray.is_initialized():
-                return
-            try:
-                with _outliving_the_cluster():
-                    self._connection = join_cluster(address)
-            except CannotJoinError as error:
-                raise UnavailableError(str(error)) from error
-            self._membership = _Membership.current()
-            self._node = _own_node()
+def _join(address: str) -> None:
+    """Join a cluster, unless the process is in one. A connection that the program made is left alone."""
+    with _JOINING:
+        if ray.is_initialized():
+            return
+        try:
+            with _outliving_the_cluster():
+                join_cluster(address)
+        except CannotJoinError as error:
+            raise UnavailableError(str(error)) from error
+        # It runs before Ray's own exit handler, which was registered earlier.
+        atexit.register(run_in_thread, partial(_exit_if_frozen, _joined_head()))
 
 
-_OWN_CONNECTION = _OwnConnection()
+def _exit_if_frozen(head: Endpoint) -> None:
+    """End a process that is exiting, if Ray is holding it up to take leave of a head that does not answer.
+
+    Skipping Ray's exit handler would crash the process, and Python does not tell its exit status.
+    """
+    while True:
+        time.sleep(_EXIT_SECONDS)
+        try:
+            head.require_answer(_EXIT_SECONDS)
+        except TimedOutError:
+            with contextlib.suppress(OSError, ValueError):
+                print(
+                    f"Ray's head at {head} does not answer, so this process exits without it.",
+                    file=sys.stderr,
+                )
+                sys.stdout.flush()
+            os._exit(1)
+
+
+def _joined_head() -> Endpoint:
+    return Endpoint.parse(ray.get_runtime_context().gcs_address)
 
 
 def _own_node() -> Endpoint:

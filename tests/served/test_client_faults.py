@@ -71,7 +71,7 @@ import faulthandler, foredraft
 clients = [foredraft.Client(address) for address in {cluster.addresses}]
 print([client.generate("Hi", max_tokens=1).completion_tokens for client in clients], flush=True)
 input()
-faulthandler.dump_traceback_later(25)  # shows where an exit hangs
+faulthandler.dump_traceback_later(40)  # shows where an exit hangs
 """
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -83,9 +83,9 @@ faulthandler.dump_traceback_later(25)  # shows where an exit hangs
             process.kill()
 
 
-def assert_exits_cleanly(process):
-    process.communicate("\n", timeout=30)
-    assert process.returncode == 0
+def exit_status(process):
+    process.communicate("\n", timeout=45)
+    return process.returncode
 
 
 def begun_streams(clients, **options):
@@ -124,7 +124,7 @@ def test_a_frozen_cluster_times_out_and_serves_again_when_it_thaws(tmp_path):
                     client.generate("Hi", timeout=0.5)
                 with pytest.raises(foredraft.TimedOutError):
                     foredraft.Client(address, timeout=0.5).status()
-            assert_exits_cleanly(other)
+            assert exit_status(other) == 1  # it cannot take leave of the head
         for client in clients:
             assert client.generate("Hi", max_tokens=1, timeout=60).completion_tokens == 1
 
@@ -142,15 +142,16 @@ def test_a_killed_cluster_fails_calls_that_have_no_timeout_and_ends_no_process(t
                 client.status()
             assert "gave up" in str(client.batch(["Hi"] * 2000)[-1])
         time.sleep(max(killed_at + RAYS_PATIENCE_SECONDS - time.monotonic(), 0))
-        assert_exits_cleanly(other)
+        assert exit_status(other) == 0
 
 
-def test_clients_reach_the_cluster_that_replaces_a_dead_one(tmp_path):
+def test_clients_from_outside_reach_the_cluster_that_replaces_a_dead_one(tmp_path):
     ports = (free_port(), free_port())
     with running_cluster(tmp_path / "first", *ports) as first:
         _, remote, http = (foredraft.Client(address) for address in first.addresses)
         first.kill()
     with running_cluster(tmp_path / "second", *ports) as second:
-        driver = foredraft.Client(second.addresses[0])  # the head has a new port
-        for client in (driver, remote, http):
+        with pytest.raises(foredraft.UnavailableError, match="start a new process"):
+            foredraft.Client(second.addresses[0])
+        for client in (remote, http):
             assert client.generate("Hi", max_tokens=1, timeout=60).completion_tokens == 1
