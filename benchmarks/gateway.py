@@ -8,6 +8,7 @@ By default pacing is off, so that every token is a message. With `--paced`, stre
 
 The setups `no-grpc` and `haproxy` take Serve's other paths. The latter listens on every interface, so run it
 in a network namespace of its own, such as `unshare -rn` makes.
+There, a commit installs only with `UV_OFFLINE=1`.
 """
 
 import argparse

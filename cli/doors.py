@@ -41,5 +41,7 @@ def _describe_shared_routes(file: ConfigFile) -> list[str]:
         route = entry.get("route_prefix", "/")
         owner = name if route is None else owners.setdefault(str(route), name)
         if owner != name:
-            problems.append(f"{owner} and {name} both have the route {route}; give {name} `route_prefix: null`")
+            problems.append(
+                f"{owner} and {name} both have the route {route}; give {name} `route_prefix: null`"
+            )
     return problems

@@ -47,7 +47,9 @@ class Listed(Protocol):
 Model = TypeVar("Model", bound=Listed)
 
 
-def choose_model(request: Mapping[str, object], models: Sequence[Model], absent: Sequence[str], is_unsure: bool = False) -> Model:
+def choose_model(
+    request: Mapping[str, object], models: Sequence[Model], absent: Sequence[str], is_unsure: bool = False
+) -> Model:
     """Return the first model that has the request's `model` among its names, or raise `RefusalError`.
 
     `absent` names the applications that should be behind the endpoint, and are not running. With `is_unsure`,

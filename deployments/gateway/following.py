@@ -1,7 +1,6 @@
 """How a door keeps up with one application, which may start, change or be deleted at any time."""
 
 import asyncio
-import contextlib
 import contextvars
 
 from ray import serve
@@ -11,9 +10,9 @@ from foredraft.deployments.background import FailureLog
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.gateway.served_model import ServedModel, SharedParts
+from foredraft.deployments.gateway.sharing.lead import ask_for_description
 from foredraft.deployments.gateway.sharing.link import LeadLink
 from foredraft.deployments.gateway.sharing.messages import Description
-from foredraft.deployments.gateway.sharing.lead import ask_for_description
 from foredraft.deployments.gateway.status import describe_failures
 
 _POLL_SECONDS = 0.25

@@ -71,7 +71,9 @@ def test_the_entry_points_are_the_released_ones():
 
 def test_every_package_is_in_the_wheel():
     folders = {path.parent for path in syntax_trees(*SOURCE_FOLDERS)}
-    packages = {".".join(("foredraft", *folder.parts)).removesuffix(".api") for folder in folders}
+    packages = {
+        ".".join(("foredraft", *folder.parts)).replace("foredraft.api", "foredraft") for folder in folders
+    }
     assert packages <= set(PROJECT["tool"]["setuptools"]["packages"])
 
 

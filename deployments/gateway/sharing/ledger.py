@@ -70,7 +70,9 @@ class Ledger:
         """Return what the gateway needs and a little more, as far as the others leave room."""
         available = report.room - self._reserved
         needed = report.held + report.waiting
-        spare = min(report.held // _SPARE_SHARE, max(available - needed, 0) // (2 * members))
+        # The last of the room is given out only on request, so that none lies idle while others are refused.
+        plenty = max(available - needed - report.room // _SPARE_SHARE, 0)
+        spare = min(report.held // _SPARE_SHARE, plenty // members)
         return min(needed + spare, available)
 
     def _open(self, report: Report, reserved: int) -> None:

@@ -4,13 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import ray
-from tests.support.source import ROOT
 from collections import Counter
 
 import httpx
 import psutil
 import pytest
+import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
 
@@ -19,6 +18,7 @@ from foredraft.deployments.changing.running import read_details
 from tests.served.door.conftest import API_KEY, ORIGIN, ROOM
 from tests.support import language
 from tests.support.serving import BIN, read_events, streamed_text, wait_for
+from tests.support.source import ROOT
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 

@@ -22,7 +22,7 @@ from foredraft.cluster.placement.pools import deployment_specs
         ("mi300x:64", {"target.min_replicas": 64, "target.tensor_parallel_size": 8}, 2, 128),
         ("cpu", {"gateway.min_replicas": 3}, 3, 3),
         ("cpu", {"gateway.max_replicas": 3}, 1, 3),
-        ("mi300x:8", {"target.min_replicas": 64, "gateway.max_replicas": 3}, 3, 3),
+        ("mi300x:8", {"target.min_replicas": 64, "gateway.max_replicas": 1}, 1, 1),
         ("mi300x:8", {"target.min_replicas": 64, "gateway.min_replicas": 3}, 3, 16),
     ],
 )

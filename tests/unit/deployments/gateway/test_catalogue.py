@@ -12,7 +12,9 @@ from foredraft.deployments.messages import RefusalError
 
 def model(name, env=None, **engine_args):
     config = parse_config({"model": name, "target": {"engine_args": engine_args, "env": env}})
-    return SimpleNamespace(app=name, config=config, names=served_names(config), names_in_service=(), max_model_len=512)
+    return SimpleNamespace(
+        app=name, config=config, names=served_names(config), names_in_service=(), max_model_len=512
+    )
 
 
 PLAIN = model("org/plain")
