@@ -1,8 +1,8 @@
-"""Who may use the HTTP API: the holders of its key, and the web pages of the origins that a config allows."""
+"""Who may use the HTTP API, by its key and by a page's origin, and which of their headers a target sees."""
 
 import hashlib
 import hmac
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -15,6 +15,31 @@ from foredraft.cluster.config.http_options import cors_of
 API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
 ANTHROPIC_KEY_HEADER = "x-api-key"
 _EXPOSED_HEADERS = ("x-trace-id", "x-request-id", "retry-after")  # a page's script may read these
+# A target gets all of a request's headers but these: the key, those about this connection or this encoding of
+# the body, and the choice of an engine, which is the gateway's.
+_KEPT_FROM_TARGETS = frozenset(
+    {
+        "authorization",
+        ANTHROPIC_KEY_HEADER,
+        "proxy-authorization",
+        "connection",
+        "keep-alive",
+        "te",
+        "transfer-encoding",
+        "upgrade",
+        "expect",
+        "accept-encoding",
+        "content-length",
+        "content-type",
+        "origin",
+        "x-data-parallel-rank",
+    }
+)
+
+
+def headers_for_a_target(headers: Mapping[str, str]) -> dict[str, str]:
+    """Return those of a request's headers that its target may see, with their names in lower case."""
+    return {name.lower(): value for name, value in headers.items() if name.lower() not in _KEPT_FROM_TARGETS}
 
 
 def key_digest(key: str) -> bytes:

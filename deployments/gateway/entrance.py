@@ -12,7 +12,7 @@ from ray import serve
 from foredraft.cluster.config import Config, Limits
 from foredraft.cluster.status import GatewayStatus
 from foredraft.deployments import exposition
-from foredraft.deployments.gateway.access import API_KEY_VARIABLE, key_digest
+from foredraft.deployments.gateway.access import API_KEY_VARIABLE, headers_for_a_target, key_digest
 from foredraft.deployments.gateway.catalogue import choose_model, list_models
 from foredraft.deployments.gateway.lines import Lines
 from foredraft.deployments.gateway.pacing import OVER_RAY, Entry, Pacer
@@ -70,6 +70,9 @@ class Entrance:
 
     async def relay(self, call: Call, entry: Entry = OVER_RAY) -> AsyncGenerator[Head | bytes]:
         """Yield the reply to a call: one `Head`, and then the body."""
+        call = Call(
+            call.path, call.body, headers_for_a_target(call.headers)
+        )  # the rest is the gateway's to set
         try:
             if call.path == MODELS:
                 await self.require_a_ready_model()

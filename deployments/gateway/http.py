@@ -1,4 +1,4 @@
-"""The gateway's HTTP side: the routes, the headers that pass through, and the size limit."""
+"""The gateway's HTTP side: the routes, the key and the size limit."""
 
 import importlib.metadata
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -16,31 +16,11 @@ from starlette.routing import Route
 
 from foredraft.cluster.config import Config
 from foredraft.deployments.dialects import error_body
-from foredraft.deployments.gateway.access import ANTHROPIC_KEY_HEADER, CrossOrigin, has_key
+from foredraft.deployments.gateway.access import CrossOrigin, has_key
 from foredraft.deployments.gateway.pacing import Entry, entry_of
 from foredraft.deployments.messages import Call, Head, RefusalError, too_large
 from foredraft.deployments.routes import RESPONSES, ROUTES, dialect_of
 
-# A target gets all of a request's headers but these: the key, those about this connection or this encoding of
-# the body, and the choice of an engine, which is the gateway's.
-_KEPT_FROM_TARGETS = frozenset(
-    {
-        "authorization",
-        ANTHROPIC_KEY_HEADER,
-        "proxy-authorization",
-        "connection",
-        "keep-alive",
-        "te",
-        "transfer-encoding",
-        "upgrade",
-        "expect",
-        "accept-encoding",
-        "content-length",
-        "content-type",
-        "origin",
-        "x-data-parallel-rank",
-    }
-)
 _ID_HEADER = "x-request-id"  # Serve adds it to every reply
 _NO_STORE = (
     "Responses are not stored, since the next request may reach another replica. "
@@ -81,10 +61,9 @@ def build_http_app(backend: Backend) -> Starlette:
         return check_key
 
     async def forward(path: str, request: Request) -> Response:
-        headers = {name: value for name, value in request.headers.items() if name not in _KEPT_FROM_TARGETS}
         body = await _read_body(request, backend.most_body_bytes)
         entry = entry_of(request.scope.get("server"))
-        return await _respond(backend.relay(Call(path, body, headers), entry))
+        return await _respond(backend.relay(Call(path, body, dict(request.headers)), entry))
 
     async def stored_response(request: Request) -> Response:
         raise RefusalError(400, _NO_STORE)

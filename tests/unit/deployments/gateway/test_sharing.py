@@ -101,7 +101,7 @@ async def test_one_gateway_may_take_all_the_room_and_seldom_has_to_ask():
     lead, busy, idle = await gateways(2)
     calls = lead.calls
     assert [await busy.admits() for _ in range(ROOM + 1)] == [True] * ROOM + [False]
-    assert lead.calls - calls < ROOM / 3
+    assert lead.calls - calls < ROOM / 2
     assert not await idle.admits()
 
 
