@@ -54,7 +54,8 @@ class Turn:
     """What the clients got in one turn, and what that took."""
 
     messages: int
-    delays: list[float]  # of each token
+    tokens: int
+    delays: list[float]  # of the tokens made once every stream had begun
     cpu_seconds: Counter[str]  # by role
     seconds: float
 
@@ -105,8 +106,10 @@ async def take_turn(run: ServeRun, streams: int, round_seconds: float) -> Turn:
     _, *replies = await asyncio.gather(asyncio.sleep(TURN_SECONDS), *readings)
     seconds = time.monotonic() - began
     pieces = [piece for reply in replies for piece in reply]
-    delays = [arrival - float(made) for arrival, data in pieces for made in TOKEN.findall(data)]
-    return Turn(len(pieces), delays, cpu_by_role(run) - used, seconds)
+    tokens = [(float(made), arrival) for arrival, data in pieces for made in TOKEN.findall(data)]
+    all_begun = max((reply[0][0] for reply in replies), default=began)
+    delays = [arrival - made for made, arrival in tokens if made > all_begun]
+    return Turn(len(pieces), len(tokens), delays, cpu_by_role(run) - used, seconds)
 
 
 def take_turns(
@@ -123,7 +126,7 @@ def take_turns(
                 idle = asyncio.run(take_turn(runs[name], 0, round_seconds))
                 busy = asyncio.run(take_turn(runs[name], streams, round_seconds))
             history[name].append((idle, busy))
-            err.print(f"{name}: {busy.messages} messages of {len(busy.delays)} tokens")
+            err.print(f"{name}: {busy.messages} messages of {busy.tokens} tokens")
     return history
 
 
@@ -137,7 +140,7 @@ def summarise(turns: list[tuple[Turn, Turn]]) -> dict[str, object]:
     delays = [delay for _, busy in turns for delay in busy.delays]
     percentiles = statistics.quantiles(delays, n=100)
     return {
-        "tokens_per_second": round(len(delays) / seconds),
+        "tokens_per_second": round(sum(busy.tokens for _, busy in turns) / seconds),
         "messages_per_second": round(messages / seconds),
         "cpu_us_per_message": round(1e6 * sum(used.values()) / messages),
         "cpu_us_by_role": {role: round(1e6 * used[role] / messages) for role in sorted(used)},

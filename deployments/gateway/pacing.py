@@ -16,7 +16,7 @@ FROM_HAPROXY: Entry = "haproxy"
 
 # What a core can send with time to spare, unless `limits.stream_messages_per_second` is set.
 MESSAGES_PER_SECOND_THROUGH_RAY = 1000
-MESSAGES_PER_SECOND_TO_HAPROXY = 6000
+MESSAGES_PER_SECOND_TO_HAPROXY = 4000
 _MESSAGES_PER_SECOND_BESIDE_A_MODEL = 8
 _LONGEST_PAUSE_SECONDS = 0.5
 
