@@ -24,6 +24,7 @@ spec:
         speculation: {method: dflash, model: z-lab/Qwen3-8B-DFlash-b16}
         target: {min_replicas: 1, max_replicas: 31}
         drafter: {hardware: mi300x, gpus: 0.5, max_replicas: 2}
+        gateway: {target_requests: 100}
         tracing: {directory: /tmp/ray/traces}
   upgradeStrategy:
     type: NewClusterWithIncrementalUpgrade
@@ -59,6 +60,9 @@ spec:
             - &hf-token
               name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: foredraft, key: hf-token, optional: true}}
+            # HAProxy carries the streams. When gateways come or go, it must let the open ones finish.
+            - &haproxy {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+            - &haproxy-drain {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "630"}
             # The hook drains the head. Ray's own drain would only delay the next one.
             - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "0"}
             lifecycle:
@@ -93,6 +97,8 @@ spec:
             env:
             - *api-key
             - *hf-token
+            - *haproxy
+            - *haproxy-drain
             # 600 s for a replacement to load while the old replica serves, and then limits.drain_s.
             - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "1200"}
             # How long the targets stay loaded without a head.

@@ -9,9 +9,9 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec
 
 _GPUS_OF_ONE_MACHINE = 8
-_BUSY_GPUS_PER_GATEWAY = 4  # docs/gateways.md has the calculation
+_BUSY_GPUS_PER_GATEWAY = 2  # docs/gateways.md has the calculation
 _LEAST_OF_A_FLEET = 2  # so that the loss of one leaves a way in; more start within seconds
-_MOST_OF_A_DOOR = 64  # which cannot know the pools behind it when it is built
+_MOST_OF_A_DOOR = 256  # which cannot know the pools behind it when it is built
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE
 from foredraft.deployments.router import NamedReplicaRouter
 from foredraft.deployments.startup.actor_options import actor_options
 
-GATEWAY_SURGE_PERCENT = 100  # a gateway reserves nothing, so there is always room for its successor
+GATEWAY_SURGE_PERCENT = 100  # a gateway reserves no core, so there is room for its successor
+_GATEWAY_BYTES = 200 << 20
 _UNLIMITED_REQUESTS = 1_000_000  # the gateway bounds the queue, where Serve would let it grow unseen
 _HEALTH_CHECK_SECONDS = 2
 # Three checks in a row must time out, so only a replica that answers nothing for two minutes is stopped.
@@ -64,6 +65,8 @@ def gateway_actor_options(bounds: GatewayBounds) -> dict[str, object]:
     options: dict[str, object] = {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}}
     if bounds.most == 1:
         options["resources"] = {HEAD_NODE_RESOURCE: 0.001}
+    else:
+        options["memory"] = _GATEWAY_BYTES  # Ray puts an actor that reserves nothing on a random node
     return options
 
 

@@ -212,7 +212,7 @@ def test_the_key_guards_every_route_but_health(elastic):
 
 @pytest.mark.parametrize(
     "path",
-    ["sleep", "collective_rpc", "reset_prefix_cache", "tokenize", "v1/load_lora_adapter", "v1/../metrics"],
+    ["sleep", "collective_rpc", "reset_prefix_cache", "invocations", "v1/load_lora_adapter", "v1/../pause"],
 )
 def test_vllms_other_routes_are_closed_even_with_the_key(elastic, path):
     assert elastic.http.post(f"/{path}").status_code == 404

@@ -149,11 +149,15 @@ def test_a_burst_fills_the_queue_exactly_whichever_gateways_it_comes_through(doo
 
 
 def test_a_prompt_finds_its_cache_through_another_gateway(door):
-    for start in ("Aac", "Aad", "Bae", "Baf", "Cag", "Cah", "Dai", "Daj"):
-        prompt = language.continued(start, 100)
+    prompts = [language.continued(f"{topic}a{letter}", 100) for topic in "ABCD" for letter in "cdefg"]
+    for prompt in prompts:
         door.complete(prompt=prompt, max_tokens=1).raise_for_status()
-        usage = door.complete(OWN, prompt=prompt, max_tokens=1).json()["usage"]
-        assert usage["prompt_tokens_details"]["cached_tokens"] > 0
+    wait_for(lambda: door.status("letters")["ongoing_requests"] == 0, what="the door's reports")
+    assert door.on_targets() == 0  # which makes the other gateway report too
+
+    usages = [door.complete(OWN, prompt=prompt, max_tokens=1).json()["usage"] for prompt in prompts]
+    hits = [usage["prompt_tokens_details"]["cached_tokens"] > 0 for usage in usages]
+    assert sum(hits) >= 16  # of 20: a target that has lately seemed much slower is passed over
 
 
 def test_the_client_and_the_status_command_find_the_door(door):

@@ -17,13 +17,13 @@ from foredraft.cluster.placement.pools import deployment_specs
         ("cpu", {"target.max_replicas": 20}, 1, 1),
         ("mi300x", {"target.max_replicas": 8}, 1, 1),
         ("mi300x:4", {"target.tensor_parallel_size": 8}, 1, 1),
-        ("mi300x", {"target.max_replicas": 16}, 1, 4),
-        ("mi300x:8", {"target.max_replicas": 64}, 2, 16),
-        ("mi300x:64", {"target.min_replicas": 64, "target.tensor_parallel_size": 8}, 2, 128),
+        ("mi300x", {"target.max_replicas": 16}, 1, 8),
+        ("mi300x:8", {"target.max_replicas": 64}, 2, 32),
+        ("mi300x:64", {"target.min_replicas": 64, "target.tensor_parallel_size": 8}, 2, 256),
         ("cpu", {"gateway.min_replicas": 3}, 3, 3),
         ("cpu", {"gateway.max_replicas": 3}, 1, 3),
         ("mi300x:8", {"target.min_replicas": 64, "gateway.max_replicas": 1}, 1, 1),
-        ("mi300x:8", {"target.min_replicas": 64, "gateway.min_replicas": 3}, 3, 16),
+        ("mi300x:8", {"target.min_replicas": 64, "gateway.min_replicas": 3}, 3, 32),
     ],
 )
 def test_the_bounds_follow_the_pools_unless_they_are_given(nodes, args, least, most):
