@@ -61,5 +61,7 @@ def test_serves_details_have_the_http_address_and_agree_with_its_running_replica
 
     running = asyncio.run(ray_internals.fetch_running_replicas("none"))
     assert running.keys() == {"Gateway", "Target"}
-    expected = ray_internals.RunningReplica(replica.replica_id, replica.node_id, replica.node_ip)
+    expected = ray_internals.RunningReplica(
+        replica.replica_id, replica.node_id, replica.node_ip, replica.actor_name
+    )
     assert running["Target"] == [expected]

@@ -178,7 +178,8 @@ def test_the_death_of_the_lead_breaks_only_its_own_connections_and_frees_their_r
         wait_for(lambda: door.on_targets() == 3, what="the requests")
         (lead,) = pids("letters")
         psutil.Process(lead).kill()
-        assert {response.result().status_code for response in through_the_lead} <= {500, 502, 503}
+        for response in through_the_lead:  # Serve's proxy answers for it, while HAProxy just hangs up
+            assert response.exception() or response.result().is_server_error
         assert text_of(door.complete()) == TEXT
 
         def left_on_targets():
