@@ -46,7 +46,7 @@ class Call:
 
     @property
     def http_method(self) -> str:
-        """How vLLM's app is asked. Only a POST has a body."""
+        """How vLLM's app is asked. The body of a GET can only name the model."""
         return ROUTES[self.path].http_method
 
     @property
@@ -61,7 +61,7 @@ class Call:
         """
         if len(self.body) > most_bytes:
             raise too_large(most_bytes)
-        if self.http_method == "GET":
+        if self.http_method == "GET" and not self.body:
             return {}
         if holds_more_than(self.body, _MOST_JSON_OBJECTS, _MOST_JSON_ITEMS):
             raise RefusalError(400, _TOO_MUCH_JSON)

@@ -24,7 +24,6 @@ spec:
         speculation: {method: dflash, model: z-lab/Qwen3-8B-DFlash-b16}
         target: {min_replicas: 1, max_replicas: 31}
         drafter: {hardware: mi300x, gpus: 0.5, max_replicas: 2}
-        gateway: {target_requests: 100}
         tracing: {directory: /tmp/ray/traces}
   upgradeStrategy:
     type: NewClusterWithIncrementalUpgrade

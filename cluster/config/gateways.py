@@ -12,7 +12,7 @@ class Gateways(Section):
 
     min_replicas: PositiveInt | None = None
     max_replicas: PositiveInt | None = None
-    target_requests: PositiveInt = 40  # in progress in a mean gateway, beyond which more are added
+    target_requests: PositiveInt = 32  # in progress in a mean gateway, beyond which more are added
     upscale_delay_s: NonNegativeFloat = 5
     downscale_delay_s: NonNegativeFloat = 300
 

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Protocol
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -61,7 +62,10 @@ def build_http_app(backend: Backend) -> Starlette:
         return check_key
 
     async def forward(path: str, request: Request) -> Response:
-        body = await _read_body(request, backend.most_body_bytes)
+        if ROUTES[path].http_method == "GET":
+            body = msgspec.json.encode({"model": request.query_params.get("model")})
+        else:
+            body = await _read_body(request, backend.most_body_bytes)
         entry = entry_of(request.scope.get("server"))
         return await _respond(backend.relay(Call(path, body, dict(request.headers)), entry))
 

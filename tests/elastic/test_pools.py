@@ -152,6 +152,7 @@ def test_neither_the_controller_nor_the_gateway_loads_pytorch(elastic, name):
         assert not any("libtorch" in region.path for region in process.memory_maps())
 
 
+@pytest.mark.long
 def test_a_burst_gets_quick_refusals(elastic):
     burst = 200
     body = {"prompt": "Dab", "max_tokens": 30, "temperature": 0}

@@ -25,7 +25,7 @@ from tests.support.serving import free_port, wait_for
 from tests.support.source import ROOT
 from tests.support.stand_in_replica import StandInReplica
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
 FOLDER = CHECKPOINTS / "target"
 PLAIN = {"speculation": "none", "hardware": "cpu", "tracing": {"directory": None}}

@@ -7,7 +7,7 @@ import yaml
 from tests.support.released import FIRST_RELEASE
 from tests.support.serving import ServeRun, free_port, wait_for
 
-pytestmark = [pytest.mark.engine, pytest.mark.alone]
+pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
 
 def test_a_built_config_serves_drafts_and_scales(tmp_path, tiny):

@@ -39,6 +39,7 @@ LETTERS = {
             "middleware": "holding.Holding",
             "allowed_origins": [ORIGIN],
             "enable_request_id_headers": True,
+            "enable_tokenizer_info_endpoint": True,
             "ssl_ciphers": "HIGH",
         },
     },

@@ -72,6 +72,11 @@ def test_an_unknown_or_missing_model_is_told_the_others(door, model, status):
     assert "letters, alphabet, asleep" in response.json()["error"]["message"]
 
 
+def test_a_route_without_a_body_names_its_model_in_the_query(door):
+    assert "tokenizer_class" in door.http.get("/tokenizer_info?model=letters").json()
+    assert door.http.get("/tokenizer_info").status_code == 400
+
+
 def test_only_the_health_routes_need_no_key(door):
     def status(path, **headers):
         return httpx.get(door.url + path, headers=headers).status_code
