@@ -1,7 +1,7 @@
 """The private interfaces of Ray and of Serve that building and serving an application need.
 
-`changing/versions.py` has those that only `foredraft apply` needs, and `api/transports/ray_client.py` those of
-the client. No other module imports any.
+`changing/versions.py` has those that only `foredraft apply` needs, and `api/transports/ray_client.py` those
+of the client. No other module imports any.
 
 Each function says which behaviour it relies on, and a test fails when an upgrade of Ray changes that. Each
 imports what it needs when it is called, so importing this module costs nothing.
