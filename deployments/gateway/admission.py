@@ -73,16 +73,8 @@ class Admission:
         """Return how many sequences the application takes, if its targets' batches hold `places`."""
         return max(places + self.limits.max_queued_requests, 1)
 
-    def check_size(self, sequences: int) -> None:
-        """Raise `RefusalError` if one request may not have this many sequences."""
-        most = self.limits.max_sequences
-        if sequences > most:
-            message = f"The request asks for {sequences} sequences; the limit is {most}."
-            raise RefusalError(400, f"{message} Lower `n`, or send fewer prompts.", param="n")
-
     def enter(self, sequences: int, places: int, retry_seconds: int) -> None:
         """Take a request, which must later `leave`, or raise `RefusalError`."""
-        self.check_size(sequences)
         if self.sequences >= min(self.room(places), self.allowance):
             self.refused += 1
             self.refusals.add(1)

@@ -70,9 +70,8 @@ class Entrance:
 
     async def relay(self, call: Call, entry: Entry = OVER_RAY) -> AsyncGenerator[Head | bytes]:
         """Yield the reply to a call: one `Head`, and then the body."""
-        call = Call(
-            call.path, call.body, headers_for_a_target(call.headers)
-        )  # the rest is the gateway's to set
+        # Its other fields are the gateway's to set.
+        call = Call(call.path, call.body, headers_for_a_target(call.headers))
         try:
             if call.path == MODELS:
                 await self.require_a_ready_model()

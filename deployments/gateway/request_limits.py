@@ -50,7 +50,10 @@ def check_request(request: Mapping[str, object], limits: Limits) -> None:
     for field in _NAME_FIELDS:
         _check_name(field, request.get(field))
     values_by_field = _count_values_by_field(request, limits.max_values)
-    _check_copies(request, values_by_field, limits.max_sequences)
+    sequences = count_sequences(request)
+    _check_sequences(sequences, limits.max_sequences)
+    if sequences > 1:
+        _check_copies(request, values_by_field, sequences)
 
 
 def check_headers(headers: Mapping[str, str]) -> None:
@@ -148,13 +151,14 @@ def _count_values_by_field(request: Mapping[str, object], most: int) -> dict[str
     return counts
 
 
-def _check_copies(
-    request: Mapping[str, object], values_by_field: Mapping[str, int], most_sequences: int
-) -> None:
+def _check_sequences(sequences: int, most: int) -> None:
+    if sequences > most:
+        message = f"The request asks for {sequences} sequences; the limit is {most}."
+        raise RefusalError(400, f"{message} Lower `n`, or send fewer prompts.", param="n")
+
+
+def _check_copies(request: Mapping[str, object], values_by_field: Mapping[str, int], sequences: int) -> None:
     """Refuse options that fit in one request, but not once for each of its sequences."""
-    sequences = count_sequences(request)
-    if not 1 < sequences <= most_sequences:  # `Admission` refuses more, and says so
-        return
     copied_bytes = {}
     for field, value in request.items():
         if field in _INPUT_FIELDS:

@@ -21,13 +21,14 @@ from foredraft.deployments.gateway.metrics import describe_application
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.pacing import Entry, Pacer
 from foredraft.deployments.gateway.pools import PoolHandle
-from foredraft.deployments.gateway.relay import deliver
+from foredraft.deployments.gateway.relay import deliver, refuse
 from foredraft.deployments.gateway.request_limits import check_headers, check_request, check_stateless
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.sharing.member import Member, Settle
 from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.gateway.status import StatusCollector
 from foredraft.deployments.messages import BYTES_PER_MEGABYTE, Call, Head, Part, RefusalError, too_large
+from foredraft.deployments.routes import dialect_of
 from foredraft.telemetry.context import TraceContext, start_trace
 
 _FIRST_POLL_SECONDS = 3
@@ -47,13 +48,11 @@ class SharedParts:
 
 @dataclass(frozen=True, slots=True)
 class _Arrival:
-    """A call that the gateway has read, and has either admitted or refused."""
+    """A call that the gateway has admitted."""
 
     request: Mapping[str, object]  # its JSON fields
     entry: Entry
     context: TraceContext
-    sequences: int = 0  # that it holds in `Admission`; none if it was refused
-    refusal: RefusalError | None = None
 
 
 class ServedModel:
@@ -158,18 +157,19 @@ class ServedModel:
         """Yield a target's reply. If that cannot be had whole, the reply says so: it never just stops."""
         context = start_trace(call.headers, self.config.tracing.sample_ratio)
         try:
-            arrival = _Arrival(request, entry, context, sequences=await self._admit(call, request))
+            sequences = await self._admit(call, request)
         except RefusalError as refusal:
-            arrival = _Arrival({}, entry, context, refusal=refusal)
-        send = partial(self._send, arrival, Losses())
+            for part in refuse(dialect_of(call.path), refusal, context.trace_id):
+                yield part
+            return
+        send = partial(self._send, _Arrival(request, entry, context), Losses())
         try:
-            async with contextlib.aclosing(deliver(call, arrival.request, send, context.trace_id)) as parts:
+            async with contextlib.aclosing(deliver(call, request, send, context.trace_id)) as parts:
                 async for part in parts:
                     yield part
         finally:
-            if arrival.sequences:
-                self._admission.leave(arrival.sequences)
-                self._member.note_leaving()
+            self._admission.leave(sequences)
+            self._member.note_leaving()
 
     async def _admit(self, call: Call, request: Mapping[str, object]) -> int:
         """Return how many sequences the request now holds, or raise `RefusalError`."""
@@ -179,18 +179,12 @@ class ServedModel:
         check_request(request, self.config.limits)
         check_stateless(call.path, request)
         sequences = count_sequences(request) if call.generates else 1
-        self._admission.check_size(sequences)
         await self._member.make_room(sequences)
         self._admission.enter(sequences, self._router.places, self._router.retry_seconds())
         return sequences
 
     async def _send(self, arrival: _Arrival, losses: Losses, call: Call) -> AsyncGenerator[Part]:
-        """Make one attempt: choose a target, and yield its reply.
-
-        A refusal is raised from here, so that `deliver` answers it as it does any other.
-        """
-        if arrival.refusal is not None:
-            raise arrival.refusal
+        """Make one attempt: choose a target, and yield its reply."""
         while True:
             with contextlib.suppress(NotTakenError):  # no target has seen the call, so choose again
                 async with contextlib.AsyncExitStack() as attempt:

@@ -82,9 +82,8 @@ class Replier:
         return line
 
     def _avoid(self, address: LineAddress, error: OSError) -> None:
-        if isinstance(
-            error, ConnectionRefusedError
-        ):  # that cost no time, and the host may have other gateways
+        # A refusal costs no time, and the host may have other gateways.
+        if isinstance(error, ConnectionRefusedError):
             logger.debug("The gateway at %s:%d refuses lines.", address.host, address.port)
             return
         self._avoided_until[address.host] = time.monotonic() + _AVOID_SECONDS

@@ -12,7 +12,6 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from foredraft.cluster.config import Limits
-from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.gateway.request_limits import check_request, check_stateless
 from foredraft.deployments.messages import Call, RefusalError
@@ -238,7 +237,6 @@ async def send(engine, path, body, limits=None):
         request = call.fields(limits.max_body_megabytes * 1e6)
         check_request(request, limits)
         check_stateless(path, request)
-        Admission(limits).enter(count_sequences(request), places=1, retry_seconds=1)
     except RefusalError as error:
         refusal = error
 

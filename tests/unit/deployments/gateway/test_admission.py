@@ -7,7 +7,7 @@ from foredraft.deployments.gateway.admission import Admission, count_sequences
 from foredraft.deployments.messages import RefusalError
 from tests.unit.deployments.stand_ins import StandInClock
 
-LIMITS = Limits(max_sequences=10, max_queued_requests=4)
+LIMITS = Limits(max_queued_requests=4)
 
 
 def enter(admission, sequences):
@@ -33,12 +33,6 @@ def refusal(admission, sequences):
 )
 def test_sequences_are_counted_as_vllm_would_make_them(asked, sequences):
     assert count_sequences(asked) == sequences
-
-
-def test_too_many_sequences_in_one_request_are_its_own_fault_and_no_demand():
-    admission = Admission(LIMITS)
-    assert refusal(admission, 11).status == 400
-    assert (admission.refused, admission.take_refusals()) == (0, 0)
 
 
 def test_the_queue_is_bounded_in_sequences():

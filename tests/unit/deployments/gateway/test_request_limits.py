@@ -116,6 +116,13 @@ def test_options_count_once_for_each_sequence_that_gets_a_copy(field, value, fit
     assert (caught.value.status, caught.value.param) == (400, field)
 
 
+def test_the_limit_on_sequences_counts_the_choices_of_every_prompt():
+    check_request({"prompt": ["a", "b"], "n": 5}, Limits(max_sequences=10))
+    with pytest.raises(RefusalError, match="asks for 12 sequences; the limit is 10") as caught:
+        check_request({"prompt": ["a", "b"], "n": 6}, Limits(max_sequences=10))
+    assert (caught.value.status, caught.value.param) == (400, "n")
+
+
 def test_a_long_prompt_may_have_many_choices():
     check_request({"prompt": MEGABYTE, "n": 1024}, Limits())
     check_request({"messages": [{"content": MEGABYTE}], "n": 1024}, Limits())
