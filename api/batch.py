@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 from foredraft.errors import ForedraftError, OverloadedError, RequestError, UnavailableError
@@ -75,6 +75,17 @@ class BatchRun:
             self._outcomes.get(index) or ForedraftError("the batch was interrupted before this item ended")
             for index in range(self.total)
         ]
+
+    @contextlib.contextmanager
+    def keeping_results(self) -> Iterator[None]:
+        """Give an exception that ends the batch, such as its callback's, the outcomes so far as `results`."""
+        try:
+            yield
+        except Exception as error:
+            if self._outcomes:
+                vars(error)["results"] = self.results()
+                error.add_note("What the batch had finished is in this error's `results`.")
+            raise
 
     async def run(self) -> AsyncGenerator[BatchProgress]:
         """Send the items, and yield once for each as it ends. Leaving early cancels what is in flight."""

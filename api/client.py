@@ -6,16 +6,20 @@ replies, and `transports/` carries them.
 
 import asyncio
 import atexit
+import inspect
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future, wait
 from contextlib import aclosing, closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import EllipsisType
 from typing import Any, Self, TypeVar
 
+import httpx2
+
 from foredraft.batch import DEFAULT_CONCURRENCY, BatchInterrupt
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, RequestError
 from foredraft.progress import ProgressCallback, reporting
 from foredraft.replies import Messages, Prompt
 from foredraft.results import Chunk, Generation
@@ -28,9 +32,21 @@ Timeout = float | TimeoutByPhase | None
 Value = TypeVar("Value")
 
 _CLOSING_SECONDS = 3  # the longest that closing waits for a cluster
+_OF_THE_CONNECTION = ("_transport", "_session")  # the attributes that a copy makes anew
 
 # Runs the sessions of the blocking clients, so that they work whether or not the caller has an event loop.
 _BLOCKING_CALLS = LoopThread()
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """What a client was made with."""
+
+    address: str
+    app: str | None
+    model: str | None
+    api_key: str | None = field(repr=False)
+    timeout: httpx2.Timeout
 
 
 class _Connection:
@@ -50,23 +66,28 @@ class _Connection:
         `app` is needed over Ray if several applications run. `model` is the default of each request.
         `api_key` is for a URL, and defaults to `FOREDRAFT_API_KEY`. `timeout` is as in OpenAI's client.
         """
-        limits = read_timeout(timeout)
-        self._transport = open_transport(address or "auto", app, api_key, limits)
-        self._session = ClientSession(self._transport, model, limits)
-        self.app = self._transport.app or app
-        self._make_again = partial(
-            type(self), address, self.app, model=model, api_key=api_key, timeout=limits
-        )
+        self._connect(_Arguments(address, app, model, api_key, read_timeout(timeout)))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy in another process, such as a Ray task, makes a connection of its own."""
+        return {name: value for name, value in vars(self).items() if name not in _OF_THE_CONNECTION}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._connect(replace(self._arguments, app=self.app))
+
+    def _connect(self, arguments: _Arguments) -> None:
+        self._arguments = arguments
+        address = arguments.address or "auto"
+        self._transport = open_transport(address, arguments.app, arguments.api_key, arguments.timeout)
+        self._session = ClientSession(self._transport, arguments.model, arguments.timeout)
+        self.app: str | None = self._transport.app or arguments.app
 
         # Registered after Ray's own exit handler, so that it runs while Ray can still cancel requests.
-        self._at_exit = partial(_close_and_wait, self._transport)
-        atexit.register(self._at_exit)
-        finalizer = weakref.finalize(self, _begin_closing, self._transport, self._at_exit)
+        at_exit = partial(_close_and_wait, self._transport)
+        atexit.register(at_exit)
+        finalizer = weakref.finalize(self, _begin_closing, self._transport, at_exit)
         finalizer.atexit = False
-
-    def __reduce__(self) -> tuple[Callable[[], "_Connection"], tuple[()]]:
-        """A copy in another process, such as a Ray task, makes a connection of its own."""
-        return self._make_again, ()
 
 
 class Client(_Connection):
@@ -101,9 +122,12 @@ class Client(_Connection):
         `progress` turns the bar on or off, or is called as each item ends. Ctrl-C cancels what is in flight,
         and raises a `BatchInterrupt` that holds the results so far.
         """
+        if inspect.iscoroutinefunction(progress):
+            raise RequestError("progress: got an async function; pass a plain one, or use AsyncClient")
         batch = self._session.batch(prompts, concurrency, options)
         try:
             with (
+                batch.keeping_results(),
                 reporting(progress, batch.total) as report,
                 closing(_BLOCKING_CALLS.iterate_blocking(batch.run())) as events,
             ):
@@ -159,14 +183,16 @@ class AsyncClient(_Connection):
     ) -> list[Generation | ForedraftError]:
         """Return each prompt's reply or error, in order. At most `concurrency` are in flight at a time.
 
-        `progress` turns the bar on or off, or is called as each item ends. Cancelling the call cancels what
-        is in flight.
+        `progress` turns the bar on or off, or is called as each item ends, and may be async. Cancelling the
+        call cancels what is in flight.
         """
         batch = self._session.batch(prompts, concurrency, options)
-        with reporting(progress, batch.total) as report:
+        with batch.keeping_results(), reporting(progress, batch.total) as report:
             async with aclosing(batch.run()) as events:
                 async for event in events:
-                    report(event)
+                    reported = report(event)
+                    if inspect.isawaitable(reported):
+                        await reported
         return batch.results()
 
     async def models(self, *, timeout: Timeout | EllipsisType = ...) -> list[str]:  # noqa: ASYNC109

@@ -9,7 +9,7 @@ import httpx2
 from foredraft.batch import BatchRun
 from foredraft.deployments.messages import Call, Head
 from foredraft.deployments.routes import CHAT, COMPLETIONS, MODELS
-from foredraft.errors import ForedraftError, RequestError
+from foredraft.errors import ForedraftError, RequestError, TimedOutError
 from foredraft.replies import Messages, Prompt, Reply, make_call
 from foredraft.results import Chunk, Generation
 from foredraft.timeouts import read_timeout
@@ -63,9 +63,12 @@ class ClientSession:
             path, content = _route(items[index])
             return await self._complete(path, content, options)
 
-        async def check() -> Generation:
+        async def check() -> None:
             seconds = min(timeout.read or _CHECK_SECONDS, _CHECK_SECONDS)
-            return await self.generate("Hi", {**_addressing(options), "max_tokens": 1, "timeout": seconds})
+            try:
+                await self.generate("Hi", {**_addressing(options), "max_tokens": 1, "timeout": seconds})
+            except TimedOutError:  # the queue may only be long, and this call does not wait in it
+                await self.models({"timeout": seconds})
 
         return BatchRun(len(items), concurrency, send, check)
 

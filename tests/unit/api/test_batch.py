@@ -88,13 +88,59 @@ def test_a_run_of_failed_items_does_not_end_a_batch_whose_cluster_serves(server,
 
 
 def test_a_batch_gives_up_on_a_frozen_cluster_and_keeps_what_it_has(server, client):
-    server.answer = lambda exchange: exchange.echo() if exchange.fields["prompt"] == "0" else exchange.hang()
+    server.answer = lambda exchange: (
+        exchange.echo() if exchange.fields.get("prompt") == "0" else exchange.hang()
+    )
     first, *rest = client.batch(numbered(3000), concurrency=4, timeout=0.3)
     assert first.text == "0"
     assert len(rest) == 2999
     assert all(isinstance(error, foredraft.UnavailableError) for error in rest)
     assert "gave up" in str(rest[-1])
     assert len(server.requests) < 20
+
+
+def test_a_queue_that_outlasts_the_timeout_does_not_end_a_batch(server, client):
+    def answer(exchange):
+        if exchange.path == "/v1/models":
+            exchange.reply({"data": [{"id": "busy"}]})
+        elif exchange.fields["prompt"] == "last":
+            exchange.echo()
+        else:
+            exchange.hang()
+
+    server.answer = answer
+    first, last = client.batch(["first", "last"], concurrency=1, timeout=0.5)
+    assert isinstance(first, foredraft.TimedOutError)
+    assert last.text == "last"
+
+
+def test_an_async_callback_is_awaited_or_else_refused(server, client):
+    saved = []
+
+    async def save(event):
+        await asyncio.sleep(0)
+        saved.append(event.result.text)
+
+    asyncio.run(foredraft.AsyncClient(server.url).batch(numbered(3), progress=save))
+    assert sorted(saved) == numbered(3)
+    with pytest.raises(foredraft.RequestError, match="progress: got an async function"):
+        client.batch(["a"], progress=save)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_error_of_a_callback_holds_the_results_so_far(server, client, is_async):
+    def save(event):
+        raise OSError("the disk is full")
+
+    def run():
+        if is_async:
+            asyncio.run(foredraft.AsyncClient(server.url).batch(["a"], progress=save))
+        else:
+            client.batch(["a"], progress=save)
+
+    with pytest.raises(OSError, match="the disk is full") as raised:
+        run()
+    assert [result.text for result in raised.value.results] == ["a"]
 
 
 def test_an_async_batch_gives_up_where_nothing_listens():

@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import pickle
 import subprocess
 import sys
 import threading
@@ -117,3 +118,17 @@ def test_a_dropped_client_leaves_no_thread(server, client):
     for _ in range(3):
         foredraft.Client(server.url).generate("Hi")
     wait_for(lambda: set(threading.enumerate()) <= before, what="the threads to end")
+
+
+class Translator(foredraft.Client):
+    def __init__(self, url, language):
+        super().__init__(url, model="big")
+        self.language = language
+
+
+def test_a_pickled_subclass_keeps_its_attributes_and_gets_a_connection_of_its_own(server):
+    with Translator(server.url, "French") as original:
+        copy = pickle.loads(pickle.dumps(original))
+    assert (type(copy), copy.language) == (Translator, "French")
+    assert copy.generate("a").text == "a"
+    assert [fields["model"] for _, _, fields in server.requests] == ["big"]
