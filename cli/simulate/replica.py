@@ -24,10 +24,11 @@ def replica(
     seed: SeedOption = 0,
     html: HtmlOption = None,
     as_json: JsonFlag = False,
+    app: Annotated[str | None, Option(help="Which application, if it is a door's status.")] = None,
 ) -> None:
     """Predict one target's throughput from the costs that it has measured."""
     try:
-        costs = read_costs(status)
+        costs = read_costs(status, app)
     except FileError as error:
         fail(error)
     predict_at = partial(

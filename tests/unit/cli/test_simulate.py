@@ -68,6 +68,20 @@ def test_replica_uses_the_length_that_the_target_chose_for_the_batch(
     assert result["output_tokens_per_second"] == pytest.approx(tokens_per_second, rel=0.01)
 
 
+def test_replica_takes_the_chosen_model_from_a_doors_status(tmp_path):
+    def status_of(round_seconds):
+        costs = {"batches": [1], "lengths": [0], "chosen": [0], "round_seconds": [[round_seconds]]}
+        return {"targets": [{"costs": costs | {"survival": [], "prefill_token_seconds": 0}}]}
+
+    status = tmp_path / "status.json"
+    status.write_text(json.dumps({"applications": {"fast": status_of(0.01), "slow": status_of(0.1)}}))
+    result = simulate_json("replica", status, "--app", "slow", "--output-tokens", 1000)
+    assert result["output_tokens_per_second"] == pytest.approx(10, rel=0.01)
+    unclear = CliRunner().invoke(app, ["simulate", "replica", str(status)])
+    assert unclear.exit_code == 1
+    assert "--app, one of fast, slow" in " ".join(unclear.output.split())
+
+
 def test_length_finds_each_sweeps_best_plain_decoding_among_them(sweeps, tmp_path):
     page = tmp_path / "page.html"
     result = simulate_json("length", sweeps, "--rounds", 1000, "--html", page)
