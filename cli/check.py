@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 from rich.text import Text
 
-from foredraft.cli.doors import review_door
+from foredraft.cli.doors import describe_name_clashes, review_door
 from foredraft.cli.inputs.configs import AppOption, ConfigArgument, ConfigFile, read_config_file
 from foredraft.cli.output.terminal import JsonFlag, out, print_json, printable
 from foredraft.cluster.config import Config
@@ -36,11 +36,13 @@ def check(
         file = read_config_file(config)
         door = file.choose_door(app)
         names = file.choose(app) if door is None else file.applications_meant(door, app)
+        clashes = describe_name_clashes(file, names[0]) if door is None else []
     except DeployError as error:
         _finish(_refusal(error), as_json)
 
     verdicts = {name: _check_application(file, name, offline, as_json) for name in names}
     if door is None:
+        verdicts[names[0]].findings.problems.extend(clashes)
         _finish(verdicts[names[0]], as_json)
     else:
         _finish_several({door: _check_door(file, door, names)} | verdicts, as_json)

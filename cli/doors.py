@@ -1,11 +1,12 @@
 """What can be said of a door from its config file alone."""
 
+import contextlib
 from collections.abc import Mapping
 
 from foredraft.cli.inputs.configs import ConfigFile
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.model_names import describe_clashes, served_names
-from foredraft.cluster.errors import suggest
+from foredraft.cluster.errors import DeployError, suggest
 from foredraft.drafters.checkpoints.review import Review
 
 
@@ -44,4 +45,18 @@ def _describe_shared_routes(file: ConfigFile) -> list[str]:
             problems.append(
                 f"{owner} and {name} both have the route {route}; give {name} `route_prefix: null`"
             )
+    return problems
+
+
+def describe_name_clashes(file: ConfigFile, application: str) -> list[str]:
+    """Return a sentence for each name that an application shares with another behind one of its doors."""
+    problems = []
+    for door in file.doors_of(application):
+        names_by_app = {}
+        for name in file.applications_meant(door, wanted=door):
+            with contextlib.suppress(DeployError):  # that is found when the application itself is checked
+                names_by_app[name] = served_names(file.config(name))
+        own = {application: names_by_app.pop(application, [])}
+        for other, names in names_by_app.items():
+            problems += describe_clashes(own | {other: names})
     return problems

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli.doors import review_door
+from foredraft.cli.doors import describe_name_clashes, review_door
 from foredraft.cli.inputs.configs import ConfigArgument, ConfigFile, read_config_file
 from foredraft.cli.output.terminal import fail
 from foredraft.cluster.errors import DeployError
@@ -36,6 +36,9 @@ def apply(
         configs = {name: file.config(name) for name in _applications_meant(file, app, doors)}
         for door in doors:
             _require_a_sound_door(file, door)
+        clashes = [] if app is None else describe_name_clashes(file, app)
+        if clashes:
+            raise DeployError("\n".join(clashes))
         # Both of these import Ray, which is slow.
         if print_config:
             from foredraft.cli.apply.printed import print_file

@@ -35,9 +35,17 @@ def test_check_goes_through_every_application_and_names_the_faulty_ones(run):
     assert "did you mean 'b'" in answer["applications"]["door"]["advice"][0]
 
 
-def test_apply_refuses_two_models_of_one_name_before_it_looks_for_a_cluster(run):
-    result = run("apply", ["a", "b"], model("a"), model("b", **{"target.engine_args.served_model_name": "a"}))
+@pytest.mark.parametrize("options", [[], ["--app", "a"]], ids=["the file", "one model"])
+def test_apply_refuses_two_models_of_one_name_before_it_looks_for_a_cluster(run, options):
+    twin = model("b", **{"target.engine_args.served_model_name": "a"})
+    result = run("apply", ["a", "b"], model("a"), twin, options=options)
     assert result.exit_code == 1
+    assert "a and b both serve `a`" in result.output
+
+
+def test_check_of_one_model_minds_the_names_behind_its_door(run):
+    missing = {"model": "./missing", "target.engine_args.served_model_name": "a"}
+    result = run("check", ["a", "b"], model("a", **missing), model("b", **missing), options=["--app", "a"])
     assert "a and b both serve `a`" in result.output
 
 
