@@ -6,7 +6,7 @@ of a streaming call costs Ray about a millisecond, so the reply takes a line of 
 1. The gateway listens, and passes its address and a random ticket along with the call.
 2. The target connects and shows that `Ticket`. The gateway answers `Pause`, or `End` if the call is over.
 3. The target sends the reply's parts, and then `End`.
-4. Meanwhile the gateway may send `Pause` again. It closes the line at `End`, or to cancel the request.
+4. Meanwhile the gateway may send `Pause` again. It closes the line at `End`, or cancels with its own `End`.
 
 So a gateway's death ends its requests at once. A frame is a length of four bytes and then MessagePack.
 """

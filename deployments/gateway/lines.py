@@ -72,6 +72,12 @@ class IncomingReply:
             self._arrivals.put_nowait(part_of(frame))
             self._update_pause()
 
+    def give_up(self) -> None:
+        """Close the line, and tell a target that is still sending that this is no fault."""
+        if self._line is not None:
+            self._line.send(End())
+        self.hang_up()
+
     def hang_up(self) -> None:
         if self._line is not None:
             self._line.transport.close()
@@ -140,7 +146,7 @@ class Lines:
         try:
             yield reply
         finally:
-            reply.hang_up()
+            reply.give_up()
             if address is not None:
                 self._expected.pop(address.ticket, None)
 

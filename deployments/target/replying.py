@@ -46,7 +46,7 @@ class Replier:
     async def reply(self, terms: ReplyTerms, answer: Answer) -> AsyncGenerator[Part]:
         """Send a reply, and yield the parts that must go through Serve.
 
-        Raises `LineLostError`, having closed the reply, if the gateway hangs up or is lost.
+        Raises `LineLostError`, having closed the reply, if the line breaks without the gateway's `End`.
         """
         line = await self._connect(terms)
         if line is None:
@@ -55,7 +55,8 @@ class Replier:
                     yield part
             return
         try:
-            await line.carry(answer(lambda: line.pause_seconds))
+            if not line.is_given_up:
+                await line.carry(answer(lambda: line.pause_seconds))
         finally:
             line.transport.close()
 
@@ -99,28 +100,30 @@ class _TargetEnd(LineEnd):
     def __init__(self, pause_seconds: float) -> None:
         super().__init__()
         self.pause_seconds = pause_seconds
+        self.is_given_up = False  # by the gateway, as when its client has left
         self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._first_frame: asyncio.Future[Frame] = asyncio.get_running_loop().create_future()
+        self._answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def show_ticket(self, ticket: bytes) -> None:
-        """Return once the gateway has taken the ticket. Raises `OSError` if no gateway seems to be there."""
+        """Return once the gateway has answered. Raises `OSError` if no gateway seems to be there."""
         self.send(Ticket(ticket))
-        outcomes: list[asyncio.Future[Frame] | asyncio.Future[None]] = [self._first_frame, self._closed]
+        outcomes = [self._answered, self._closed]
         try:
             await asyncio.wait(outcomes, timeout=_ANSWER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            if not self._first_frame.done():
+            if not self._answered.done():
                 raise ConnectionResetError("the ticket got no answer")
-            if isinstance(self._first_frame.result(), End):
-                raise LineLostError("the gateway has given up the call")
         except BaseException:
             self.transport.close()
             raise
 
     def take(self, frame: Frame) -> None:
-        if not self._first_frame.done():
-            self._first_frame.set_result(frame)
+        if not self._answered.done():
+            self._answered.set_result(None)
         if isinstance(frame, Pause):
             self.pause_seconds = frame.seconds
+        elif isinstance(frame, End):
+            self.is_given_up = True
+            self.transport.close()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._closed.set_result(None)
@@ -133,6 +136,8 @@ class _TargetEnd(LineEnd):
         finally:
             sending.cancel()
             await asyncio.wait([sending])
+        if self.is_given_up and sending.cancelled():
+            return
         if sending.cancelled():
             raise LineLostError("the gateway hung up")
         sending.result()

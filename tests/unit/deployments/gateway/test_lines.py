@@ -1,6 +1,10 @@
 """Both ends of a line on real sockets. A local generator stands in for Serve's call."""
 
 import asyncio
+import shutil
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -10,6 +14,7 @@ from foredraft.deployments.line import LineLostError
 from foredraft.deployments.messages import Body, Head, Prefilled
 from foredraft.deployments.target.replying import Replier
 from tests.support.serving import free_port
+from tests.support.source import ROOT
 from tests.unit.deployments.gateway.stand_ins import in_event_loop
 
 HEAD = Head(200, {"content-type": "text/event-stream"})
@@ -99,6 +104,23 @@ async def test_a_broken_line_ends_even_a_silent_request_and_is_not_blamed_on_the
     assert has_ended.is_set()
 
 
+@pytest.mark.parametrize("has_begun", [True, False])
+@in_event_loop
+async def test_a_reply_that_the_gateway_gives_up_ends_without_an_error_on_the_target(has_begun):
+    async def endless(pause):
+        assert has_begun
+        while True:
+            yield Body(b"")
+            await asyncio.sleep(0.01)
+
+    lines = lines_of_a_gateway()
+    with lines.expect(await lines.address_for("here"), pause=lambda: 0) as reply:
+        target = asyncio.create_task(read_all(StandInCall(reply.terms, endless)))
+        if has_begun:
+            await anext(reply)
+    assert await asyncio.wait_for(target, 10) == []
+
+
 @in_event_loop
 async def test_the_target_follows_the_gateways_pause():
     async def until_told(pause):
@@ -134,3 +156,33 @@ async def test_only_a_target_on_another_node_gets_the_nodes_address_and_none_und
     assert [(await lines.address_for(node)).host for node in ("here", "there")] == ["127.0.0.1", "127.0.0.2"]
     monkeypatch.setenv("RAY_USE_TLS", "1")
     assert await lines_of_a_gateway().address_for("there") is None
+
+
+async def cut_off_from_the_gateway():
+    """Run in a network of its own, whose only interface goes down as a lost node's does: without a word."""
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)  # noqa: ASYNC221
+
+    async def silent(pause):
+        yield HEAD
+        await asyncio.Event().wait()
+
+    lines = lines_of_a_gateway()
+    with lines.expect(await lines.address_for("there"), pause=lambda: 0) as reply:
+        reply.follow(StandInCall(reply.terms, silent))
+        await anext(reply)
+        subprocess.run(["ip", "link", "set", "lo", "down"], check=True)  # noqa: ASYNC221
+        began = time.monotonic()
+        with pytest.raises(LineLostError):
+            await asyncio.wait_for(anext(reply), 60)
+        print(round(time.monotonic() - began))
+
+
+@pytest.mark.long
+@pytest.mark.alone
+def test_a_target_drops_the_request_of_a_gateway_whose_node_is_lost():
+    own_network = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("ip") or subprocess.run([*own_network, "true"]).returncode:
+        pytest.skip("it needs `ip`, and the right to make a network namespace")
+    program = f"import asyncio, {__name__} as tests; asyncio.run(tests.cut_off_from_the_gateway())"
+    seconds = subprocess.check_output([*own_network, sys.executable, "-c", program], cwd=ROOT)
+    assert 25 <= int(seconds) <= 40
