@@ -68,7 +68,10 @@ class ClientSession:
             try:
                 await self.generate("Hi", {**_addressing(options), "max_tokens": 1, "timeout": seconds})
             except TimedOutError:  # the queue may only be long, and this call does not wait in it
-                await self.models({"timeout": seconds})
+                ready = await self.models({"timeout": seconds})
+                model = _addressing(options).get("model", self._model)
+                if model and model not in ready:
+                    raise
 
         return BatchRun(len(items), concurrency, send, check)
 

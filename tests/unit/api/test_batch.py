@@ -99,7 +99,8 @@ def test_a_batch_gives_up_on_a_frozen_cluster_and_keeps_what_it_has(server, clie
     assert len(server.requests) < 20
 
 
-def test_a_queue_that_outlasts_the_timeout_does_not_end_a_batch(server, client):
+@pytest.mark.parametrize(("model", "goes_on"), [(None, True), ("busy", True), ("lost", False)])
+def test_a_queue_that_outlasts_the_timeout_ends_no_batch_of_a_ready_model(server, client, model, goes_on):
     def answer(exchange):
         if exchange.path == "/v1/models":
             exchange.reply({"data": [{"id": "busy"}]})
@@ -109,9 +110,9 @@ def test_a_queue_that_outlasts_the_timeout_does_not_end_a_batch(server, client):
             exchange.hang()
 
     server.answer = answer
-    first, last = client.batch(["first", "last"], concurrency=1, timeout=0.5)
+    first, last = client.batch(["first", "last"], concurrency=1, timeout=0.3, model=model)
     assert isinstance(first, foredraft.TimedOutError)
-    assert last.text == "last"
+    assert isinstance(last, foredraft.Generation) == goes_on
 
 
 def test_an_async_callback_is_awaited_or_else_refused(server, client):
