@@ -49,14 +49,20 @@ def _describe_shared_routes(file: ConfigFile) -> list[str]:
 
 
 def describe_name_clashes(file: ConfigFile, application: str) -> list[str]:
-    """Return a sentence for each name that an application shares with another behind one of its doors."""
+    """Return a sentence for each name that an application shares with another behind one of its doors.
+
+    An entry that does not parse is left out, and is refused when it is itself checked.
+    """
+    neighbours: list[str] = []
+    for door in file.doors:
+        with contextlib.suppress(DeployError):
+            behind = file.applications_meant(door, wanted=door)
+            if application in behind:
+                neighbours += [name for name in behind if name != application]
     problems = []
-    for door in file.doors_of(application):
-        names_by_app = {}
-        for name in file.applications_meant(door, wanted=door):
-            with contextlib.suppress(DeployError):  # that is found when the application itself is checked
-                names_by_app[name] = served_names(file.config(name))
-        own = {application: names_by_app.pop(application, [])}
-        for other, names in names_by_app.items():
-            problems += describe_clashes(own | {other: names})
+    for other in dict.fromkeys(neighbours):
+        with contextlib.suppress(DeployError):
+            problems += describe_clashes(
+                {name: served_names(file.config(name)) for name in (application, other)}
+            )
     return problems

@@ -72,10 +72,6 @@ class ConfigFile:
         listed = self.door_config(door).applications
         return [name for name in self.applications if wanted is None or name in listed]
 
-    def doors_of(self, application: str) -> list[str]:
-        """Return the file's doors that list an application."""
-        return [door for door in self.doors if application in self.door_config(door).applications]
-
     def door_config(self, name: str) -> DoorConfig:
         try:
             return parse_door_config(self.doors[name].get("args"))
