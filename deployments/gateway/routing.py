@@ -171,6 +171,11 @@ class Router:
         return self._directory.places
 
     @property
+    def foreign_requests(self) -> int:
+        """How many requests the usable targets have from other gateways."""
+        return sum(each.foreign_requests for each in self._directory.targets.values() if each.is_usable)
+
+    @property
     def model_names(self) -> Collection[str]:
         """The names that the running targets answer to."""
         return self._directory.model_names.keys()

@@ -28,7 +28,7 @@ class Ledger:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._accounts: dict[str, _Account] = {}  # by gateway, the longest silent first
+        self._accounts: dict[str, _Account] = {}  # by member, the longest silent first
         self._reserved = 0
         self._requests_by_target: Counter[str] = Counter()
         self._streams_by_proxy: Counter[str] = Counter()
@@ -40,10 +40,10 @@ class Ledger:
 
     def settle(self, report: Report) -> Share:
         """Put a gateway's report in place of its last, and return its share."""
-        gateway = report.gateway.id
+        member = report.member
         self._close_silent_accounts()
-        self._departed.pop(gateway, None)
-        prompts_seen = self._close(gateway).prompts_seen if gateway in self._accounts else 0
+        self._departed.pop(member, None)
+        prompts_seen = self._close(member).prompts_seen if member in self._accounts else 0
 
         others = [account.report for account in self._accounts.values()]
         allowance = self._allowance(report, members=len(others) + 1)
@@ -59,7 +59,7 @@ class Ledger:
             refusals=self._refusals.take() if will_admit or report.is_admitting else 0,
             requests_by_target=dict(self._requests_by_target),
             streams_by_proxy=dict(self._streams_by_proxy),
-            prompts=self._prompts_since(prompts_seen, gateway),
+            prompts=self._prompts_since(prompts_seen, member),
             gateways=[each.gateway for each in [report, *others]] if report.wants_gateways else (),
             departed_refusals=self._departed_refusals() if report.wants_gateways else 0,
         )
@@ -78,14 +78,14 @@ class Ledger:
     def _open(self, report: Report, reserved: int) -> None:
         for prompt in report.prompts:
             self._prompt_count += 1
-            self._prompts.append((self._prompt_count, report.gateway.id, prompt))
-        self._accounts[report.gateway.id] = _Account(report, reserved, self._clock(), self._prompt_count)
+            self._prompts.append((self._prompt_count, report.member, prompt))
+        self._accounts[report.member] = _Account(report, reserved, self._clock(), self._prompt_count)
         self._reserved += reserved
         self._requests_by_target.update(report.requests_by_target)
         self._streams_by_proxy.update(report.streams_by_proxy)
 
-    def _close(self, gateway: str) -> _Account:
-        account = self._accounts.pop(gateway)
+    def _close(self, member: str) -> _Account:
+        account = self._accounts.pop(member)
         self._reserved -= account.reserved
         _take_away(self._requests_by_target, account.report.requests_by_target)
         _take_away(self._streams_by_proxy, account.report.streams_by_proxy)
@@ -93,19 +93,19 @@ class Ledger:
 
     def _close_silent_accounts(self) -> None:
         oldest = self._clock() - SILENCE_SECONDS
-        silent = list(takewhile(lambda gateway: self._accounts[gateway].reported_at < oldest, self._accounts))
-        for gateway in silent:
-            self._departed[gateway] = self._close(gateway).report.gateway.rejected_requests
+        silent = list(takewhile(lambda member: self._accounts[member].reported_at < oldest, self._accounts))
+        for member in silent:
+            self._departed[member] = self._close(member).report.gateway.rejected_requests
         while len(self._departed) > _MOST_DEPARTED:
             self._forgotten_refusals += self._departed.pop(next(iter(self._departed)))
 
     def _departed_refusals(self) -> int:
         return self._forgotten_refusals + sum(self._departed.values())
 
-    def _prompts_since(self, seen: int, gateway: str) -> list[SentPrompt]:
+    def _prompts_since(self, seen: int, member: str) -> list[SentPrompt]:
         """Return the prompts after the one of this number that other gateways have sent, the oldest first."""
         newest_first = takewhile(lambda entry: entry[0] > seen, reversed(self._prompts))
-        prompts = [prompt for _, sender, prompt in newest_first if sender != gateway]
+        prompts = [prompt for _, sender, prompt in newest_first if sender != member]
         return prompts[::-1]
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import math
+import time
+import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from foredraft.deployments.gateway.sharing.messages import Report, Share
 
 _REPORT_SECONDS = 0.25
 _MOST_REPORTS_PER_SECOND = 200  # over all members, so that a large fleet's reports do not crowd the lead
+_MOST_REPORTS_PER_SECOND_WHEN_FULL = 500  # when every refusal would cause one
+_FEW_MEMBERS = 8  # which cannot crowd the lead, since each waits for its answer
 _LONGEST_REPORT_SECONDS = 1  # well under the silence after which the ledger closes an account
 
 # Takes a report to the lead. It returns None if there is no lead just now, and raises if that fails.
@@ -58,6 +62,7 @@ class Member:
         pacer: Pacer,
     ) -> None:
         self.failures = FailureLog(f"Sharing the counts of {app} with its other gateways")
+        self._id = uuid.uuid4().hex
         self._app = app
         self._identity = identity
         self._settle = settle
@@ -106,7 +111,7 @@ class Member:
         """Ask the lead for a larger allowance if this request needs one. `Admission` then decides."""
         admission = self._admission
         if self._is_alone:
-            admission.allowance = self._equal_part()
+            admission.allowance = self._part_alone()
             return
         if admission.sequences + self._waiting < admission.allowance:
             return
@@ -120,9 +125,12 @@ class Member:
             self._waiting -= sequences
 
     def note_leaving(self) -> None:
-        """Note that a request has ended. If others may be short of its place, the lead is told at once."""
+        """Note that a request has ended. If a few others may be short of its place, the lead is told at once.
+
+        In a large fleet that would crowd the lead, and this gateway's own next request takes the place.
+        """
         share = self._last_share
-        if share is not None and share.is_tight and share.members > 1 and not self._is_alone:
+        if share is not None and share.is_tight and 1 < share.members <= _FEW_MEMBERS and not self._is_alone:
             self._is_due.set()
 
     async def census(self) -> Census:
@@ -133,11 +141,15 @@ class Member:
         return self._census or Census([self._own_status()])
 
     async def _wait_until_due(self) -> None:
+        began = time.monotonic()
         members = 1 if self._last_share is None else self._last_share.members
         pause = min(max(members / _MOST_REPORTS_PER_SECOND, _REPORT_SECONDS), _LONGEST_REPORT_SECONDS)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(pause):
                 await self._is_due.wait()
+        if members > _FEW_MEMBERS and self._was_denied:
+            least_pause = min(members / _MOST_REPORTS_PER_SECOND_WHEN_FULL, pause)
+            await asyncio.sleep(began + least_pause - time.monotonic())
 
     async def _report_now(self) -> None:
         self._is_due.set()
@@ -151,6 +163,7 @@ class Member:
         keeps_refusals = is_admitting or self._is_alone
         return Report(
             gateway=self._own_status(),
+            member=self._id,
             room=self._admission.room(self._router.places),
             held=self._admission.sequences,
             waiting=self._waiting,
@@ -178,13 +191,33 @@ class Member:
         self._router.note_other_gateways(share.members - 1, share.requests_by_target, share.prompts)
         self._pacer.note_elsewhere(self._app, share.streams_by_proxy)
         if share.gateways:
-            self._census = Census(share.gateways, share.departed_refusals)
+            self._census = Census(_one_for_each_gateway(share.gateways), share.departed_refusals)
 
     def _go_on_alone(self) -> None:
         self._is_alone = True
         self._census = None
-        self._admission.allowance = self._equal_part()
+        self._admission.allowance = self._part_alone()
 
-    def _equal_part(self) -> int:
+    def _part_alone(self) -> int:
+        """Return an equal part of the room, or less if the targets say that others have taken more."""
+        room = self._admission.room(self._router.places)
         busy_others = 0 if self._last_share is None else self._last_share.busy_others
-        return math.ceil(self._admission.room(self._router.places) / (busy_others + 1))
+        return min(math.ceil(room / (busy_others + 1)), room - self._router.foreign_requests)
+
+
+def _one_for_each_gateway(statuses: Sequence[GatewayStatus]) -> list[GatewayStatus]:
+    """Add up the counts of members that are in the same gateway."""
+    by_id: dict[str, GatewayStatus] = {}
+    for status in statuses:
+        twin = by_id.get(status.id)
+        if twin is None:
+            by_id[status.id] = status
+            continue
+        both = Census([twin, status])
+        counts = {
+            "ongoing_requests": both.ongoing_requests,
+            "rejected_requests": both.rejected_requests,
+            "requests_by_reason": both.requests_by_reason,
+        }
+        by_id[status.id] = status.model_copy(update=counts)
+    return list(by_id.values())

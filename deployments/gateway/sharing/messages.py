@@ -36,6 +36,7 @@ class Report:
     """One gateway's state, and what has happened in it since its last report."""
 
     gateway: GatewayStatus
+    member: str  # a door's gateway has two while a model that it has taken up again still drains
     room: int = 0  # the sequences that the whole application may hold, as this gateway sees it
     held: int = 0  # the sequences that it has admitted
     waiting: int = 0  # those that wait for this report's answer

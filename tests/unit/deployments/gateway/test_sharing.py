@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from foredraft.cluster.config import Limits
 from foredraft.cluster.status import GatewayStatus
@@ -211,3 +212,41 @@ async def test_nothing_waits_for_a_member_that_has_stopped():
     is_admitted, census = await asyncio.wait_for(waiting, 5)
     assert is_admitted
     assert [each.id for each in census.gateways] == ["0"]
+
+
+@in_event_loop
+async def test_without_the_lead_a_gateway_that_was_idle_leaves_others_what_the_targets_have_of_theirs():
+    lead, gateway, _ = await gateways(2)
+    lead.is_away = True
+    await report(gateway)
+    gateway.router.note_other_gateways(1, {"a": ROOM - 10, "b": 4}, [])
+    assert await gateway.admitted_of(ROOM) == 6
+
+
+@in_event_loop
+async def test_two_members_in_one_gateway_keep_separate_accounts():
+    lead, draining = await gateways(1)
+    await draining.admitted_of(10)
+    await report(draining)
+    again = OneGateway("0", lead, await router_of(StandInPool(a=FAST, b=FAST)))
+    await quiet()
+    assert await again.admitted_of(ROOM) + draining.admission.allowance == ROOM
+    (gateway,) = (await again.member.census()).gateways
+    assert gateway.ongoing_requests == 10 + again.admission.sequences
+
+
+@in_event_loop
+async def test_in_a_large_fleet_refusals_wait_for_one_report_and_do_not_each_cause_one():
+    lead, full, *others = await gateways(12)
+    for other in others:
+        other.task.cancel()
+    await full.admitted_of(ROOM + 1)
+    calls = lead.calls
+    began = time.monotonic()
+    requests = []
+    for _ in range(20):
+        requests.append(asyncio.create_task(full.admits()))
+        await quiet()
+    assert not any(await asyncio.gather(*requests))
+    allowed = (time.monotonic() - began) * 500 / 12  # its part of 500 reports a second
+    assert lead.calls - calls <= allowed + 1
