@@ -15,6 +15,7 @@ from functools import partial
 
 from ray import serve
 
+from foredraft.cluster.config.http_options import VLLM_KEY_VARIABLE
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.deployments import ray_internals
@@ -128,7 +129,6 @@ def _describe_hardware(launch: Launch) -> str:
 def _set_environment(launch: Launch, secret: bytes) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-    os.environ.pop("VLLM_API_KEY", None)  # the gateway guards the routes
     if launch.cpu_threads is not None:
         os.environ.update(cpu_environment(launch.cpu_threads))
     else:
@@ -136,6 +136,7 @@ def _set_environment(launch: Launch, secret: bytes) -> None:
         if "HIP_VISIBLE_DEVICES" in os.environ:  # Ray sets only this on AMD, and vLLM refuses a mismatch
             os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ.update(pool_environment(launch.config, launch.spec.pool))
+    os.environ.pop(VLLM_KEY_VARIABLE, None)  # the gateway guards the routes, and sends a target no key
     os.environ[SECRET_VARIABLE] = secret.hex()
 
 

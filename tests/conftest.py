@@ -11,6 +11,7 @@ os.environ |= {
     "TRITON_INTERPRET": "0" if os.environ.get("FOREDRAFT_TEST_GPU") else "1",
 }
 os.environ.pop("FOREDRAFT_API_KEY", None)
+os.environ.pop("VLLM_API_KEY", None)
 
 
 @pytest.fixture(autouse=True)

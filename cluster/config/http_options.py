@@ -116,15 +116,10 @@ UNMET_OPTIONS = {
     "dp_supervisor_probe_failure_threshold": _BALANCED,
     "grpc": _ONLY_HTTP,
     "grpc_port": _ONLY_HTTP,
-    "config": _Unmet(
-        "the gateway, the placement and these warnings do not read that file",
-        "move its options into `target.engine_args`",
-    ),
     "aggregate_engine_logging": _Unmet("a target logs no periodic statistics", "read /metrics"),
     "enable_server_load_tracking": _of_closed_routes("/load", "read /foredraft/status or /metrics"),
     "enable_offline_docs": _of_closed_routes("/docs", "see docs/api.md"),
     "enable_scale_out": _SCALE_OUT,
-    "tokens_only": _SCALE_OUT,
     "mm_tensor_refs_config": _SCALE_OUT,
     "cohere_is_reasoning_model": _of_closed_routes(
         "/cohere/v2/chat", "use /v1/chat/completions", met_value=True
@@ -138,11 +133,22 @@ UNMET_OPTIONS = {
     "disable_fastapi_docs": _of_closed_routes("/docs", "see docs/api.md", met_value=True),
 }
 
-_VARIABLE_WARNINGS = {
-    "VLLM_API_KEY": (
-        "the gateway sends a target no key, so the target would refuse every request and fail to start; "
-        "remove it, and set FOREDRAFT_API_KEY where Ray starts"
+# These reach vLLM, but do only part of what they do under `vllm serve`.
+PARTLY_MET_OPTIONS = {
+    "config": (
+        "a target reads that file, but the gateway, the placement and these warnings do not; "
+        "move its options into `target.engine_args`"
     ),
+    "tokens_only": (
+        "it leaves a target without its tokenizer, but the gateway does not serve /inference/v1/generate; "
+        f"remove it, and {_SEND_TOKEN_IDS}"
+    ),
+}
+
+API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+_VARIABLE_WARNINGS = {
+    VLLM_KEY_VARIABLE: f"it guards nothing, since only the gateway asks for a key; set {API_KEY_VARIABLE}",
     "VLLM_ENABLE_RESPONSES_API_STORE": (
         "each target would keep every response in memory, and no request could reach them; remove it, and "
         "send the whole conversation in `input`"
@@ -164,6 +170,8 @@ def option_warnings(config: Config) -> list[str]:
             warnings.append(
                 f"target.engine_args.{option}: it cannot take effect, since {unmet.cause}; {unmet.instead}"
             )
+        if option in PARTLY_MET_OPTIONS and value:
+            warnings.append(f"target.engine_args.{option}: {PARTLY_MET_OPTIONS[option]}")
     if given.get("enable_log_requests") and not _sets_a_log_level(config):
         warnings.append(
             "target.engine_args.enable_log_requests: vLLM logs requests at the level INFO, and a target "
@@ -173,12 +181,19 @@ def option_warnings(config: Config) -> list[str]:
         if config.target.env.get(variable, "") not in ("", "0"):
             warnings.append(f"target.env.{variable}: {warning}")
     for option in _asked_for(config.drafter.engine_args):
-        if option in (*CORS_OPTIONS, *TARGET_OPTIONS, *UNMET_OPTIONS):
+        if option in (*CORS_OPTIONS, *TARGET_OPTIONS, *UNMET_OPTIONS, *PARTLY_MET_OPTIONS):
             warnings.append(
                 f"drafter.engine_args.{option}: it cannot take effect, since a drafter serves no HTTP; "
                 "remove it, or move it to `target.engine_args`"
             )
     return warnings
+
+
+def key_warnings(environment: Mapping[str, str]) -> list[str]:
+    """Return a sentence if this environment has a key for `vllm serve`, and none for the gateway."""
+    if environment.get(VLLM_KEY_VARIABLE) and not environment.get(API_KEY_VARIABLE):
+        return [f"{VLLM_KEY_VARIABLE}: {_VARIABLE_WARNINGS[VLLM_KEY_VARIABLE]}"]
+    return []
 
 
 def cors_of(config: Config) -> Cors:
@@ -195,14 +210,24 @@ def cors_of(config: Config) -> Cors:
 
 def is_read_by_the_gateway(key: str) -> bool:
     """Return whether a key of `target.engine_args` decides its CORS, its models' names or its warnings."""
-    option, _, _ = key.removeprefix("no_").partition(".")
-    return option in (
+    return _option_of(key) in (
         *CORS_OPTIONS,
         *_NAME_OPTIONS,
         *UNMET_OPTIONS,
+        *PARTLY_MET_OPTIONS,
         "enable_log_requests",
         *_LOG_LEVEL_OPTIONS,
     )
+
+
+def is_unmet(key: str) -> bool:
+    """Return whether a key of `engine_args` cannot take effect. vLLM is not given it, and might refuse it."""
+    return _option_of(key) in UNMET_OPTIONS
+
+
+def _option_of(key: str) -> str:
+    option, _, _ = key.removeprefix("no_").partition(".")
+    return option
 
 
 def _asked_for(engine_args: Mapping[str, object]) -> dict[str, object]:

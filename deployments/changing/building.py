@@ -12,6 +12,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeApplicationSchema
 
 from foredraft.cluster.config import Config, DrafterPool
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
@@ -19,7 +20,7 @@ from foredraft.deployments import ray_internals
 from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.running import RunningApplication, config_of
 from foredraft.deployments.changing.versions import VersionedDeployment
-from foredraft.deployments.gateway.access import API_KEY_VARIABLE, key_digest
+from foredraft.deployments.gateway.access import key_digest
 from foredraft.deployments.startup.builder import bind_app, check_for_cluster, local_key_digest
 
 Result = TypeVar("Result")

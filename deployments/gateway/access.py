@@ -12,7 +12,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.http_options import cors_of
 
-API_KEY_VARIABLE = "FOREDRAFT_API_KEY"
 ANTHROPIC_KEY_HEADER = "x-api-key"
 _EXPOSED_HEADERS = ("x-trace-id", "x-request-id", "retry-after")  # a page's script may read these
 # A target gets all of a request's headers but these: the key, those about this connection or this encoding of

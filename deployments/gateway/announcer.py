@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
+import os
 import shlex
 import time
 from collections.abc import Callable, Sequence
 
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE, key_warnings
 from foredraft.deployments.background import FailureLog
-from foredraft.deployments.gateway.access import API_KEY_VARIABLE
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.gateway.sharing.lead import is_lead
@@ -49,6 +50,9 @@ class Announcer:
             await asyncio.sleep(_POLL_SECONDS if is_announced else _POLL_SECONDS_UNTIL_READY)
 
     def _say_ready(self) -> None:
+        if not self._description.needs_key:
+            for warning in key_warnings(os.environ):
+                logger.warning(warning)
         model = self._description.config.model
         if self._overview.last_known.route_prefix is None:
             print(

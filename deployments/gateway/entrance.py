@@ -10,9 +10,10 @@ import ray
 from ray import serve
 
 from foredraft.cluster.config import Config, Limits
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.status import GatewayStatus
 from foredraft.deployments import exposition
-from foredraft.deployments.gateway.access import API_KEY_VARIABLE, headers_for_a_target, key_digest
+from foredraft.deployments.gateway.access import headers_for_a_target, key_digest
 from foredraft.deployments.gateway.catalogue import choose_model, list_models
 from foredraft.deployments.gateway.lines import Lines
 from foredraft.deployments.gateway.pacing import OVER_RAY, Entry, Pacer

@@ -5,11 +5,12 @@ policy's latest decisions.
 """
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 
 from ray.serve.handle import DeploymentHandle
 
-from foredraft.cluster.config.http_options import option_warnings
+from foredraft.cluster.config.http_options import key_warnings, option_warnings
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.status import (
     SILENT_ALARM,
@@ -53,6 +54,9 @@ class StatusCollector:
         """Follow a config. `handles` has a handle for each of its pools, by the pool's name."""
         self._config = description.config
         self._specs = description.specs
+        self._warnings = option_warnings(description.config)
+        if not description.needs_key:
+            self._warnings += key_warnings(os.environ)
         for name in handles.keys() - self._handles.keys():
             # `options` connects a handle, which it could not do later while the controller is away.
             self._handles[name] = handles[name].options()
@@ -89,7 +93,7 @@ class StatusCollector:
             alarms=describe_alarms(targets, router.silent_ids),
             waiting=describe_waiting(application, self._specs) + self._delays,
             failures=describe_failures(application),
-            warnings=option_warnings(config),
+            warnings=self._warnings,
             stale=self._describe_staleness(),
             routing=RoutingStatus(requests_by_reason=census.requests_by_reason, last=router.status().last),
             ongoing_requests=census.ongoing_requests,

@@ -13,6 +13,7 @@ from ray.serve import Application
 
 from foredraft.cluster.config import Config, DrafterPool, Speculation
 from foredraft.cluster.config.door import DoorConfig, door_settings
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.config.live import NAMED_IN_USER_CONFIG, live_settings
 from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
@@ -21,7 +22,7 @@ from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.cluster.placement.seating import place
 from foredraft.deployments.drafter import Drafter
-from foredraft.deployments.gateway.access import API_KEY_VARIABLE, key_digest
+from foredraft.deployments.gateway.access import key_digest
 from foredraft.deployments.gateway.deployment import Gateway
 from foredraft.deployments.gateway.door import Door
 from foredraft.deployments.launch import Launch, with_absolute_trace_directory

@@ -5,12 +5,13 @@ this file, which hold for every method, and then the method's own.
 """
 
 import logging
+import os
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from foredraft.cluster.config.http_options import option_warnings
+from foredraft.cluster.config.http_options import key_warnings, option_warnings
 from foredraft.cluster.errors import DeployError, PassingError
 from foredraft.drafters.checkpoints.adapters import adapter_names
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
@@ -123,7 +124,7 @@ def review(pair: Pair) -> Review:
         (heads_over_ranks, target_tensors, *method_checks),
     ]
 
-    findings = Review(advice=option_warnings(pair.config))
+    findings = Review(advice=option_warnings(pair.config) + key_warnings(os.environ))
     for checks in stages:
         findings.run(pair, *checks)
         if findings.problems:

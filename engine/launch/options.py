@@ -8,6 +8,7 @@ import copy
 from typing import Any
 
 from foredraft.cluster.config import Config, Pool
+from foredraft.cluster.config.http_options import is_unmet
 from foredraft.cluster.config.section import as_mapping, human_number
 from foredraft.cluster.engine_settings import SECTION, DisaggregatedSettings, DrafterSkips, EngineSettings
 from foredraft.cluster.placement.hardware import CUDA
@@ -128,9 +129,13 @@ def drafter_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
 
 
 def engine_args(config: Config, pool: Pool) -> dict[str, Any]:
-    """The operator's options for `pool`. In a rehearsal, those that only a GPU can take are left out."""
+    """The operator's options for `pool`, without those that cannot take effect.
+
+    In a rehearsal, those that only a GPU can take are left out too.
+    """
     left_out = _GPU_ONLY if config.rehearsal else ()
-    return {key: value for key, value in pool.engine_args.items() if _option_of(key) not in left_out}
+    met = {key: value for key, value in pool.engine_args.items() if not is_unmet(key)}
+    return {key: value for key, value in met.items() if _option_of(key) not in left_out}
 
 
 def pool_environment(config: Config, pool: Pool) -> dict[str, str]:

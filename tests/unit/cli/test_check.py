@@ -245,6 +245,14 @@ def test_a_setting_of_vllm_that_cannot_take_effect_is_noted_in_the_text_and_the_
     assert "FOREDRAFT_API_KEY" in report["advice"][0]
 
 
+@pytest.mark.parametrize(("own_key", "is_noted"), [("", True), ("a", False)])
+def test_a_key_for_vllm_in_the_shell_is_noted_if_the_api_has_none(tmp_path, monkeypatch, own_key, is_noted):
+    monkeypatch.setenv("VLLM_API_KEY", "a")
+    monkeypatch.setenv("FOREDRAFT_API_KEY", own_key)
+    pair = PairCopy(tmp_path, "dflash").set_args(model=NOT_DOWNLOADED)
+    assert ("VLLM_API_KEY: it guards nothing" in check(pair, "--offline").stdout) == is_noted
+
+
 def test_offline_it_says_what_it_skipped(tmp_path):
     pair = PairCopy(tmp_path, "dflash").set_args(model=NOT_DOWNLOADED)
     report = json.loads(check(pair, "--offline", "--json").stdout)

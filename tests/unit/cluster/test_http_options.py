@@ -5,7 +5,12 @@ import re
 import pytest
 
 from foredraft.cluster.config import Limits, TargetPool, parse_config
-from foredraft.cluster.config.http_options import UNMET_OPTIONS, is_read_by_the_gateway, option_warnings
+from foredraft.cluster.config.http_options import (
+    PARTLY_MET_OPTIONS,
+    UNMET_OPTIONS,
+    is_read_by_the_gateway,
+    option_warnings,
+)
 from tests.support.source import ROOT
 
 
@@ -17,6 +22,7 @@ def warnings_of(**target):
     ("engine_args", "start", "instead"),
     [
         ({"--ssl-keyfile": "key.pem"}, "ssl_keyfile", "`http_options.ssl_keyfile`"),
+        ({"config": "options.yaml"}, "config", "a target reads that file"),
         ({"api_server_count": "4"}, "api_server_count", "`target.min_replicas`"),
         ({"profiler_config.profiler": "torch"}, "profiler_config", "`foredraft trace`"),
         ({"no_cohere_is_reasoning_model": True}, "cohere_is_reasoning_model", "/v1/chat/completions"),
@@ -65,7 +71,7 @@ def test_the_gateway_reads_what_it_applies_lists_or_warns_of():
 
 def test_the_page_lists_every_option_that_gets_a_warning():
     page = (ROOT / "docs/from-vllm.md").read_text()
-    assert [option for option in UNMET_OPTIONS if f"`{option}`" not in page] == []
+    assert [option for option in [*UNMET_OPTIONS, *PARTLY_MET_OPTIONS] if f"`{option}`" not in page] == []
 
 
 @pytest.mark.engine

@@ -13,7 +13,13 @@ import pytest
 import yaml
 
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT_TARGET, parse_config
-from foredraft.cluster.config.http_options import CORS_OPTIONS, TARGET_OPTIONS, UNMET_OPTIONS, cors_of
+from foredraft.cluster.config.http_options import (
+    CORS_OPTIONS,
+    PARTLY_MET_OPTIONS,
+    TARGET_OPTIONS,
+    UNMET_OPTIONS,
+    cors_of,
+)
 from foredraft.cluster.config.speculation import Speculation
 from foredraft.cluster.errors import DeployError
 from foredraft.drafters.checkpoints.pair import Pair
@@ -200,13 +206,18 @@ def test_every_option_of_vllms_front_end_takes_effect_or_gets_a_warning_or_is_re
 
     options = vars(vllms_parser.parse_args([])).keys() - {"model_tag"}
     of_the_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
-    listed = [*CORS_OPTIONS, *TARGET_OPTIONS, *UNMET_OPTIONS]
+    listed = [*CORS_OPTIONS, *TARGET_OPTIONS, *UNMET_OPTIONS, *PARTLY_MET_OPTIONS]
     assert len(listed) == len(set(listed))
     assert set(listed) <= options
 
     for option in options - of_the_engine - set(listed):
         with pytest.raises(DeployError, match=f"{option} cannot be set here"):
             parse_config({"target": {"engine_args": {option: "x"}}})
+
+
+def test_options_that_cannot_take_effect_change_nothing_for_vllm(parse):
+    given = dict.fromkeys(UNMET_OPTIONS, 7) | {"profiler_config.profiler": "torch", "no_grpc": True}
+    assert parse({"target": {"engine_args": given}}) == parse({})
 
 
 @pytest.mark.parametrize(
