@@ -5,7 +5,8 @@ calling a gateway on its own node over gRPC, which halves what each streamed mes
 for that is a variable of the whole cluster, which an application cannot set. A gateway on another node is
 left to that variable, since gRPC needs a random port that a firewall may not have open.
 
-It relies on Serve reading the request's private `_by_reference` only after a replica has been chosen.
+It relies on Serve reading the request's private `_by_reference` only after a replica has been chosen, and
+its limit on a gRPC message only when it first calls a replica.
 
 Serve pickles this module by value for its proxies, so it imports nothing of Foredraft's. Configs from
 `serve build` name the class by this import path, so it must stay here.
@@ -18,11 +19,23 @@ import ray
 from ray.serve.request_router import LocalityMixin, PendingRequest, RequestRouter, RunningReplica
 
 _GRPC_VARIABLE = "RAY_SERVE_PROXY_USE_GRPC"  # if it is set either way, it alone decides
+_LIMIT_NAME = "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH"  # of a variable, and of the constant that it sets
+_MOST_MESSAGE_BYTES = 2**31 - 1  # all that gRPC allows
 _CHOICES = 2
 
 
 class GatewayRouter(LocalityMixin, RequestRouter):
     """The router of the Gateway deployment. Serve takes none when HAProxy replaces its proxies."""
+
+    def initialize_state(self, **options: object) -> None:
+        """Let this process take replies of any size. Serve's default of 4 MiB would fail a larger one.
+
+        Serve joins whatever a gateway has ready into one message, so sending in slices would not help.
+        """
+        from ray.serve._private.request_router import replica_wrapper
+
+        if _LIMIT_NAME not in os.environ:
+            setattr(replica_wrapper, _LIMIT_NAME, _MOST_MESSAGE_BYTES)
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None

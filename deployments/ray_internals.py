@@ -1,13 +1,14 @@
 """The private interfaces of Ray and of Serve that building and serving an application need.
 
 `changing/versions.py` has those that only `foredraft apply` needs, and `api/transports/ray_client.py` those
-of the client. No other module imports any.
+of the client. `gateway_router.py` has its own, since it runs where Foredraft may not be installed. No other
+module imports any.
 
 Each function says which behaviour it relies on, and a test fails when an upgrade of Ray changes that. Each
 imports what it needs when it is called, so importing this module costs nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from ray.serve._private.client import ServeControllerClient
     from ray.serve._private.replica import ReplicaActor
+    from ray.serve.handle import DeploymentHandle
     from ray.util.metrics import Counter
 
     from foredraft.cluster.config.live import Settings
@@ -200,10 +202,47 @@ async def fetch_running_replicas(app_name: str) -> dict[str, list[RunningReplica
 
 
 def is_serve_running() -> bool:
-    """Return whether the connected cluster has Serve's controller. Relies on the private client's lookup."""
-    from ray.serve.context import _get_global_client
+    """Return whether the connected cluster has Serve's controller. Relies on the private client's lookup.
 
-    return _get_global_client(raise_if_no_controller_running=False) is not None
+    Serve would keep the client of a controller that has been shut down, so that is dropped first.
+    """
+    from ray.serve.context import _disconnect, _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is not None and has_ended(client._controller):
+        _disconnect()
+        client = _get_global_client(raise_if_no_controller_running=False)
+    return client is not None
+
+
+def has_ended(actor: "ActorHandle[object]") -> bool:
+    """Return whether an actor is dead and will not restart. It asks no other process.
+
+    Relies on Ray telling this process the state of each actor that it has called.
+    """
+    from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+
+    return bool(actor._get_local_state() == ActorTableData.DEAD)
+
+
+def plain_handle(handle: "DeploymentHandle[object]") -> "DeploymentHandle[object]":
+    """Return a handle that works on any thread and for calls of any size, whatever the environment says.
+
+    `RAY_SERVE_THROUGHPUT_OPTIMIZED` would tie it to an event loop, and to gRPC's 4 MiB. Relies on `_init`,
+    which may be called only once, and on the option `_by_reference`.
+    """
+    if not handle.is_initialized:
+        handle._init(_run_router_in_separate_loop=True)
+    return handle.options(_by_reference=True)
+
+
+def read_arguments(app_name: str, deployment: str) -> tuple[Sequence[object], "Settings"]:
+    """Return what a deployment's replicas are constructed with, and its `user_config`. It blocks.
+
+    Relies on the private client's `get_deployment_info`.
+    """
+    info, _ = serve_client().get_deployment_info(deployment, app_name)
+    return info.replica_config.init_args or (), info.deployment_config.user_config or {}
 
 
 def drain_proxy(node_id: str) -> bool:

@@ -32,10 +32,11 @@ _DRAFTER_SHUTDOWN_SECONDS = 20
 _DRAIN_POLL_SECONDS = 0.2
 _REPORTS_TO_LOOK_BACK = 5
 
-# The gateway never blocks, so its messages need not cross between threads.
-_ONE_EVENT_LOOP = {
+_GATEWAY_ENVIRONMENT = {
+    # The gateway never blocks, so its messages need not cross between threads.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",  # which would limit a call to a target to 4 MiB
 }
 
 
@@ -62,7 +63,7 @@ def gateway_deployment(
 
 def gateway_actor_options(bounds: GatewayBounds) -> dict[str, object]:
     """Several gateways go wherever Serve spreads them. An only one must not be lost with a target's node."""
-    options: dict[str, object] = {"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}}
+    options: dict[str, object] = {"num_cpus": 0, "runtime_env": {"env_vars": _GATEWAY_ENVIRONMENT}}
     if bounds.most == 1:
         options["resources"] = {HEAD_NODE_RESOURCE: 0.001}
     else:

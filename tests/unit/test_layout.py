@@ -24,7 +24,7 @@ def test_no_two_public_classes_share_a_name():
     assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
-def test_only_three_modules_reach_rays_private_interfaces():
+def test_only_four_modules_reach_rays_private_interfaces():
     private_import = re.compile(r"ray\.(.*\.)?(_|experimental)")
     private_attribute = re.compile(r"\b(ray|serve)\._[a-z]|\._controller\b.*remote|\._record\(")
     reaching = {
@@ -36,5 +36,6 @@ def test_only_three_modules_reach_rays_private_interfaces():
     assert reaching == {
         "deployments/ray_internals.py",
         "deployments/changing/versions.py",
+        "deployments/gateway_router.py",
         "api/transports/ray_client.py",
     }
