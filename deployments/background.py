@@ -74,3 +74,18 @@ class SharedCall(Generic[Result]):
             self._running = asyncio.create_task(self._function(), context=contextvars.Context())
             self._began_at = time.monotonic()
         return self._running
+
+
+class BackgroundTasks:
+    """Tasks whose results nobody needs. An event loop alone would let them be collected as they run."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[object, object, None]) -> None:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    async def wait(self) -> None:
+        await asyncio.gather(*self._running)

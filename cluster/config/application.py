@@ -121,3 +121,8 @@ def parse_config(args: Mapping[str, object] | Config | None) -> Config:
         return Config.model_validate(args or {})
     except ValidationError as error:
         raise DeployError(describe(error)) from None
+
+
+def is_of_this_release(config: Config) -> bool:
+    """Return whether a running deployment's config has every section, which an earlier release's has not."""
+    return vars(config).keys() >= Config.model_fields.keys()

@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.config.application import is_of_this_release
 from foredraft.cluster.config.live import with_settings
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
@@ -94,7 +96,7 @@ def read_application(name: str) -> RunningApplication | None:
 
     if not _is_foredrafts(deployments):
         raise DeployError(f"the running application {name} is not Foredraft's; choose another name")
-    if deployments[GATEWAY].user_config is None:
+    if not is_of_this_release(cast(Config, deployments[GATEWAY].init_args[0])):
         raise DeployError(
             f"{name} runs an earlier release of Foredraft, whose replicas cannot work with new ones; "
             "delete it, and apply the config again"

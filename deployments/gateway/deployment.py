@@ -33,6 +33,7 @@ class Gateway(Entrance):
         specs: list[DeploymentSpec],
         handles: dict[str, DeploymentHandle[object]],
     ) -> None:
+        """A door reads these arguments too, in `following.py`."""
         Entrance.__init__(self, api_key_digest)
         self._handles = handles
         description = Description(config, specs, needs_key=bool(self.api_key_digest))

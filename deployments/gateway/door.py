@@ -12,28 +12,33 @@ from foredraft.cluster.config.door import DoorConfig, with_door_settings
 from foredraft.cluster.config.live import Settings
 from foredraft.cluster.config.model_names import describe_clashes
 from foredraft.cluster.status import DoorStatus
-from foredraft.deployments.background import SharedCall
+from foredraft.deployments.background import BackgroundTasks, SharedCall
 from foredraft.deployments.gateway.announcer import announce_door
 from foredraft.deployments.gateway.entrance import Entrance
 from foredraft.deployments.gateway.following import Follower
 from foredraft.deployments.gateway.http import build_http_app
 from foredraft.deployments.gateway.overview import Overview
+from foredraft.deployments.gateway.pacing import uses_haproxy
+from foredraft.deployments.gateway.serve_details import ApplicationDetails, InstanceDetails
 from foredraft.deployments.gateway.served_model import ServedModel
+from foredraft.deployments.messages import GATEWAY
 from foredraft.deployments.ray_internals import fetch_serve_details, follow_autoscaling_config
 
 _FIRST_LOOK_SECONDS = 10  # for which a new gateway takes no request, until it has found the running models
 _SHARED_DETAILS_SECONDS = 1
+_LEAST_SEARCH_SECONDS = 1
+_MOST_SEARCHES_PER_SECOND = 10  # over all of a door's gateways
 
 
 @serve.ingress()
 class Door(Entrance):
-    """A gateway that calls other applications' targets directly. It learns of each from that one's lead."""
+    """A gateway that calls other applications' targets directly. It follows each one's lead."""
 
     def __init__(self, config: DoorConfig, api_key_digest: bytes | None) -> None:
         Entrance.__init__(self, api_key_digest)
         self._config = config
         self._followers: dict[str, Follower] = {}  # by application, in the config's order
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._leaving = BackgroundTasks()
         self._details = _SharedDetails()
 
     async def __serve_build_asgi_app__(self) -> Starlette:
@@ -50,11 +55,10 @@ class Door(Entrance):
         before = self._followers
         self._followers = {app: before.get(app) or self._follow(app) for app in self._config.applications}
         for app in before.keys() - self._followers.keys():
-            leaving = asyncio.create_task(before[app].stop())
-            self._leaving.add(leaving)
-            leaving.add_done_callback(self._leaving.discard)
-        first_looks = [asyncio.create_task(each.has_looked.wait()) for each in self._followers.values()]
-        await asyncio.wait(first_looks, timeout=_FIRST_LOOK_SECONDS)
+            self._leaving.start(before[app].stop())
+        if not before:  # Serve sends no request meanwhile, so a later change must not wait
+            first_looks = [asyncio.create_task(each.has_looked.wait()) for each in self._followers.values()]
+            await asyncio.wait(first_looks, timeout=_FIRST_LOOK_SECONDS)
 
     @property
     def models(self) -> Sequence[ServedModel]:
@@ -89,13 +93,22 @@ class Door(Entrance):
         return [name for model in self.models if model.is_ready for name in model.names]
 
     def _follow(self, app: str) -> Follower:
-        return Follower(Overview(app, self._details.fetch), self.shared)
+        return Follower(Overview(app, self._details.fetch), self.shared, self._search_seconds)
+
+    def _search_seconds(self) -> float:
+        """Each gateway asks Serve's controller for an absent application, so many of them ask less often."""
+        door = self._details.last_of(self.app_name)
+        return max(len(door.deployment(GATEWAY).replicas) / _MOST_SEARCHES_PER_SECOND, _LEAST_SEARCH_SECONDS)
 
     def _describe_warnings(self, models: Sequence[ServedModel]) -> list[str]:
         warnings = describe_clashes({model.app: model.names for model in models})
         for model in models:
             if model.description.needs_key and not self._needs_key:
                 warnings.append(f"{model.app} needs an API key, but anyone can reach it through this door")
+            # HAProxy has every gateway listen on a port, even one that has no route.
+            has_a_way_in = model.overview.last_known.route_prefix is not None or uses_haproxy()
+            if self._needs_key and not model.description.needs_key and has_a_way_in:
+                warnings.append(f"{model.app} needs no API key, and can be reached without this door")
         return warnings
 
 
@@ -112,3 +125,8 @@ class _SharedDetails:
             self._details = await self._fetching.result()
             self._fetched_at = time.monotonic()
         return self._details
+
+    def last_of(self, app: str) -> ApplicationDetails:
+        """Return an application's details as they were last fetched."""
+        applications = InstanceDetails.model_validate(self._details).applications
+        return ApplicationDetails.model_validate(applications.get(app, {}))

@@ -2,34 +2,40 @@
 
 import asyncio
 import contextvars
+from collections.abc import Callable
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from foredraft.deployments.background import FailureLog
+from foredraft.cluster.config import Config
+from foredraft.cluster.config.application import is_of_this_release
+from foredraft.cluster.config.live import with_settings
+from foredraft.deployments.background import BackgroundTasks, FailureLog
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.gateway.served_model import ServedModel, SharedParts
-from foredraft.deployments.gateway.sharing.lead import ask_for_description
 from foredraft.deployments.gateway.sharing.link import LeadLink
 from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.gateway.status import describe_failures
+from foredraft.deployments.messages import GATEWAY
+from foredraft.deployments.ray_internals import read_arguments
 
 _POLL_SECONDS = 0.25
-_SEARCH_SECONDS = 1  # between two looks for an application that is not running
 
 
 class Follower:
     """A task that keeps `model` as the application's lead describes it, or None while that is not running."""
 
-    def __init__(self, overview: Overview, shared: SharedParts) -> None:
+    def __init__(self, overview: Overview, shared: SharedParts, search_seconds: Callable[[], float]) -> None:
+        """`search_seconds` gives the time between two looks for an application that is not running."""
         self.model: ServedModel | None = None
         self.has_looked = asyncio.Event()
         self._overview = overview
         self._shared = shared
+        self._search_seconds = search_seconds
         self._link = LeadLink(overview)
         self._handles: dict[str, DeploymentHandle[object]] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = BackgroundTasks()
         self._failures = FailureLog(f"Following the application {overview.app_name}")
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
 
@@ -61,7 +67,7 @@ class Follower:
         """Stop following, and return once the model's last request has ended."""
         self._task.cancel()
         self._close_model()
-        await asyncio.gather(*self._closing)
+        await self._closing.wait()
 
     @property
     def _is_deleted(self) -> bool:
@@ -73,7 +79,7 @@ class Follower:
                 await self._look()
             if not self.is_unsure:
                 self.has_looked.set()
-            await asyncio.sleep(_SEARCH_SECONDS if self.model is None else _POLL_SECONDS)
+            await asyncio.sleep(self._search_seconds() if self.model is None else _POLL_SECONDS)
 
     async def _look(self) -> None:
         application = await self._overview.application()
@@ -89,9 +95,7 @@ class Follower:
     async def _open_model(self, application: ApplicationDetails) -> None:
         if not application.has_targets:
             return
-        description = await ask_for_description(application)
-        if description is None:
-            return
+        description = await asyncio.to_thread(_read_description, self._overview.app_name)
         await self._fetch_handles(description)
         model = ServedModel(description, self._handles, self._overview, self._link.settle, self._shared)
         await model.start()
@@ -108,8 +112,15 @@ class Follower:
     def _close_model(self) -> None:
         if self.model is None:
             return
-        closing = asyncio.create_task(self.model.close())
-        self._closing.add(closing)
-        closing.add_done_callback(self._closing.discard)
+        self._closing.start(self.model.close())
         self.model = None
         self._link = LeadLink(self._overview)
+
+
+def _read_description(app: str) -> Description:
+    """Return what the application's gateways are built with, even if none is running. It blocks."""
+    arguments, settings = read_arguments(app, GATEWAY)
+    match arguments:
+        case (Config() as config, api_key_digest, list() as specs, _) if is_of_this_release(config):
+            return Description(with_settings(config, settings), specs, needs_key=bool(api_key_digest))
+    raise LookupError("its gateway is not one of this release of Foredraft")

@@ -23,21 +23,16 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
 
 _ANSWER_SECONDS = 1
-_DESCRIPTION_SECONDS = 3
 
 
 def choose_lead(application: ApplicationDetails) -> ReplicaDetails | None:
     """Return the running gateway with the lowest id, on which all agree. An outdated one comes last."""
-    return next(iter(_by_rank(application)), None)
-
-
-def _by_rank(application: ApplicationDetails) -> list[ReplicaDetails]:
     gateways = application.deployment(GATEWAY)
 
     def rank(replica: ReplicaDetails) -> tuple[bool, str]:
         return replica.version != gateways.target_version, replica.replica_id
 
-    return sorted(gateways.running, key=rank)
+    return min(gateways.running, key=rank, default=None)
 
 
 def is_lead(application: ApplicationDetails, gateway: str) -> bool:
@@ -81,29 +76,6 @@ def _settle_here(actor: object, report: Report) -> Share:
     return _offered[0].settle(report)
 
 
-def _describe_here(actor: object) -> Description:
-    return _offered[0].description
-
-
-async def ask_for_description(application: ApplicationDetails) -> Description | None:
-    """Return what the lead, or else another gateway, says of its application. Raises if none answers."""
-    gateways = _by_rank(application)
-    for gateway in gateways:
-        try:
-            async with asyncio.timeout(_DESCRIPTION_SECONDS):
-                actor = await _actor_of(gateway)
-                description: Description = await actor.__ray_call__.remote(_describe_here)
-                return description
-        except Exception:
-            if gateway is gateways[-1]:
-                raise
-    return None
-
-
-async def _actor_of(gateway: ReplicaDetails) -> "ActorHandle[object]":
-    return await asyncio.to_thread(ray.get_actor, gateway.actor_name or "", SERVE_NAMESPACE)
-
-
 class RemoteLead:
     """A caller of whichever gateway leads."""
 
@@ -115,7 +87,7 @@ class RemoteLead:
         """Send a report to this replica. Raises if it is gone, or does not answer in time."""
         async with asyncio.timeout(_ANSWER_SECONDS):
             if self._actor is None or lead.actor_name != self._actor_name:
-                self._actor = await _actor_of(lead)
+                self._actor = await asyncio.to_thread(ray.get_actor, lead.actor_name or "", SERVE_NAMESPACE)
                 self._actor_name = lead.actor_name
             share: Share = await self._actor.__ray_call__.remote(_settle_here, report)
             return share

@@ -17,6 +17,7 @@ import foredraft
 from foredraft.deployments.changing.running import read_details
 from tests.served.door.conftest import API_KEY, ORIGIN, ROOM
 from tests.support import language
+from tests.support.processes import frozen
 from tests.support.serving import BIN, read_events, streamed_text, wait_for
 from tests.support.source import ROOT
 
@@ -112,6 +113,13 @@ def test_the_request_id_comes_back_once(door):
     assert response.json()["id"] == "cmpl-mine"
 
 
+def test_a_reply_may_be_larger_than_serves_limit_on_a_grpc_message(door):
+    prompt = language.continued("Aab", 1000)
+    response = door.complete(OWN, prompt=[prompt] * 4, max_tokens=1, prompt_logprobs=20)
+    assert len(response.raise_for_status().json()["choices"]) == 4
+    assert len(response.content) > 4 << 20
+
+
 def test_the_metrics_have_vllms_own_for_each_target(door):
     def scrape():
         families = list(text_string_to_metric_families(door.http.get("/metrics").text))
@@ -205,6 +213,18 @@ def test_the_gateways_find_each_other_again_under_a_new_lead(door):
 
 
 @pytest.mark.long
+def test_a_new_gateway_of_the_door_serves_a_model_whose_own_gateway_is_frozen(door):
+    (lead,) = pids("letters")
+    killed = pids("door")
+    with frozen(psutil.Process(lead)):
+        for pid in killed:
+            psutil.Process(pid).kill()
+        wait_for(lambda: len(pids("door") - killed) == 2, 80, "new gateways", pause=0.5)
+        wait_for(door.names, what="the proxy to learn of them", pause=0.2)
+        assert text_of(door.complete()) == TEXT
+
+
+@pytest.mark.long
 def test_a_request_through_the_door_wakes_its_pool(door):
     assert text_of(door.complete(model="asleep")) == TEXT
 
@@ -216,7 +236,7 @@ def test_taking_out_losing_and_adding_a_model_leave_the_others_alone(door):
         assert "applications: letters, asleep -> letters" in door.apply("--app", "door", behind=["letters"])
         assert door.names() == ["letters", "alphabet"]
         door.apply("--app", "door")
-        assert "asleep" in door.names()
+        wait_for(lambda: "asleep" in door.names(), what="the door to find the model", pause=0.2)
 
         serve.delete("asleep")
         wait_for(lambda: "asleep" not in door.names(), what="the door to notice", pause=0.2)

@@ -1,8 +1,11 @@
 """Reading an application's arguments."""
 
+import pickle
+
 import pytest
 
 from foredraft.cluster.config import parse_config
+from foredraft.cluster.config.application import is_of_this_release
 from foredraft.cluster.errors import DeployError
 
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -90,3 +93,10 @@ def test_a_configs_own_keys_override_its_preset():
     config = parse_config({"preset": "Qwen3-8B", "target": {"engine_args": {"--max-model-len": 99}}})
     assert config.model == "Qwen/Qwen3-8B"
     assert config.target.engine_args == {"max_model_len": 99, "gpu_memory_utilization": 0.85}
+
+
+def test_a_config_that_an_earlier_release_pickled_is_told_by_the_section_that_it_lacks():
+    config = parse_config({})
+    assert is_of_this_release(pickle.loads(pickle.dumps(config)))
+    del vars(config)["gateway"]
+    assert not is_of_this_release(pickle.loads(pickle.dumps(config)))
