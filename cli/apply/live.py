@@ -17,16 +17,16 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.deployments import ray_internals
-from foredraft.deployments.changing.applying import apply_plan
 from foredraft.deployments.changing.building import WantedApplication
 from foredraft.deployments.changing.doors import plan_door
 from foredraft.deployments.changing.planning import ChangePlan, plan_change
+from foredraft.deployments.changing.routes import find_route_changers
 from foredraft.deployments.changing.running import (
     foredraft_applications,
     read_application,
-    read_details,
     read_instance,
 )
+from foredraft.deployments.changing.several import apply_plans
 from foredraft.deployments.connecting import join_cluster
 from foredraft.deployments.startup.nodes import running_cluster
 
@@ -53,9 +53,10 @@ def apply_file(
         else:
             plans = [_plan_entry(configs[entry.name], entry, nodes) for entry in _entries(schema, configs)]
             plans += [
-                plan_door(file.door_config(entry.name), entry, nodes) for entry in _entries(schema, doors)
+                plan_door(file.door_config(entry.name), entry, nodes, plans)
+                for entry in _entries(schema, doors)
             ]
-        _require_free_routes(plans)
+        route_changers = find_route_changers(plans)
 
         for plan in plans:
             for line in describe_plan(plan):
@@ -66,8 +67,7 @@ def apply_file(
             return
 
         _start_serve(file, schema)
-        for plan in plans:
-            _carry_out(plan, patience_seconds)
+        apply_plans(plans, route_changers, patience_seconds, _say)
 
 
 def _say(text: str) -> None:
@@ -133,21 +133,6 @@ def _plan_arguments(config: Config, app: str | None, nodes: list[Node]) -> Chang
     return plan_change(WantedApplication(config, entry), running, nodes)
 
 
-def _require_free_routes(plans: list[ChangePlan]) -> None:
-    if not ray_internals.is_serve_running():
-        return
-    owners = {read_details(name).route_prefix: name for name in read_instance().applications}
-    for plan in plans:  # in the order in which they are carried out, so a door may take a model's route
-        route = plan.entry.route_prefix
-        owners = {owned: name for owned, name in owners.items() if name != plan.entry.name}
-        owner = owners.get(route, plan.entry.name)
-        if route is not None and owner != plan.entry.name:
-            raise DeployError(
-                f"route_prefix: the running application {owner} has {route}; to change that one, "
-                f"give {plan.entry.name} its name, and else choose another route"
-            )
-
-
 def _say_what_is_left_alone(file: ConfigFile, schema: ServeDeploySchema) -> None:
     for entry in schema.applications:
         if entry.name not in file.applications | file.doors:
@@ -179,13 +164,3 @@ def _start_serve(file: ConfigFile, schema: ServeDeploySchema) -> None:
         tracing_config=schema.tracing_config,
         controller_options=schema.controller_options,
     )
-
-
-def _carry_out(plan: ChangePlan, patience_seconds: float) -> None:
-    try:
-        apply_plan(plan, patience_seconds, _say)
-    except KeyboardInterrupt:
-        _say("Serve goes on with the change. Apply this config again to follow it, or the last to undo it.")
-        raise
-    if plan.changes_anything:
-        _say(f"{plan.entry.name} is applied.")

@@ -6,6 +6,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeApplicationSchema
 
 from foredraft.cluster.config.door import DoorConfig, with_door_settings
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
 from foredraft.cluster.policies.rollout import Rollout, RolloutProgress
@@ -17,6 +18,7 @@ from foredraft.deployments.changing.reasons import changed_options
 from foredraft.deployments.changing.running import (
     RunningApplication,
     api_key_digest_of,
+    foredraft_applications,
     progress_of,
     read_details,
 )
@@ -26,17 +28,33 @@ from foredraft.deployments.startup.builder import bind_door
 from foredraft.deployments.startup.serve_options import GATEWAY_SURGE_PERCENT
 
 
-def plan_door(config: DoorConfig, entry: ServeApplicationSchema, nodes: Sequence[Node]) -> ChangePlan:
-    """Plan a door. Nothing is changed. Raises `DeployError` to refuse it."""
+def plan_door(
+    config: DoorConfig, entry: ServeApplicationSchema, nodes: Sequence[Node], models: Sequence[ChangePlan]
+) -> ChangePlan:
+    """Plan a door, given the plans that come before it. Raises `DeployError` to refuse it."""
     running = _read_door(entry.name)
-    app = bind_door(config, nodes, api_key_digest_for(entry, running))
+    digest = api_key_digest_for(entry, running)
+    keys_behind = {} if digest else _keys_behind(config, models)
+    guarded = ", ".join(keys_behind)
+    notes = []
+    if keys_behind and running is None:
+        if len(set(keys_behind.values())) > 1:
+            raise DeployError(
+                f"{entry.name}: {guarded} have different API keys; set {API_KEY_VARIABLE} for the door"
+            )
+        digest = next(iter(keys_behind.values()))
+        notes.append(f"it asks for the API key of {guarded}")
+    elif keys_behind:
+        notes.append(f"unless its nodes have {API_KEY_VARIABLE}, it serves {guarded} without their API key")
+
+    app = bind_door(config, nodes, digest)
     try:
         new = versions.build_deployments(app, entry, runtime_env_for(entry))[GATEWAY]
     except (TypeError, ValueError, RayServeException) as error:
         raise DeployError(f"Serve refuses {entry.name}: {error}") from None
     if running is None:
         step = DeploymentChange(GATEWAY, Action.START, new, RolloutProgress(wanted=0))
-        return ChangePlan(entry, None, fallback={}, steps=[step], in_place=[], notes=[])
+        return ChangePlan(entry, None, fallback={}, steps=[step], in_place=[], notes=notes)
 
     old = running.deployments[GATEWAY]
     details = running.details.deployment(GATEWAY)
@@ -55,7 +73,25 @@ def plan_door(config: DoorConfig, entry: ServeApplicationSchema, nodes: Sequence
     in_place = [] if reasons else _changes_in_place(old, new)
     if entry.route_prefix != running.details.route_prefix:
         in_place.append(f"route_prefix: {running.details.route_prefix} -> {entry.route_prefix}")
-    return ChangePlan(entry, running, running.deployments, [step], in_place, notes=[])
+    return ChangePlan(entry, running, running.deployments, [step], in_place, notes)
+
+
+def applications_behind(plan: ChangePlan) -> set[str]:
+    """Return the applications that a plan puts behind its door. A model's plan has none."""
+    config = _config_of(plan.stages()[-1][GATEWAY])
+    return set() if config is None else set(config.applications)
+
+
+def _keys_behind(config: DoorConfig, models: Sequence[ChangePlan]) -> dict[str, bytes]:
+    """Return the digest of each application behind a door that has an API key, once the plans have run."""
+    planned = {plan.entry.name: plan.stages()[-1] for plan in models}
+    running = foredraft_applications()
+    digests = {}
+    for name in config.applications:
+        if name in planned or name in running:
+            deployments = planned.get(name) or versions.fetch_deployments(name)
+            digests[name] = api_key_digest_of(deployments[GATEWAY])
+    return {name: digest for name, digest in digests.items() if digest}
 
 
 def _read_door(name: str) -> RunningApplication | None:
