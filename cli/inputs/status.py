@@ -1,9 +1,10 @@
 """Read a target's measured costs from a file that holds the output of `foredraft status --json`."""
 
 import json
+import math
 from pathlib import Path
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from foredraft.cli.inputs.files import FileError, reading
 from foredraft.cluster.status import MeasuredCosts
@@ -25,25 +26,26 @@ class _DoorStatus(BaseModel):
     applications: dict[str, _Status]
 
 
-_EITHER: TypeAdapter[_Status | _DoorStatus] = TypeAdapter(_Status | _DoorStatus)
-
-
 def read_costs(path: Path, app: str | None = None) -> MeasuredCosts:
     """Return the costs of the first target that has measured any. `app` chooses among a door's models."""
     with reading(path) as text:
         try:
-            status = _EITHER.validate_python(json.loads(text))
+            fields = json.loads(text)
+            is_a_doors = isinstance(fields, dict) and "applications" in fields
+            status = _DoorStatus.model_validate(fields) if is_a_doors else _Status.model_validate(fields)
         except json.JSONDecodeError as error:
             raise FileError(f"{_NOT_A_STATUS}, but line {error.lineno} is not JSON: {error.msg}") from None
-        except ValidationError:
-            raise FileError(_NOT_A_STATUS) from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(str(part) for part in first["loc"]) or "the file"
+            raise FileError(f"{_NOT_A_STATUS}, but {place} is wrong: {first['msg']}") from None
         if isinstance(status, _DoorStatus):
             status = _choose(status.applications, app)
         measured = [target.costs for target in status.targets if target.costs is not None]
         if not measured:
             raise FileError("no target in it has timed a round; send some requests first")
         if not _is_usable(measured[0]):
-            raise FileError(_NOT_A_STATUS)
+            raise FileError(f"{_NOT_A_STATUS}, but its `costs` lack a finite time for each batch and length")
     return measured[0]
 
 
@@ -58,13 +60,13 @@ def _choose(applications: dict[str, _Status], app: str | None) -> _Status:
 
 
 def _is_usable(costs: MeasuredCosts) -> bool:
-    """Whether each batch size has a proposal length and a time for every length, and no time is negative."""
+    """Whether each batch size has a proposal length, and a possible time for every length."""
     tiers = len(costs.batches)
     if tiers == 0 or len(costs.chosen) != tiers or len(costs.round_seconds) != tiers:
         return False
     if not set(costs.chosen) <= set(costs.lengths):
         return False
     for row in costs.round_seconds:
-        if len(row) != len(costs.lengths) or not all(seconds >= 0 for seconds in row):
+        if len(row) != len(costs.lengths) or not all(0 <= seconds < math.inf for seconds in row):
             return False
-    return costs.prefill_token_seconds >= 0
+    return 0 <= costs.prefill_token_seconds < math.inf

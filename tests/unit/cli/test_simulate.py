@@ -82,6 +82,21 @@ def test_replica_takes_the_chosen_model_from_a_doors_status(tmp_path):
     assert "--app, one of fast, slow" in " ".join(unclear.output.split())
 
 
+@pytest.mark.parametrize(
+    ("seconds", "cause"),
+    [(None, "targets.0.costs.round_seconds.0.0 is wrong"), (float("inf"), "a finite time")],
+)
+def test_replica_names_what_is_wrong_with_a_time(tmp_path, seconds, cause):
+    costs = {"batches": [1], "lengths": [0], "chosen": [0], "round_seconds": [[seconds]]}
+    status = tmp_path / "status.json"
+    status.write_text(
+        json.dumps({"targets": [{"costs": costs | {"survival": [], "prefill_token_seconds": 0}}]})
+    )
+    result = CliRunner().invoke(app, ["simulate", "replica", str(status)])
+    assert result.exit_code == 1
+    assert cause in " ".join(result.output.split())
+
+
 def test_length_finds_each_sweeps_best_plain_decoding_among_them(sweeps, tmp_path):
     page = tmp_path / "page.html"
     result = simulate_json("length", sweeps, "--rounds", 1000, "--html", page)
