@@ -204,12 +204,19 @@ async def fetch_running_replicas(app_name: str) -> dict[str, list[RunningReplica
 def is_serve_running() -> bool:
     """Return whether the connected cluster has Serve's controller. Relies on the private client's lookup.
 
-    Serve would keep the client of a controller that has been shut down, so that is dropped first.
+    Serve would keep the client of a controller that has been shut down. It also keeps one of an earlier
+    cluster, if this process had the same job id there. Such a client is dropped.
     """
+    import ray
+    from ray.serve._private.constants import SERVE_CONTROLLER_NAME
     from ray.serve.context import _disconnect, _get_global_client
 
+    try:
+        controller = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
+    except ValueError:
+        return False
     client = _get_global_client(raise_if_no_controller_running=False)
-    if client is not None and has_ended(client._controller):
+    if client is not None and client._controller._actor_id != controller._actor_id:
         _disconnect()
         client = _get_global_client(raise_if_no_controller_running=False)
     return client is not None

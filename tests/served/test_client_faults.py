@@ -155,3 +155,14 @@ def test_clients_from_outside_reach_the_cluster_that_replaces_a_dead_one(tmp_pat
             foredraft.Client(second.addresses[0])
         for client in (remote, http):
             assert client.generate("Hi", max_tokens=1, timeout=60).completion_tokens == 1
+
+
+def test_a_driver_that_has_left_one_cluster_joins_another_under_the_same_job_id(tmp_path):
+    job_ids = set()
+    for name in ("first", "second"):
+        with running_cluster(tmp_path / name, free_port(), free_port()) as cluster:
+            with foredraft.Client(cluster.addresses[0]) as client:
+                assert client.generate("Hi", max_tokens=1, timeout=60).completion_tokens == 1
+            job_ids.add(ray.get_runtime_context().get_job_id())
+            ray.shutdown()
+    assert len(job_ids) == 1
