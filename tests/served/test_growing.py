@@ -115,6 +115,15 @@ def test_a_door_keeps_its_model_if_the_one_that_would_replace_it_fails(site):
     assert [card["id"] for card in site.get("/v1/models").json()["data"]] == ["first"]
 
 
+def test_the_status_warns_of_a_model_that_can_be_reached_without_the_doors_key(site):
+    unguarded = model("unguarded", "/unguarded")
+    unguarded["args"]["target"]["min_replicas"] = 0
+    applied(site.config(model("first", None), unguarded, door("first", "unguarded")), site.address)
+    assert site.get("/unguarded/v1/models", key="another").is_success
+    warnings = wait_for(lambda: site.get("/foredraft/status").json()["warnings"], what="the warning")
+    assert warnings == ["unguarded needs no API key, and can be reached without this door"]
+
+
 def test_the_model_can_take_its_route_back(site):
     applied(site.config(model("first", "/"), door("first") | {"route_prefix": None}), site.address)
     wait_for(lambda: site.get("/foredraft/status").is_success, what="the route")
