@@ -16,6 +16,7 @@ from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.load import Figures, Latency, ServerError, choose_prompts, interleave, measure
 from foredraft.cli.output.terminal import JsonFlag, as_typed, err, fail, numbers, out, print_json, printable
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 
 if TYPE_CHECKING:
     from foredraft.cli.load.http_sender import HttpSender
@@ -50,7 +51,7 @@ def bench(
     temperature: Annotated[float, Option(min=0)] = 0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Always generate --max-tokens.")] = False,
     model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
-    api_key: Annotated[str | None, Option(envvar="FOREDRAFT_API_KEY")] = None,
+    api_key: Annotated[str | None, Option(envvar=API_KEY_VARIABLE)] = None,
     extra_body: Annotated[str, Option(help="More request fields, as a JSON object.")] = "{}",
     timeout: Annotated[
         float, Option(min=0.001, help="Seconds of silence after which a request fails.")

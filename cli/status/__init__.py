@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from foredraft.cli.output.terminal import JsonFlag, err, fail, print_json
 from foredraft.cli.status.text import print_door_status, print_status
+from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.status import DoorStatus, Status
 from foredraft.errors import ForedraftError
 
@@ -23,7 +24,7 @@ def status(
         str, typer.Option(help="A Ray cluster, a ray:// address, or an http:// URL.")
     ] = "auto",
     app: Annotated[str | None, typer.Option(help="Which application, if several are running.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="FOREDRAFT_API_KEY", help="For a URL.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=API_KEY_VARIABLE, help="For a URL.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a running application: its replicas, where they are, and what they wait for."""

@@ -136,9 +136,9 @@ class _TargetEnd(LineEnd):
         finally:
             sending.cancel()
             await asyncio.wait([sending])
-        if self.is_given_up and sending.cancelled():
-            return
         if sending.cancelled():
+            if self.is_given_up:
+                return
             raise LineLostError("the gateway hung up")
         sending.result()
         await asyncio.wait([self._closed])
