@@ -9,13 +9,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from foredraft.kernels.gpu import transfer, verify
+from foredraft.kernels.gpu import lookup, merge, tally, transfer, verify
 
 TARGETS = [GPUTarget("hip", "gfx942", 64), GPUTarget("hip", "gfx950", 64), GPUTarget("cuda", 90, 32)]
 
 # The hidden states that DFlash reads from Qwen3-8B.
 SOURCES = 5
 WIDTH = 4096
+CONTEXT = 40_960  # and its longest
+DEFAULT_WARPS = 4
 
 
 def specialised(kernel, types, constants, aligned=()):
@@ -47,13 +49,45 @@ def match_source():
     return specialised(verify.match_kernel, types, {"SLOTS": 15, "BLOCK": 16})
 
 
+def pointers(kernel, **other_types):
+    """The types of a kernel's arguments that are not constants: int32 tensors, but for `other_types`."""
+    return {each.name: other_types.get(each.name, "*i32") for each in kernel.params if not each.is_constexpr}
+
+
+def find_source():
+    constants = {"CONTEXT": CONTEXT, "LONGEST_MATCH": lookup.LONGEST_MATCH}
+    constants |= {"END_BITS": lookup.END_BITS, "BLOCK": lookup.BLOCK}
+    return specialised(lookup.find_kernel, pointers(lookup.find_kernel, slots="*i64"), constants)
+
+
+def grade_source():
+    constants = {"CONTEXT": CONTEXT, "WIDTH": 23, "BINS": tally.BINS, "BLOCK": 32}
+    return specialised(tally.grade_kernel, pointers(tally.grade_kernel, slots="*i64"), constants)
+
+
+def merge_source(has_confidences):
+    types = dict.fromkeys(("slots", "all_drafts", "out_tokens"), "*i64")
+    types |= dict.fromkeys(("all_confidences", "out_chances", "out_prospects"), "*fp32")
+    types |= dict.fromkeys(("drafts_stride", "confidences_stride", "draft_length", "width"), "i32")
+    constants = {"VOCABULARY": 151_936, "MAY_COPY": True, "CONTEXT": CONTEXT, "WIDTH": 23, "BLOCK": 32}
+    if not has_confidences:
+        constants["all_confidences"] = None
+    return specialised(
+        merge.merge_kernel, pointers(merge.merge_kernel, head_start="fp32", **types), constants
+    )
+
+
 def variants():
-    """Each kernel in each of its forms, with a label."""
+    """Each kernel in each of its forms, with a label and the warps that it is launched with."""
     for eight_bit in (False, True):
-        yield f"pack eight_bit={eight_bit}", pack_source(eight_bit)
+        yield f"pack eight_bit={eight_bit}", pack_source(eight_bit), transfer.WARPS
     for eight_bit in (False, True):
-        yield f"unpack eight_bit={eight_bit}", unpack_source(eight_bit)
-    yield "match eight_bit=False", match_source()
+        yield f"unpack eight_bit={eight_bit}", unpack_source(eight_bit), transfer.WARPS
+    yield "match", match_source(), DEFAULT_WARPS
+    yield "find", find_source(), DEFAULT_WARPS
+    yield "grade", grade_source(), 1
+    for has_confidences in (False, True):
+        yield f"merge has_confidences={has_confidences}", merge_source(has_confidences), 1
 
 
 def amd_usage(assembly):
@@ -84,8 +118,8 @@ def usage(kernel):
 
 def main():
     for target in TARGETS:
-        for label, source in variants():
-            kernel = triton.compile(source, target, {"num_warps": transfer.WARPS})
+        for label, source, warps in variants():
+            kernel = triton.compile(source, target, {"num_warps": warps})
             registers, spills = usage(kernel)
             print(f"{target.arch} {label} registers={registers} spills={spills}")
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,7 +87,7 @@ def test_the_kernels_compile_without_spills_for_gfx942_gfx950_and_sm_90(tmp_path
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     lines = [line.split() for line in result.stdout.splitlines()]
-    assert Counter(architecture for architecture, *_ in lines) == {"gfx942": 5, "gfx950": 5, "90": 5}
+    assert Counter(architecture for architecture, *_ in lines) == {"gfx942": 9, "gfx950": 9, "90": 9}
     assert {spills for *_, spills in lines} == {"spills=0"}, result.stdout
 
 
@@ -105,6 +106,7 @@ def test_the_kernels_pass_on_a_real_gpu():
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     if subprocess.run([sys.executable, "-c", probe], env=env).returncode != 0:
         pytest.skip("there is no GPU")
-    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", "-m", "not engine", __file__]
+    files = Path(__file__).parent.glob("test_*_kernels.py")
+    command = [sys.executable, "-m", "pytest", "--noconftest", "-q", "-m", "not engine", *files]
     result = subprocess.run(command, env=env | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
