@@ -63,6 +63,7 @@ MOVES = {
     "kernels.attention": "kernels.cpu.attention",
     "kernels.capture": "kernels.cpu.capture",
     "kernels.linear": "kernels.cpu.linear",
+    "kernels.linear:empty_weight": "kernels.cpu.operands:empty_weight",
     "kernels.pointwise": "kernels.cpu.pointwise",
     "kernels.simd": "kernels.cpu.simd",
     "kernels.simd:exp": "kernels.cpu.arithmetic:exp",

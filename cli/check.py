@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -13,6 +13,7 @@ from foredraft.cli.doors import describe_name_clashes, review_door
 from foredraft.cli.inputs.configs import AppOption, ConfigArgument, ConfigFile, read_config_file
 from foredraft.cli.output.terminal import JsonFlag, out, print_json, printable
 from foredraft.cluster.config import Config
+from foredraft.cluster.engine_settings import Trimming
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.auto_hardware import uses_auto_hardware
 from foredraft.cluster.placement.hardware import Node
@@ -20,6 +21,7 @@ from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.deployments.startup.vetting import Engine, Verdict, vet
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review
+from foredraft.engine.launch.proposals import Proposals
 
 OfflineFlag = Annotated[bool, typer.Option("--offline", help="Download nothing, and say what that skips.")]
 
@@ -113,17 +115,32 @@ class _EngineEntry:
     full_graphs: int | None = None
     colocated_drafter_graphs: int | None = None
     all_reduce_buffers: int | None = None
+    # These are None for a drafter and for plain decoding too.
+    longest_proposal: int | None = None
+    lookup: bool | None = None
+    lengths: str | None = None  # `per request` or `per step`
+    lengths_reason: str | None = None  # why they are per step
 
     @classmethod
     def of(cls, engine: Engine) -> "_EngineEntry":
         if engine.graphs is None:
             return cls(engine.deployment, engine.hardware)
-        return cls(
+        entry = cls(
             deployment=engine.deployment,
             hardware=engine.hardware,
             full_graphs=engine.graphs.full,
             colocated_drafter_graphs=engine.graphs.colocated_drafter,
             all_reduce_buffers=engine.graphs.all_reduces,
+        )
+        proposals = engine.proposals
+        if proposals is None:
+            return entry
+        return replace(
+            entry,
+            longest_proposal=proposals.longest,
+            lookup=proposals.why_no_lookup is None,
+            lengths="per step" if proposals.trimming is Trimming.NONE else "per request",
+            lengths_reason=proposals.why_not_trimmed,
         )
 
 
@@ -159,6 +176,9 @@ def _print_verdict(verdict: Verdict) -> None:
         if engine.graphs:
             summary = f"{engine.deployment} on {engine.hardware}, with {engine.graphs.full} full graphs"
             _print_line("engine", "green", summary)
+        if engine.proposals:
+            _print_line("lookup", "green", _describe_lookup(engine.proposals))
+            _print_line("lengths", "green", _describe_lengths(engine.proposals))
 
     skipped_by_reason: dict[str, list[str]] = {}
     for name, reason in findings.skipped.items():
@@ -172,6 +192,20 @@ def _print_verdict(verdict: Verdict) -> None:
         _print_line("crashed", "red", f"{name}: {exception}")
     for problem in findings.problems:
         _print_line("problem", "red", problem)
+
+
+def _describe_lookup(proposals: Proposals) -> str:
+    if proposals.why_no_lookup is not None:
+        return f"off beside the drafter: {proposals.why_no_lookup}"
+    return f"up to {proposals.longest} tokens, beside the drafter's {proposals.longest_draft}"
+
+
+def _describe_lengths(proposals: Proposals) -> str:
+    if proposals.trimming is Trimming.NONE:
+        return f"one for each step: {proposals.why_not_trimmed}"
+    if proposals.trimming is Trimming.ON_DEVICE:
+        return "one for each request, by vLLM's adaptive verification"
+    return "one for each request"
 
 
 def _print_line(label: str, style: str, text: str) -> None:

@@ -28,14 +28,28 @@ class DrafterSkips(Enum):
     STEPS_FOR_GOOD = "with gaps"
 
 
+class Trimming(Enum):
+    """What gives each request its own proposal length."""
+
+    NONE = "none"  # nothing: a step has one length for all
+    ON_HOST = "host"  # Foredraft, on a CPU, where the scheduler sees each proposal
+    ON_DEVICE = "device"  # vLLM's adaptive verification
+
+
 class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The settings that every engine has."""
 
-    uses_confidence_head: bool = msgspec.field(name="confidence")  # DSpark's, to shorten proposals
+    uses_confidence: bool = msgspec.field(name="confidence")  # the drafter's, to trim its proposals
     capture_text: bool  # whether traces hold the proposed tokens
     drafter_skips: DrafterSkips = msgspec.field(name="rests")
     # The proposal lengths that get graphs. It is set only where Foredraft has chosen the graphs' batch sizes.
     graph_lengths: tuple[int, ...] | None = None
+    looks_up: bool = False  # whether a lookup runs beside the drafter
+    trimming: Trimming = Trimming.NONE
+    drops_padding: bool = False  # of the `ngram` and `suffix` methods
+    longest_draft: int | None = None  # set only if a proposal has more slots than the drafter may fill
+    int8_drafter: bool = False  # on a CPU
+    float32_products: bool = False  # on a CPU, even if it has faster bfloat16 arithmetic
 
     @classmethod
     def of(cls, vllm_config: "VllmConfig") -> Self:
@@ -58,8 +72,25 @@ class DisaggregatedSettings(EngineSettings, frozen=True, omit_defaults=True, kw_
 
 
 def set_graph_lengths(vllm_config: "VllmConfig", lengths: Sequence[int]) -> None:
-    """Set `graph_lengths`, the one setting that is known only once vLLM has built its configuration."""
+    """Set `graph_lengths`, which is known only once vLLM has built its configuration."""
     _section_of(vllm_config)["graph_lengths"] = list(lengths)
+
+
+def set_proposals(vllm_config: "VllmConfig", trimming: Trimming, longest_draft: int) -> None:
+    """Set how a target's proposals are shaped, which is also known only then."""
+    section = _section_of(vllm_config)
+    if trimming is Trimming.NONE:
+        section["confidence"] = False
+    else:
+        section["trimming"] = trimming.value
+    if longest_draft < vllm_config.num_speculative_tokens:
+        section["longest_draft"] = longest_draft
+
+
+def has_settings(vllm_config: "VllmConfig") -> bool:
+    """Whether Foredraft configured this engine. Bare `vllm serve` can run on the CPU platform too."""
+    additional_config = vllm_config.additional_config
+    return isinstance(additional_config, dict) and SECTION in additional_config
 
 
 def _section_of(vllm_config: "VllmConfig") -> dict[str, object]:

@@ -37,6 +37,7 @@ class MeasuredCosts(StatusModel):
     round_seconds: list[list[float]]  # [batches, lengths]
     survival: list[float]  # the share of rounds that accept each position
     prefill_token_seconds: float
+    lookup_gain: float = 1  # how many times as fast lookups have lately made the rounds above
 
 
 class SteeringStatus(StatusModel):
@@ -50,6 +51,8 @@ class SteeringStatus(StatusModel):
     demand_tokens_per_second: float
     capacity: CapacityStatus
     costs: MeasuredCosts | None  # None until a round has been timed
+    # Of the latest rounds, over plain steps that were timed at their batch sizes.
+    speedup: float | None = None
 
 
 class AdapterStatus(StatusModel):
@@ -64,7 +67,8 @@ class AdapterStatus(StatusModel):
 class EngineStatus(SteeringStatus):
     """A target's engine: its limits, its policies, and its counts since it started.
 
-    The counts from `rounds` to `overlap_misses` are copied by name from `Totals` in `telemetry/records.py`.
+    The counts from `rounds` to `right_first_drafts` are copied by name from `Totals` in
+    `telemetry/records.py`.
     """
 
     max_model_len: int
@@ -78,6 +82,11 @@ class EngineStatus(SteeringStatus):
     drafter_timeouts: int
     overlap_hits: int
     overlap_misses: int
+    lookup_rounds: int = 0
+    lookup_proposed: int = 0
+    lookup_accepted: int = 0
+    first_drafts: int = 0
+    right_first_drafts: int = 0
     dropped_spans: int
     stalled: bool = False  # it has had work for `limits.stall_s`, and has taken no step
     adapters: dict[str, AdapterStatus] = {}  # by name, with the target's own; empty if it has no adapters

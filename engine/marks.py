@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from foredraft.cluster.policies.trimming import Prices
+
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -18,7 +20,9 @@ class StepMarks(msgspec.Struct, frozen=True, gc=False):
     """The scheduler's decisions about one step. Every rank gets a pickled copy, so keep it small."""
 
     number: int  # by which the scheduler's report of the step is joined with the worker's
-    proposal_length: int  # of the proposals that this step drafts, and the next one verifies
+    width: int  # the most tokens in the proposals that this step makes, and the next one verifies
+    draft_length: int  # the most of them that the drafter makes
+    prices: Prices | None  # by which the host trims them, if it does
     skips_drafter: bool  # whether the drafter is left out of this step
     prefill_tokens: int
     waiting_requests: int

@@ -16,6 +16,7 @@ import msgspec
 ENGINE_SHIFT = 40
 
 NO_ADAPTER = ""  # in place of a LoRA adapter's name, for a request to the target itself
+_NO_FIRST_DRAFT = -1
 
 
 class Interval(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -49,11 +50,20 @@ class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
     sampled: list[int]  # accepted drafts and the target's own token; 0 in the middle of a prefill
     had: list[int]  # output tokens before the step
     has: list[int]  # output tokens after it
-    length: int = 0  # the proposal length that the step drafted with
+    length: int = 0  # the most drafts that the step asked the drafter for
     prefill_tokens: int = 0
     waiting: int = 0  # requests in the scheduler's queue
     unsynced: frozenset[str] = frozenset()  # requests of which the drafter has missed a part
     adapters: list[str] = []  # the name of each request's LoRA adapter; empty unless LoRA is enabled
+    width: int | None = None  # the most tokens in the proposals that it made; by default, `length`
+    skips_drafter: bool = False
+
+
+class LookupProspects(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """What lookups would be expected to gain in the next step, if they had the widest proposal."""
+
+    share: float  # of the requests, those whose lookup would beat the drafter
+    survival: list[float]  # of each position of those lookups, as a mean over all requests
 
 
 class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
@@ -64,6 +74,11 @@ class StepTimes(msgspec.Struct, array_like=True, tag=1, gc=False):
     draft: Interval | None
     remote: RemoteDraft | None = None  # how `draft` went, in disaggregated placement
     proposals: dict[str, list[int]] = {}  # the token ids that it verified, by request, if text is captured
+    # These two are columns, as in `StepCounts`. They are empty if all that the drafter makes is verified.
+    copied: list[int] = []  # 1 if the proposal that was verified was the lookup's
+    first_drafts: list[int] = []  # 1 if the drafter's was right, 0 if it was wrong, and -1 if it made none
+    passes: int | None = None  # of the drafter, if it may have stopped short of the length
+    prospects: LookupProspects | None = None
 
 
 class Round(msgspec.Struct, frozen=True, gc=False):
@@ -84,6 +99,8 @@ class Round(msgspec.Struct, frozen=True, gc=False):
     remote: RemoteDraft | None = None  # how `next_draft` went, in disaggregated placement
     proposal: Sequence[int] = ()  # the token ids that were verified, if text is captured
     adapter: str = NO_ADAPTER  # the name of the request's LoRA adapter
+    copied: bool = False  # the proposal came from the lookup, and not from the drafter
+    first_draft_right: bool | None = None  # whether or not it was verified; None if the drafter made none
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -99,6 +116,10 @@ class Step(msgspec.Struct, frozen=True):
     prefill_tokens: int
     waiting: int
     unsynced: frozenset[str]
+    width: int = 0
+    skips_drafter: bool = False
+    passes: int = 0
+    prospects: LookupProspects | None = None
 
 
 def join(counts: StepCounts, times: StepTimes) -> Step:
@@ -115,22 +136,48 @@ def join(counts: StepCounts, times: StepTimes) -> Step:
         prefill_tokens=counts.prefill_tokens,
         waiting=counts.waiting,
         unsynced=counts.unsynced,
+        width=counts.length if counts.width is None else counts.width,
+        skips_drafter=counts.skips_drafter,
+        passes=counts.length if times.passes is None else times.passes,
+        prospects=times.prospects,
     )
 
 
 def _rounds(counts: StepCounts, times: StepTimes) -> list[Round]:
     """Return a record for each request that committed a token in the step, or that has no output yet."""
-    batch: list[tuple[str, bool, int, int, int, str]] = []
-    adapters = counts.adapters or repeat(NO_ADAPTER)
-    columns = (counts.requests, counts.proposed, counts.sampled, counts.had, counts.has, adapters)
-    for request, proposed, sampled, had, has, adapter in zip(*columns, strict=False):
+    batch: list[tuple[str, bool, int, int, int, str, bool, bool | None]] = []
+    columns = (
+        counts.requests,
+        counts.proposed,
+        counts.sampled,
+        counts.had,
+        counts.has,
+        counts.adapters or repeat(NO_ADAPTER),
+        times.copied or repeat(0),
+        times.first_drafts or repeat(None),
+    )
+    for request, proposed, sampled, had, has, adapter, copied, first_draft in zip(*columns, strict=False):
         prefill = had == 0
         committed = has - had if sampled else 0
         if committed:
             accepted = sampled - 1  # the last token sampled is the target's own
-            batch.append((request, prefill, proposed, accepted, committed, adapter))
+            if first_draft is None:
+                first_draft = min(accepted, 1) if proposed else _NO_FIRST_DRAFT
+            is_right = None if first_draft == _NO_FIRST_DRAFT else first_draft == 1
+            batch.append(
+                (
+                    request,
+                    prefill,
+                    proposed,
+                    accepted,
+                    committed,
+                    adapter,
+                    bool(copied and proposed),
+                    is_right,
+                )
+            )
         elif prefill:
-            batch.append((request, prefill, 0, 0, 0, adapter))
+            batch.append((request, prefill, 0, 0, 0, adapter, False, None))
 
     batch_size = len(batch)
     # This runs for each request of each step, and a Struct takes positional arguments faster than keywords.
@@ -147,8 +194,10 @@ def _rounds(counts: StepCounts, times: StepTimes) -> list[Round]:
             times.remote,
             times.proposals.get(request, ()),
             adapter,
+            copied,
+            is_right,
         )
-        for request, prefill, proposed, accepted, committed, adapter in batch
+        for request, prefill, proposed, accepted, committed, adapter, copied, is_right in batch
     ]
 
 
@@ -163,6 +212,13 @@ class Totals(msgspec.Struct):
     drafter_timeouts: int = 0  # counts steps rather than rounds, so `add` leaves it to the caller
     overlap_hits: int = 0
     overlap_misses: int = 0
+    # The lookup's share of `rounds`, `proposed` and `accepted`.
+    lookup_rounds: int = 0
+    lookup_proposed: int = 0
+    lookup_accepted: int = 0
+    # The drafter's first drafts, whether or not they were verified, and those that were right.
+    first_drafts: int = 0
+    right_first_drafts: int = 0
 
     def add(self, record: Round) -> None:
         """Count one round record."""
@@ -171,6 +227,14 @@ class Totals(msgspec.Struct):
         self.proposed += record.proposed
         self.accepted += record.accepted
         self.committed += record.committed
+        if record.copied:
+            self.lookup_rounds += 1
+            self.lookup_proposed += record.proposed
+            self.lookup_accepted += record.accepted
+        if record.first_draft_right is not None:
+            self.first_drafts += 1
+        if record.first_draft_right:
+            self.right_first_drafts += 1
 
         remote = record.remote
         if remote is None:

@@ -76,7 +76,7 @@ def predict(
     tier = bisect_left(costs.batches, min(concurrency, max_batch))
     length = costs.chosen[tier]
     column = costs.lengths.index(length)
-    seconds_by_tier = [row[column] for row in costs.round_seconds]
+    seconds_by_tier = [row[column] / costs.lookup_gain for row in costs.round_seconds]
 
     def round_seconds(batch: int) -> float:
         return float(np.interp(batch, costs.batches, seconds_by_tier))

@@ -109,15 +109,26 @@ def door_problems(status: DoorStatus) -> Iterator[Remark]:
 
 
 def proposal_lengths(status: Status) -> Iterator[Remark]:
-    """Say how many drafts each target proposes, and why."""
+    """Say how many drafts each target proposes and why, what its lookups add, and what it all gains."""
     if status.method == "none":
         return
     for target in _answering_targets(status):
         if target.proposal_length:
             statement = f"Target {target.id} proposes {_count(target.proposal_length, 'draft')} a round."
         else:
-            statement = f"Target {target.id} proposes no drafts, and so decodes plainly."
+            otherwise = "except from its lookup" if target.lookup_rounds else "and so decodes plainly"
+            statement = f"Target {target.id} proposes no drafts, {otherwise}."
         yield Remark(statement, f"Reason: {target.length_reason}.")
+        if target.lookup_rounds:
+            yield Remark(
+                f"Target {target.id} has copied from the context in "
+                f"{target.lookup_rounds / target.rounds:.0%} of its rounds, which committed "
+                f"{1 + target.lookup_accepted / target.lookup_rounds:.1f} tokens each."
+            )
+        if target.speedup is not None:
+            yield Remark(
+                f"Target {target.id} has lately been {target.speedup:.2f}x as fast as its plain steps."
+            )
 
 
 def loads(status: Status) -> Iterator[Remark]:

@@ -59,6 +59,8 @@ class Setting:
         if self.length:
             section["model"] = self.model
             section["num_speculative_tokens"] = self.length
+            if not config.speculation.lookup:
+                section["lookup"] = False
             if self.method == config.speculation.method:
                 section.update(config.speculation.options)
         return {key: value for key, value in section.items() if value is not None}

@@ -79,10 +79,6 @@ class Config(Section):
     def _check_remote_drafting(self) -> None:
         """Refuse the settings that cannot work with the drafter in a pool of its own."""
         method = self.speculation.method
-        if self.speculation.verifies_adaptively and method != "dspark":
-            raise ValueError(
-                "speculation.enable_adaptive_verification: only dspark has it when disaggregated"
-            )
         if self.target.ranks != self.target.tensor_parallel_size:
             raise ValueError(
                 "placement: disaggregated targets are only tensor parallel; add replicas instead"

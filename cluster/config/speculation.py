@@ -29,6 +29,11 @@ _METHOD_BY_NAME_FRAGMENT = {
 # Names such as `native_mtp` and `deepseek_mtp` all mean `mtp`. Gemma's is a method of its own.
 _MTP_ALIAS = re.compile(r"(?!gemma)\w+[-_ ]mtp")
 _LOSSLESS_VERIFIERS = ("standard", "block")
+_WORDS_FOR_ON = ("auto", "true", "on", "yes")
+_WORDS_FOR_OFF = ("false", "off", "no", "none")
+
+NO_QUANTIZATION = "none"
+CPU_QUANTIZATION = "int8"
 
 # The other keys of vLLM's section. They are listed here so that a misspelt one is refused without vLLM.
 _VLLM_KEYS = """
@@ -52,6 +57,12 @@ class Speculation(Section):
     method: Annotated[str, one_of(METHOD_NAMES)]
     model: str | None = None  # the drafter, for the methods that have one
     num_speculative_tokens: int | Literal["auto"] = "auto"  # the proposal length
+    lookup: Literal["auto", False] = "auto"  # whether to copy from the context where that beats the drafter
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Unpickle the section, which in a running application of an earlier release has no `lookup`."""
+        super().__setstate__(state)
+        self.__dict__.setdefault("lookup", "auto")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -60,8 +71,20 @@ class Speculation(Section):
 
     @property
     def verifies_adaptively(self) -> bool:
-        """Whether proposals are shortened, request by request, by how sure the drafter is."""
-        return str(self.options.get("enable_adaptive_verification")).lower() == "true"
+        """Whether the configuration insists on a length for each request, even under a fixed cap."""
+        return self.is_on("enable_adaptive_verification")
+
+    @property
+    def quantization(self) -> str | None:
+        """The format that is asked for the drafter's weights: `none` to leave them, or None if nothing is."""
+        if "quantization" not in self.options:
+            return None
+        given = str(self.options["quantization"]).strip().lower()
+        return NO_QUANTIZATION if given in ("", *_WORDS_FOR_OFF) else given
+
+    def is_on(self, option: str) -> bool:
+        """Whether one of vLLM's switches is set to true."""
+        return str(self.options.get(option)).lower() == "true"
 
     @property
     def subfolder(self) -> str | None:
@@ -102,6 +125,16 @@ class Speculation(Section):
         raise ValueError(
             f"expected auto or a number from 1 up, not {value!r}; `method: none` turns drafting off"
         )
+
+    @field_validator("lookup", mode="before")
+    @classmethod
+    def _read_lookup(cls, value: object) -> str | bool:
+        text = str(value).strip().lower()
+        if value is None or text in _WORDS_FOR_ON:
+            return "auto"
+        if text in _WORDS_FOR_OFF:
+            return False
+        raise ValueError(f"expected auto or false, not {value!r}")
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:

@@ -241,8 +241,8 @@ class LoadMeter:
         if not controller.cost.rounds:
             # Every reply so far was one token long, so the prefills are all that counts.
             return np.full_like(batches, prefill_seconds / 100 + 1e-9)
-        tokens, _ = controller.acceptance.tokens()  # [lengths]
-        paces = controller.cost.seconds(controller.tiers) / tokens  # [tiers, lengths]
+        estimate = controller.model.estimate(controller.tiers)
+        paces = estimate.seconds / estimate.tokens / controller.lookup_gains()[:, None]  # [tiers, lengths]
         by_tier = paces[np.arange(len(paces)), controller.chosen()]  # [tiers]
         by_batch = np.interp(batches, controller.tiers, by_tier)  # [batches]
         return np.maximum.accumulate(by_batch)  # A larger batch is never taken to be faster.

@@ -20,7 +20,7 @@ _SCALE_SPREAD = 5.0  # of all together, since the first guess has no scale
 _BATCH_SPREAD = 0.6  # of a smooth curve over the batch sizes
 _LENGTH_SPREAD = 0.2  # of a smooth curve over the lengths
 _SINGLE_LENGTH_SPREAD = 0.04  # of each length by itself
-_PLAIN_DECODING_SPREAD = 0.15  # of length 0, since drafting at all has a price of its own
+_PLAIN_DECODING_SPREAD = 0.25  # of length 0, since drafting at all has a price of its own
 
 # How the offsets change with time.
 _DRIFT = 0.004  # of all together in one round, as contexts grow and neighbours come and go
@@ -38,31 +38,55 @@ _MOST_DEVIATIONS_SLOWER = 2.5
 _MOST_DEVIATIONS_FASTER = 4
 
 _DRAFT_STEPS = 0.1  # In the first guesses, one draft costs this much of a step of the target.
+_FREE_CPU_ROWS = 12  # 13 with bfloat16 arithmetic, and 7 without
 
 # A function from batch sizes and proposal lengths, which broadcast, to log seconds but for a constant.
 FirstGuess = Callable[[float | Floats, float | Floats], Floats]
 
 
 def guess_for_gpu(batch: float | Floats, length: float | Floats) -> Floats:
-    """Return the first guess for a GPU, on which rows are nearly free until there are about 64.
-
-    A draft's row costs half of a request's, since the request's row also pays for reading the context.
-    """
-    rows = batch * (1 + length / 2)
-    log_steps: Floats = np.log(1 + _DRAFT_STEPS * length + rows / 64)
+    """Return the first guess of a whole round on a GPU."""
+    log_steps: Floats = np.log(np.exp(verifying_on_gpu(batch, length)) + _DRAFT_STEPS * length)
     return log_steps
 
 
 def guess_for_cpu(batch: float | Floats, length: float | Floats) -> Floats:
-    """Return the first guess for a CPU.
-
-    A core multiplies about six rows in the time that it reads the weights, and pays in full for more.
-    `hypot` is a smooth maximum of the two times.
-    """
-    verifying = np.hypot(1, batch * (1 + length) / 6)
-    drafting = _DRAFT_STEPS * length * np.hypot(1, batch / 6)
-    log_steps: Floats = np.log(verifying + drafting)
+    """Return the first guess of a whole round on a CPU."""
+    drafting = _DRAFT_STEPS * length * np.hypot(1, batch / _FREE_CPU_ROWS)
+    log_steps: Floats = np.log(np.exp(verifying_on_cpu(batch, length)) + drafting)
     return log_steps
+
+
+def verifying_on_gpu(batch: float | Floats, length: float | Floats) -> Floats:
+    """Return the first guess of verifying on a GPU, on which rows are nearly free until there are about 64.
+
+    A draft's row costs half of a request's, since the request's row also pays for reading the context.
+    """
+    rows = batch * (1 + length / 2)
+    log_steps: Floats = np.log(1 + rows / 64)
+    return log_steps
+
+
+def verifying_on_cpu(batch: float | Floats, length: float | Floats) -> Floats:
+    """Return the first guess of verifying on a CPU.
+
+    It multiplies a few rows in the time that it reads the weights, and pays in full for more. The root of the
+    sum of fourth powers is a smooth maximum of the two times.
+    """
+    rows = batch * (1 + length)
+    log_steps: Floats = np.log1p((rows / _FREE_CPU_ROWS) ** 4) / 4
+    return log_steps
+
+
+def guess_for_passes(batch: float | Floats, passes: float | Floats) -> Floats:
+    """Return the first guess of drafting a token a pass. The pass that fills the cache runs even at 0."""
+    log_passes: Floats = np.log(1 + np.maximum(passes, 1)) + np.log1p(batch / 32)
+    return log_passes
+
+
+def guess_for_one_pass(batch: float | Floats, passes: float | Floats) -> Floats:
+    """Return the first guess of drafting a whole proposal at once, whatever its length."""
+    return guess_for_passes(batch, np.zeros_like(passes))
 
 
 class RoundCost:
@@ -71,9 +95,18 @@ class RoundCost:
     It is a Kalman filter whose state is the grid of offsets, flattened row by row into *cells*. Neighbouring
     cells are taken to be alike, so one round says something of cells that were never tried. All cells drift
     together, so a slow spell of the machine is not blamed on the length that was in use.
+
+    Where each length has kernels or graphs of its own, it may cost unlike its neighbours. With `is_smooth`,
+    as where a step mixes lengths, it may not.
     """
 
-    def __init__(self, lengths: Sequence[int], max_batch: int, guess: FirstGuess = guess_for_gpu) -> None:
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        max_batch: int,
+        guess: FirstGuess = guess_for_gpu,
+        is_smooth: bool = False,
+    ) -> None:
         self.lengths = tuple(lengths)
         self.rounds = 0  # how many have been timed
         self._guess = guess
@@ -83,22 +116,22 @@ class RoundCost:
         self._grid_lengths = np.array(lengths, dtype=np.float64)  # [lengths]
         self._grid_shape = (doublings + 1, len(lengths))
 
-        self._prior = _prior_covariance(self._grid_log_batches, self._grid_lengths)  # [cells, cells]
+        # Both covariances are [cells, cells].
+        self._prior = _prior_covariance(self._grid_log_batches, self._grid_lengths, is_smooth)
         self._offsets = np.zeros(len(self._prior))  # [cells]
-        self._covariance = self._prior + _SCALE_SPREAD**2  # [cells, cells]
+        self._covariance = self._prior + _SCALE_SPREAD**2
         self._noise_variance = _FIRST_NOISE**2
 
-    def observe(self, batch: int, length: int, seconds: float) -> None:
-        """Learn from one round's time, by one update of the filter."""
-        # The round measures a blend of the cells in its length's column.
-        cells = slice(self.lengths.index(length), None, len(self.lengths))
-        weights = self._row_weights([batch])[0]  # [rows]
-        error = math.log(seconds) - float(self._guess(batch, length)) - weights @ self._offsets[cells]
+    def observe(self, batch: int, length: float, seconds: float) -> None:
+        """Learn from one round's time, by one update of the filter. `length` may lie between two columns."""
+        # The round measures a blend of the cells around it.
+        weights = np.outer(self._row_weights([batch])[0], self._column_weights(length)).ravel()  # [cells]
+        error = math.log(seconds) - float(self._guess(batch, length) + weights @ self._offsets)
 
         # How each cell varies with that blend, and how large an error was to be expected.
-        cross_covariance = self._covariance[:, cells] @ weights  # [cells]
-        error_variance = cross_covariance[cells] @ weights + self._noise_variance
-        deviation = error_variance**0.5
+        cross_covariance = self._covariance @ weights  # [cells]
+        error_variance = float(cross_covariance @ weights) + self._noise_variance
+        deviation = math.sqrt(error_variance)
         error = max(error, -_MOST_DEVIATIONS_FASTER * deviation)
         error = min(error, _MOST_DEVIATIONS_SLOWER * deviation)
 
@@ -121,6 +154,13 @@ class RoundCost:
         seconds: Floats = np.exp(guess + offsets)
         return seconds
 
+    def seconds_at(self, batches: Sequence[float], lengths: Floats) -> Floats:
+        """Return the expected time at each batch size's own `lengths`, both as [batches, cases]."""
+        offsets = self._row_weights(batches) @ self._offsets.reshape(self._grid_shape)  # [batches, lengths]
+        blended = [np.interp(own, self._grid_lengths, row) for own, row in zip(lengths, offsets, strict=True)]
+        seconds: Floats = np.exp(self._guess(np.array(batches)[:, None], lengths) + blended)
+        return seconds
+
     def variance_against(self, batch: int, column: int) -> Floats:
         """Return how uncertain each length's cost is beside that of the length in `column`, as [lengths].
 
@@ -133,6 +173,12 @@ class RoundCost:
         variance: Floats = at_batch.diagonal() + at_batch[column, column] - 2 * at_batch[column]
         return np.maximum(variance, 0)
 
+    def _column_weights(self, length: float) -> Floats:
+        """Return a length as a blend of the two nearest columns of the grid, as [lengths]."""
+        columns = np.arange(len(self.lengths))
+        weights: Floats = np.maximum(1 - np.abs(np.interp(length, self._grid_lengths, columns) - columns), 0)
+        return weights
+
     def _row_weights(self, batches: Sequence[float]) -> Floats:
         """Return each batch size as a blend of the two nearest rows of the grid, as [batches, rows]."""
         log_batches = np.minimum(np.log2(batches), self._grid_log_batches[-1])  # [batches]
@@ -140,7 +186,7 @@ class RoundCost:
         return np.maximum(1 - distances, 0)
 
 
-def _prior_covariance(log_batches: Floats, lengths: Floats) -> Floats:
+def _prior_covariance(log_batches: Floats, lengths: Floats, is_smooth: bool) -> Floats:
     """Return how the offsets are expected to vary together, as [cells, cells].
 
     It is the sum of two effects: that of the batch size, which all lengths share, and that of the length.
@@ -149,9 +195,12 @@ def _prior_covariance(log_batches: Floats, lengths: Floats) -> Floats:
     batch_effect = np.kron(across_batches, np.ones((len(lengths), len(lengths))))
 
     is_plain = lengths == 0  # [lengths]
-    across_lengths = _LENGTH_SPREAD**2 * _similarity(np.log1p(lengths), scale=1)  # [lengths, lengths]
-    across_lengths += _SINGLE_LENGTH_SPREAD**2 * np.eye(len(lengths))
-    across_lengths[np.ix_(is_plain, is_plain)] += _PLAIN_DECODING_SPREAD**2
+    if is_smooth:
+        across_lengths = _LENGTH_SPREAD**2 * _similarity(np.log1p(lengths), scale=2)
+    else:
+        across_lengths = _LENGTH_SPREAD**2 * _similarity(np.log1p(lengths), scale=1)
+        across_lengths += _SINGLE_LENGTH_SPREAD**2 * np.eye(len(lengths))
+        across_lengths[np.ix_(is_plain, is_plain)] += _PLAIN_DECODING_SPREAD**2
     # Half of a length's effect holds at every batch size and half at nearby ones. A little holds at one only.
     carry_over = 0.5 + 0.5 * _similarity(log_batches, scale=2) + 0.05 * np.eye(len(log_batches))
     length_effect = np.kron(carry_over, across_lengths)

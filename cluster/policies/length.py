@@ -1,22 +1,29 @@
 """Choose the proposal length that commits the most tokens a second, for each batch size.
 
-A length's *rate* is the tokens that a request commits in a round (`acceptance.py`) over the time of that
-round (`costs.py`). Batch sizes are grouped into *tiers*, and each tier uses the length with the best rate. In
+A length's *rate* is the tokens that a request commits in a round over the time of that round
+(`rounds.py`). Batch sizes are grouped into *tiers*, and each tier uses the length with the best rate. In
 arrays, a length is known by its *column*, which is its index among the lengths to choose from.
 
 Only the length in use gets measured, so the controller sometimes *probes* another for a few rounds. It pays
 for the time that this loses from a *credit*, which is counted in rounds and grows a little with each round.
+
+Plain decoding is what every length must beat, and other lengths say little of its time. So it is probed soon
+after the batch size first reaches each doubling, whatever the credit, and then again every so often.
 """
 
 import bisect
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.cluster.policies.acceptance import AcceptanceModel, Floats
-from foredraft.cluster.policies.costs import FirstGuess, RoundCost, guess_for_gpu
+from foredraft.cluster.policies.acceptance import Floats
+from foredraft.cluster.policies.costs import FirstGuess, guess_for_gpu
+from foredraft.cluster.policies.rounds import Drafting, RoundModel, RoundParts
+from foredraft.cluster.policies.speedup import Speedup
+from foredraft.cluster.policies.trimming import doubling_of
 
 _LADDER = (0, 1, 2, 3, 4, 5, 6, 7, 11, 15)  # Each costs a GPU a set of graphs, and long ones differ little.
 _LAUNCH_BOUND_ROWS = 256  # In a step of more rows, the arithmetic hides the launches that a graph would save.
@@ -25,6 +32,7 @@ _LAUNCH_BOUND_ROWS = 256  # In a step of more rows, the arithmetic hides the lau
 _GAIN_TO_CHANGE = 1.01
 _GAIN_TO_CHANGE_SOON = 1.1
 _SOON_ROUNDS = 32
+_TRIAL_ROUNDS = 16
 
 _CREDIT_PER_ROUND = 0.005  # and so the share of all time that probes may lose
 _FIRST_CREDIT = 3.0
@@ -34,7 +42,12 @@ _PROBE_ROUNDS = 2
 _PROBE_TIERS = 2  # A probe covers this many tiers on either side, since the batch size moves meanwhile.
 _OPTIMISM = 2  # the standard deviations by which a length may be better than its estimate
 
-# The plan is made anew after every round at first, and then after every few.
+# In rounds at one doubling of the batch size: when plain decoding is first timed there, and how often then.
+_FIRST_PLAIN_PROBE = 3
+_FIRST_PLAIN_PROBE_IF_FIXED = 256
+_PLAIN_PROBE_PERIOD = 512
+
+# The plan is made anew after every round at first, at each doubling, and then after every few.
 _WARM_UP_ROUNDS = 256
 _REPLAN_ROUNDS = 8
 
@@ -43,6 +56,11 @@ def ladder(longest: int) -> tuple[int, ...]:
     """Return the proposal lengths among which `auto` chooses, from 0 to `longest`."""
     shorter = [length for length in _LADDER if length < longest]
     return (*shorter, longest)
+
+
+def proposal_widths(slots: int, longest_draft: int) -> tuple[int, ...]:
+    """Return the widths whose times are learnt, where a proposal has more `slots` than a drafter fills."""
+    return tuple(sorted({*ladder(slots), longest_draft}))
 
 
 @dataclass(frozen=True)
@@ -91,8 +109,8 @@ class LengthController:
     Call `observe` after each round. `plan[batch]` is then the length to propose at that batch size.
 
     `graph_batches` gives, for each length, the largest batch that has a captured graph. Past that, a length
-    is still used where the step is large enough to do without one. With `fixed`, the controller only learns,
-    and keeps to that length unless it is `suspended`.
+    is still used where the step is large enough to do without one. With `fixed`, the controller keeps to that
+    length, but for timing plain decoding and unless it is `suspended`.
     """
 
     def __init__(
@@ -102,53 +120,93 @@ class LengthController:
         graph_batches: Mapping[int, int] | None = None,
         fixed: int | None = None,
         guess: FirstGuess = guess_for_gpu,
+        drafting: Drafting | None = None,
     ) -> None:
+        drafting = drafting or Drafting()
         self.lengths = tuple(lengths)
         self.max_batch = max_batch
         self.fixed = fixed
         self.suspended = False  # Set this while the drafter is broken, to propose nothing but probes.
-        self.acceptance = AcceptanceModel(lengths)
-        self.cost = RoundCost(lengths, max_batch, guess)
+        self.model = RoundModel(lengths, max_batch, guess, drafting)
+        self.acceptance = self.model.acceptance
+        self.cost = self.model.verifying
+        self.speedup = Speedup()
+        self._looks_up = drafting.looks_up
 
         self.rounds = 0
         self.probe_rounds = 0
         self.changes = 0  # of the length, in the tier that was in use at the time
 
         graph_batches = graph_batches or {}
-        graph_limits = [graph_batches.get(length, 0) for length in lengths]
+        widths = self.model.widths
+        graph_limits = [graph_batches.get(width, 0) for width in widths]
         self.tiers = _make_tiers(max_batch, graph_limits)  # the largest batch size of each
-        self._allowed = _allowed_lengths(self.tiers, lengths, graph_limits)  # [tiers, lengths]
+        self._allowed_widths = _allowed_lengths(self.tiers, widths, graph_limits)  # [tiers, widths]
+        self._width_columns = [widths.index(length) for length in lengths]
+        self._allowed = self._allowed_widths[:, self._width_columns]  # [tiers, lengths]
 
-        self._batch = 1  # of the latest round
+        self.batch = 1  # of the latest round
         self._credit = _FIRST_CREDIT
         self._probed_column = 0
         self._probe_rounds_left = 0
 
-        tokens, _ = self.acceptance.tokens()
-        self._rates = self._estimate_rates(tokens)  # [tiers, lengths]
+        self._times_plain = drafting.may_vary and self.lengths[0] == 0
+        first_plain_probe = _FIRST_PLAIN_PROBE if fixed is None else _FIRST_PLAIN_PROBE_IF_FIXED
+        self._rounds_by_doubling: Counter[int] = Counter()
+        self._plain_probe_due = [first_plain_probe] * (doubling_of(max_batch) + 1)  # by doubling
+
+        self._estimate_rates()
         self._columns: list[int] = self._rates.argmax(axis=1).tolist()  # each tier's choice
         self._changed_at = [-_SOON_ROUNDS] * len(self.tiers)  # the round of each tier's last change
         self.plan = b""
+        self.plans = 0  # how many it has made
         self._replan()
 
     def observe(
-        self, batch: int, length: int, accepted: Sequence[int], seconds: float | None, rounds: int = 1
+        self,
+        batch: int,
+        length: int,
+        accepted: Sequence[int],
+        seconds: float | None,
+        rounds: int = 1,
+        parts: RoundParts | None = None,
     ) -> None:
         """Learn from a round, and bring `plan` up to date if that is due.
 
-        `accepted` has each request's number of accepted drafts. `seconds` is None for a round whose time says
-        nothing, such as one that carried a prefill. A simulator may report several like `rounds` at once.
+        `accepted` has the number of accepted drafts of each of the drafter's proposals. `seconds` is None for
+        a round whose time says nothing, such as one that carried a prefill. A simulator may report several
+        like `rounds` at once.
         """
         self.rounds += rounds
-        self._batch = min(batch, self.max_batch)
-        self.acceptance.observe(length, accepted, rounds)
+        self.batch = min(batch, self.max_batch)
+        doubling = doubling_of(self.batch)
+        self._rounds_by_doubling[doubling] += rounds
         if seconds:
-            self.cost.observe(batch, length, seconds)
+            self.model.observe_time(batch, length, seconds, parts)
+            self._compare_speed(length, accepted, seconds, parts)
 
-        was_probing = self._probe_rounds_left > 0
-        self._update_credit(self.lengths.index(length))
-        if was_probing or self.rounds < _WARM_UP_ROUNDS or self.rounds % _REPLAN_ROUNDS == 0:
+        was_probing = self.is_probing
+        if length in self.lengths:  # lookups may have had the drafter stop short of any
+            self.model.observe_acceptance(batch, length, accepted, rounds, parts)
+            is_only_lookups = length == 0 and parts is not None and parts.width > 0
+            self._update_credit(None if is_only_lookups else self.lengths.index(length))
+        is_new = self._rounds_by_doubling[doubling] < _WARM_UP_ROUNDS
+        if was_probing or is_new or self.rounds % _REPLAN_ROUNDS == 0:
             self._replan()
+
+    @property
+    def is_probing(self) -> bool:
+        """Whether the plan tries another length than the chosen one, near the latest batch size."""
+        return self._probe_rounds_left > 0
+
+    def lookup_gains(self) -> Floats:
+        """Return how many times as fast each tier has lately been as the drafter alone would have made it."""
+        return np.array([self.speedup.by_lookup(batch) if self._looks_up else 1.0 for batch in self.tiers])
+
+    def allowed_widths(self) -> list[int]:
+        """Return the widths that a step may have at the latest batch size."""
+        is_allowed = self._allowed_widths[self.current_tier()]
+        return [width for width, allowed in zip(self.model.widths, is_allowed, strict=True) if allowed]
 
     def chosen(self) -> list[int]:
         """Return the column of each tier's length, whatever is being probed."""
@@ -156,7 +214,7 @@ class LengthController:
 
     def decision(self) -> Decision:
         """Return the length for the latest batch size, with the reason for it."""
-        tier = self._current_tier()
+        tier = self.current_tier()
         column = self._columns[tier]
         length = self.lengths[column]
         if self.suspended:
@@ -175,46 +233,72 @@ class LengthController:
         rates = self._rates[tier]  # [lengths], of which the first is plain decoding
         runner_up = 1 + int(rates[1:].argmax())
         if rates[runner_up] == 0:
-            return f"no other length has a captured graph at batch {self._batch}"
+            return f"no other length has a captured graph at batch {self.batch}"
         gain = rates[runner_up] / rates[0]
-        return f"at batch {self._batch}, the best proposal ({self.lengths[runner_up]}) would give {gain:.2f}x"
+        return f"at batch {self.batch}, the best proposal ({self.lengths[runner_up]}) would give {gain:.2f}x"
 
     def _reason_to_draft(self, column: int) -> str:
-        tokens, _ = self.acceptance.tokens()  # [lengths]
-        seconds = self.cost.seconds([self._batch])[0]  # [lengths], of which the first is plain decoding
-        gain = tokens[column] * seconds[0] / seconds[column]
+        estimate = self.model.estimate([self.batch])
+        tokens = estimate.tokens[0, column]
+        seconds = estimate.seconds[0, column]
+        gain = tokens * estimate.verifying[0, 0] / seconds  # the first length is plain decoding
         return (
-            f"at batch {self._batch}, {tokens[column]:.2f} tokens in {1e3 * seconds[column]:.1f} ms is an "
+            f"at batch {self.batch}, {tokens:.2f} tokens in {1e3 * seconds:.1f} ms is an "
             f"estimated {gain:.2f}x plain decoding"
         )
 
-    def _current_tier(self) -> int:
-        return bisect.bisect_left(self.tiers, self._batch)
+    def current_tier(self) -> int:
+        """Return the tier of the latest batch size."""
+        return bisect.bisect_left(self.tiers, self.batch)
 
-    def _estimate_rates(self, tokens: Floats) -> Floats:
-        """Return a request's tokens a second, as [tiers, lengths], with 0 where a length is not allowed."""
-        return np.where(self._allowed, tokens / self.cost.seconds(self.tiers), 0)
+    def _estimate_rates(self) -> None:
+        """Note a round's time and a request's tokens a second, which is 0 where a length is not allowed."""
+        estimate = self.model.estimate(self.tiers)
+        self._seconds = estimate.seconds  # [tiers, lengths]
+        self._rates = np.where(self._allowed, estimate.tokens / estimate.seconds, 0)  # [tiers, lengths]
 
-    def _update_credit(self, column: int) -> None:
+    def _compare_speed(
+        self, length: int, accepted: Sequence[int], seconds: float, parts: RoundParts | None
+    ) -> None:
+        """Tell `speedup` of a timed round."""
+        if parts is None:
+            width = float(length)
+            tokens = 1 + sum(accepted) / max(len(accepted), 1)
+        else:
+            width = parts.width
+            tokens = parts.committed
+        if width == 0:
+            self.speedup.observe_plain_step(self.batch)
+        estimate = self.model.estimate([self.batch])
+        column = self._columns[self.current_tier()]
+        self.speedup.observe(
+            self.batch,
+            seconds,
+            plain_seconds=tokens * estimate.verifying[0, 0],
+            seconds_without_lookup=tokens * estimate.seconds[0, column] / estimate.tokens[0, column],
+        )
+
+    def _update_credit(self, column: int | None) -> None:
         """Earn a round's credit. If the round at this column was a probe, pay for the time that it lost."""
         self._credit = min(self._credit + _CREDIT_PER_ROUND, _MOST_CREDIT)
-        tier = self._current_tier()
+        tier = self.current_tier()
         chosen = self._columns[tier]
-        if column != self._probed_column or column == chosen:
+        if column is None or column != self._probed_column or column == chosen:
             return
         rates = self._rates[tier]
-        share_lost = 1 - rates[column] / rates[chosen]
-        self._credit -= max(share_lost, _LEAST_PROBE_PRICE)
+        share_lost = 1 - rates[column] / rates[chosen] if rates[chosen] else 0
+        rounds_taken = self._seconds[tier, column] / self._seconds[tier, chosen]
+        self._credit -= max(share_lost * rounds_taken, _LEAST_PROBE_PRICE)
         self.probe_rounds += 1
         self._probe_rounds_left = max(self._probe_rounds_left - 1, 0)
 
     def _replan(self) -> None:
-        tokens, token_variance = self.acceptance.tokens()
-        self._rates = self._estimate_rates(tokens)
-        current_tier = self._current_tier()
+        self._estimate_rates()
+        current_tier = self.current_tier()
         self._choose_columns(current_tier)
-        self._choose_probe(current_tier, token_variance)
+        self._choose_probe(current_tier)
         self.plan = self._make_plan(current_tier)
+        self.plans += 1
 
     def _choose_columns(self, current_tier: int) -> None:
         """Give each tier its best length, or the one that is forced on all."""
@@ -225,41 +309,68 @@ class LengthController:
         for tier, column in enumerate(self._columns):
             rounds_held = self.rounds - self._changed_at[tier]
             best = best_column(self._rates[tier], column, rounds_held)
-            if best == column:
+            if best == column or (best == 0 and self._is_on_trial(tier)):
                 continue
             self._columns[tier] = best
             self._changed_at[tier] = self.rounds
             if tier == current_tier:
                 self.changes += 1
 
-    def _choose_probe(self, tier: int, token_variance: Floats) -> None:
+    def _is_on_trial(self, tier: int) -> bool:
+        """Return whether trimmed drafting has had too few rounds near this tier to be given up.
+
+        Its prices take some rounds to settle, and meanwhile it loses little, since it trims itself.
+        """
+        return (
+            self.model.is_trimmed
+            and 0 < self._rounds_by_doubling[doubling_of(self.tiers[tier])] < _TRIAL_ROUNDS
+        )
+
+    def _choose_probe(self, tier: int) -> None:
         """Let a running probe go on while it makes sense, and otherwise start one if any is worth it."""
         chosen = self._columns[tier]
-        if self.fixed is not None and not self.suspended:
-            self._probed_column = chosen
-            self._probe_rounds_left = 0
-            return
-        is_running = self._probe_rounds_left > 0 and self._probed_column != chosen
+        is_running = self.is_probing and self._probed_column != chosen
         if is_running and self._allowed[tier, self._probed_column]:
             return
 
-        # A length's rate over the chosen one's is uncertain by the tokens of both, and by their costs' ratio.
-        cost_variance = self.cost.variance_against(self._batch, chosen)  # [lengths]
-        variance = token_variance + token_variance[chosen] + cost_variance  # [lengths]
-        column = probe_column(self._rates[tier], variance, chosen, self._credit)
+        column: int | None = None
+        if self._take_plain_probe(tier):
+            column = 0
+        elif self.fixed is None or self.suspended:
+            column = probe_column(self._rates[tier], self._rate_variance(chosen), chosen, self._credit)
         if column is None:
             self._probe_rounds_left = 0
         else:
             self._probed_column = column
             self._probe_rounds_left = _PROBE_ROUNDS
 
+    def _take_plain_probe(self, tier: int) -> bool:
+        """Return whether plain decoding is to be timed now, and if so note when it is next due."""
+        doubling = doubling_of(self.batch)
+        rounds = self._rounds_by_doubling[doubling]
+        if not self._times_plain or rounds < self._plain_probe_due[doubling] or not self._allowed[tier, 0]:
+            return False
+        if self._columns[tier] == 0:
+            return False
+        self._plain_probe_due[doubling] = rounds + _PLAIN_PROBE_PERIOD
+        return True
+
+    def _rate_variance(self, chosen: int) -> Floats:
+        """Return how uncertain each length's rate is beside the chosen one's, as [lengths].
+
+        That is by the tokens of both, and by the ratio of their costs.
+        """
+        _, token_variance = self.acceptance.tokens()
+        cost_variance = self.cost.variance_against(self.batch, self._width_columns[chosen])  # [widths]
+        variance: Floats = token_variance + token_variance[chosen] + cost_variance[self._width_columns]
+        return variance
+
     def _make_plan(self, current_tier: int) -> bytes:
         """Return the length for each batch size from 0 to `max_batch`, one byte each."""
-        is_probing = self._probe_rounds_left > 0
         plan = bytearray(1)  # An empty batch proposes nothing.
         for tier, largest_batch in enumerate(self.tiers):
             column = self._columns[tier]
-            is_near_probe = is_probing and abs(tier - current_tier) <= _PROBE_TIERS
+            is_near_probe = self.is_probing and abs(tier - current_tier) <= _PROBE_TIERS
             if is_near_probe and self._allowed[tier, self._probed_column]:
                 column = self._probed_column
             batches_in_tier = largest_batch + 1 - len(plan)

@@ -19,6 +19,7 @@ from simpy.events import ProcessGenerator
 from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.capacity import Load, LoadMeter
 from foredraft.cluster.policies.length import LengthController
+from foredraft.cluster.policies.rounds import Drafting
 from foredraft.cluster.policies.routing import Backlog, candidates, route, usual_speed
 from foredraft.cluster.policies.scaling import ScalingState, decide
 from foredraft.cluster.simulation.replica import Costs, Replica, Request
@@ -98,7 +99,9 @@ class _MeteredReplica(Replica):
         self._tally = tally
         easy, _ = scenario.workloads
         self._length = len(easy.survival)
-        self._controller = LengthController((0, self._length), scenario.costs.max_batch, fixed=self._length)
+        self._controller = LengthController(
+            (0, self._length), scenario.costs.max_batch, fixed=self._length, drafting=Drafting(may_vary=False)
+        )
         self.meter = LoadMeter(self._controller, scenario.slo, clock.now)
 
     def measure(self, rng: np.random.Generator) -> Load | None:

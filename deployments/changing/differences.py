@@ -12,6 +12,7 @@ from foredraft.engine.launch.speculation import VERIFIER_KEYS
 
 # The keys of `drafter` that a target's engine reads.
 _LINK_KEYS = ("drafter.deadline_ms", "drafter.overlap", "drafter.eight_bit_features")
+_KEYS_THAT_NO_DRAFTER_READS = ("drafter.deadline_ms", "drafter.hardware", "speculation.lookup")
 # The keys that say what the whole application is.
 _IDENTITY_KEYS = ("model", "placement", "rehearsal", "speculation.method")
 # These have no effect of their own: a preset shows in other keys, and hardware in each pool's resources.
@@ -71,7 +72,7 @@ def compare(old: Config, new: Config) -> Differences:
 
 def concerns_only_the_drafter(speculation_key: str) -> bool:
     """Return whether the targets of a replaceable drafter ignore this key of `speculation`."""
-    return speculation_key != "method" and speculation_key not in VERIFIER_KEYS
+    return speculation_key not in ("method", "lookup", *VERIFIER_KEYS)
 
 
 def _restarts_the_gateway(key: str, is_replaceable: bool) -> bool:
@@ -99,7 +100,7 @@ def _restarts_drafters(key: str) -> bool:
         return option_shapes_the_drafter(key.removeprefix("target.engine_args."))
     if key.startswith("target.env."):
         return variable_shapes_the_drafter(key.removeprefix("target.env."))
-    return not key.startswith("target.") and key not in ("drafter.deadline_ms", "drafter.hardware")
+    return not key.startswith("target.") and key not in _KEYS_THAT_NO_DRAFTER_READS
 
 
 def _by_dotted_key(sections: Mapping[str, object]) -> dict[str, object]:

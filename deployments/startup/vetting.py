@@ -15,6 +15,7 @@ from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review, checkpoints_exist, method_and_placement, review
 from foredraft.drafters.methods import method_of
 from foredraft.engine.causes import is_about_an_absent_hub
+from foredraft.engine.launch.proposals import Proposals
 from foredraft.engine.preview import CONFIGURATION_CHECK, Question, preview
 
 CHECKPOINTS_CHECK = "checkpoints"  # what is skipped if they cannot be found
@@ -35,6 +36,7 @@ class Engine:
     deployment: str
     hardware: str
     graphs: GraphCount | None  # None if its configuration was refused, or cannot be built on this machine
+    proposals: Proposals | None = None  # the same, and also for a drafter and for plain decoding
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,9 @@ def vet(
         answer.findings.passing += filter(is_about_an_absent_hub, answer.findings.problems)
         findings.include(answer.findings)
         if is_readable:
-            engines.append(Engine(question.spec.name, question.hardware.name, answer.graphs))
+            engines.append(
+                Engine(question.spec.name, question.hardware.name, answer.graphs, answer.proposals)
+            )
     return Verdict(findings, engines)
 
 

@@ -33,7 +33,7 @@ from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
 from foredraft.engine.launch.processes import EngineProcesses, engine_core_pids
-from foredraft.engine.launch.steering import steering_for
+from foredraft.engine.launch.steering_setup import steering_for
 from foredraft.engine.length_table import create_length_table
 from foredraft.engine.startup import without_collection
 from foredraft.telemetry.adapters import AdapterTally

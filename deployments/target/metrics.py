@@ -35,6 +35,11 @@ _COUNTERS = [
     _CounterSpec("rounds", "rounds", "Decoding rounds, one for each request in a step."),
     _CounterSpec("proposed", "proposed_tokens", "Drafts that were verified."),
     _CounterSpec("accepted", "accepted_tokens", "Drafts that were accepted."),
+    _CounterSpec("lookup_rounds", "lookup_rounds", "Rounds whose proposal was copied from the context."),
+    _CounterSpec("lookup_proposed", "lookup_proposed_tokens", "The drafts of those rounds."),
+    _CounterSpec("lookup_accepted", "lookup_accepted_tokens", "Those of them that were accepted."),
+    _CounterSpec("first_drafts", "first_drafts", "The drafter's first drafts, verified or not."),
+    _CounterSpec("right_first_drafts", "right_first_drafts", "Those of them that were the target's token."),
     _CounterSpec("drafter_timeouts", "drafter_timeouts", "Steps whose drafts missed their deadline."),
     _CounterSpec(
         "rounds_without_drafter",
@@ -58,6 +63,7 @@ _COUNTERS = [
 _GAUGES = {
     "proposal_length": "At the latest batch size.",
     "mean_accepted_length": "Tokens a round since the last report, the target's own included.",
+    "speedup": "Of the latest rounds over plain steps, once those have been timed.",
     "acceptance_rate": "Accepted over proposed since the last report.",
     "demand_tokens_per_second": "What requests ask of this replica.",
     "capacity_tokens_per_second": "What it could commit within the SLO.",
@@ -84,12 +90,18 @@ class _ExportedStatus(BaseModel):
     rounds: float = 0
     proposed: float = 0
     accepted: float = 0
+    lookup_rounds: float = 0
+    lookup_proposed: float = 0
+    lookup_accepted: float = 0
+    first_drafts: float = 0
+    right_first_drafts: float = 0
     drafter_timeouts: float = 0
     rounds_without_drafter: float = 0
     overlap_hits: float = 0
     overlap_misses: float = 0
     dropped_spans: float = 0
     proposal_length: float | None = None
+    speedup: float | None = None
     demand_tokens_per_second: float | None = None
     capacity: _ExportedCapacity = _ExportedCapacity(tokens_per_second=None)
     alarm: object = None
@@ -162,6 +174,7 @@ class TargetMetrics:
         if proposed:
             self._set_gauge("acceptance_rate", accepted / proposed)
         self._set_gauge("proposal_length", current.proposal_length)
+        self._set_gauge("speedup", current.speedup)
         self._set_gauge("demand_tokens_per_second", current.demand_tokens_per_second)
         self._set_gauge("capacity_tokens_per_second", current.capacity.tokens_per_second)
         self._set_gauge("drafter_broken", bool(current.alarm))

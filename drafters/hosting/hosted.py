@@ -6,9 +6,11 @@ the speculator finding its blocks in the runner's block tables.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
@@ -18,6 +20,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 from foredraft.cluster.engine_settings import DisaggregatedSettings
 from foredraft.cluster.policies.overlap import CANDIDATES, Candidates
+from foredraft.cluster.policies.trimming import Prices, is_worth_another_pass
+from foredraft.drafters.hosting.confidence import StoppingSpeculator
 from foredraft.drafters.hosting.layout import GraphLimits, gather_features, lay_out
 from foredraft.drafters.hosting.vllm_types import draft_model_of, dtype_of
 from foredraft.drafters.hosting.warm_up import ONE_TOKEN, FeatureFormat, made_up_work, warm_up_shapes
@@ -25,6 +29,7 @@ from foredraft.drafters.service.model import PassWork
 from foredraft.drafters.service.state import DrafterCapacity
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.projection import is_projected
+from foredraft.drafters.wire.steps import EMPTY
 
 if TYPE_CHECKING:
     from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
@@ -97,12 +102,15 @@ class HostedSpeculator:
             self.survey(made_up_work(ONE_TOKEN, self.capacity, self._features, self.device))
             self.copy_blocks([(0, 1)])
 
-    def draft(self, work: PassWork, length: int) -> Drafts:
-        """Compute the work, then draft `length` tokens after each request's next token."""
+    def draft(self, work: PassWork, length: int, prices: Prices | None = None) -> Drafts:
+        """Compute the work, then draft `length` tokens after each request's next token.
+
+        With `prices`, a drafter on a CPU stops once more drafts are not worth them to the awaited requests.
+        """
         # Shortest first: some attention backends give their fast path only to the decodes that open a batch.
         token_counts = [count for _, count in work]
         order = sorted(range(len(work)), key=token_counts.__getitem__)
-        drafts = self._run_pass([work[index] for index in order], length)
+        drafts = self._run_pass([work[index] for index in order], length, prices)
 
         places = sorted(range(len(work)), key=order.__getitem__)  # where each request went in that order
         tokens = [drafts.tokens[place] for place in places]
@@ -151,7 +159,7 @@ class HostedSpeculator:
         copy_kv_cache_blocks_inplace(self._runner.kv_caches, self._runner.kv_cache_config.num_blocks, copies)
 
     @torch.inference_mode()
-    def _run_pass(self, work: PassWork, length: int) -> Drafts:
+    def _run_pass(self, work: PassWork, length: int, prices: Prices | None = None) -> Drafts:
         """Hand the work to vLLM's speculator, as if a target had just verified it."""
         runner = self._runner
         limits = self._graph_limits
@@ -160,6 +168,8 @@ class HostedSpeculator:
         batch = inputs.batch
         runner.req_states.last_sampled_tokens[batch.idx_mapping, 0] = inputs.next_tokens
         self._map_blocks(work, batch)
+        if isinstance(self._speculator, StoppingSpeculator):
+            self._speculator.goes_on = partial(self._is_worth_another_pass, work, prices) if prices else None
         with runner.draft_context():
             hidden_states = self._hidden_states(work, row_counts, batch.num_tokens_after_padding)
             # A `LoneSpeculator` builds its own attention metadata, and a draft model takes no hidden states.
@@ -179,11 +189,19 @@ class HostedSpeculator:
             )
 
         # Reading the whole tensor waits for the device even at length 0, before its inputs are used again.
-        tokens = [row[:length] for row in drafts.tolist()]
-        if not length or not getattr(self._speculator, "use_confidence_head", False):
+        tokens = [[token for token in row[:length] if token != EMPTY] for row in drafts.tolist()]
+        if not length or not self._settings.uses_confidence:
             return Drafts(tokens)
-        confidences = self._speculator.draft_token_confidence_probs[: len(work), :length]
-        return Drafts(tokens, confidences.nan_to_num().clamp(0, 1).tolist())
+        all_confidences = self._speculator.draft_token_confidence_probs[: len(work), : len(tokens[0])]
+        rows = all_confidences.nan_to_num().clamp(max=1).tolist()
+        return Drafts(tokens, [row if min(row, default=0) >= 0 else [] for row in rows])
+
+    def _is_worth_another_pass(self, work: PassWork, prices: Prices, drafts_made: int) -> bool:
+        """Whether to go on. Only a target learns what a confidence stands for, so this takes the usual."""
+        is_awaited = [request.awaited for request, _ in work]
+        confidences = self._speculator.draft_token_confidence_probs.numpy()[: len(work), :drafts_made]
+        chances = np.sqrt(np.abs(confidences[is_awaited]))  # an unknown confidence is -1, and counts as sure
+        return is_worth_another_pass(chances.prod(axis=1), len(chances), prices)
 
     def _map_blocks(self, work: PassWork, batch: "InputBatch") -> None:
         """Add each request's new blocks to the runner's block tables, and gather the tables of `batch`."""

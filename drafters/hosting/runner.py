@@ -20,7 +20,7 @@ from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneAR
 
 from foredraft.cluster.engine_settings import DisaggregatedSettings
 from foredraft.cluster.placement.memory import DRIVER_BYTES
-from foredraft.drafters.hosting.confidence import ConfidentSpeculator
+from foredraft.drafters.hosting.confidence import ConfidentSpeculator, StoppingSpeculator, can_stop_early
 from foredraft.drafters.hosting.padding import SafelyPaddedSpeculator
 from foredraft.drafters.hosting.subclassing import rebuild_runner, rebuild_speculator
 from foredraft.drafters.hosting.vllm_types import draft_model_of, dtype_of
@@ -108,7 +108,9 @@ class DrafterRunner(GPUModelRunner):
             subclasses.append(SafelyPaddedSpeculator)
         if settings.overlap:
             subclasses.append(SurveyingSpeculator)
-        if settings.uses_confidence_head:
+        if settings.uses_confidence:
+            if can_stop_early(self.speculator, self.vllm_config):
+                subclasses.append(StoppingSpeculator)
             subclasses.append(ConfidentSpeculator)
         rebuild_speculator(self, subclasses)
 

@@ -4,10 +4,12 @@ vLLM picks its model runner by platform and worker, and its speculator by what t
 our subclasses name only the common base, and are joined with the chosen class once that is known.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vllm.config import VllmConfig
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -26,10 +28,19 @@ def rebuild_runner(worker: "Worker", subclass: type["GPUModelRunner"]) -> None:
         worker.model_runner = runner_class(worker.vllm_config, worker.device)
 
 
-def rebuild_speculator(runner: "GPUModelRunner", subclasses: Sequence[type]) -> None:
-    """Give a model runner a speculator of all these `subclasses`. Call it before the drafter loads."""
+def rebuild_speculator(
+    runner: "GPUModelRunner", subclasses: Sequence[type], vllm_config: "VllmConfig | None" = None
+) -> None:
+    """Give a model runner a speculator of all these `subclasses`. Call it before the drafter loads.
+
+    The speculator gets `vllm_config` if that is given, and else the runner's.
+    """
     if not subclasses:
         return
-    speculator_class = extended(type(runner.speculator), subclasses)
+    chosen = type(runner.speculator)
+    reads_requests = "req_states" in inspect.signature(chosen).parameters
+    options = {"req_states": runner.req_states} if reads_requests else {}
     del runner.speculator  # frees its buffers first
-    runner.speculator = speculator_class(runner.vllm_config, runner.device)
+    runner.speculator = extended(chosen, subclasses)(
+        vllm_config or runner.vllm_config, runner.device, **options
+    )

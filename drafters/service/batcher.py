@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from foredraft.cluster.placement.memory import BACKLOG_PASSES
+from foredraft.cluster.policies.trimming import Prices
 from foredraft.drafters.service.model import HostedModel, PassWork
 from foredraft.drafters.service.overlap import Guesser
 from foredraft.drafters.service.state import DrafterCapacity, DraftRequest, DraftState, FeatureRows
@@ -88,7 +89,7 @@ class Batcher(Generic[TargetT]):
             return
         started_ns = time.time_ns()
         longest_asked = max((pending.ask.length for pending in served), default=0)
-        drafts = self._draft(work, length=longest_asked)
+        drafts = self._draft(work, longest_asked, _lowest_prices(served))
         for request, count in work:
             self.state.advance(request, count)
 
@@ -208,15 +209,23 @@ class Batcher(Generic[TargetT]):
                 room -= count + 1
         return work
 
-    def _draft(self, work: PassWork, length: int) -> Drafts:
-        """Run the model. With overlap, also time it, which tells the guesser what a drafting step costs."""
+    def _draft(self, work: PassWork, length: int, prices: Prices | None) -> Drafts:
+        """Run the model. With overlap, draft whole proposals, and tell the guesser what a step costs."""
         guesser = self.guesser
         if guesser is None or length == 0:
-            return self._model.draft(work, length)
+            return self._model.draft(work, length, prices)
         began = guesser.clock()
         drafts = self._model.draft(work, length)
         guesser.cost.observe_answer(length, guesser.clock() - began)
         return drafts
+
+
+def _lowest_prices(served: list[_PendingAsk]) -> Prices | None:
+    """The prices at which no target of a pass gets fewer drafts than it wants. None if one wants them all."""
+    asked = [pending.ask.prices for pending in served if pending.ask.prices is not None]
+    if not asked or len(asked) < len(served):
+        return None
+    return Prices(draft_pass=min(price for price, _ in asked), row=min(price for _, price in asked))
 
 
 def _check_ask(ask: Ask, feature_rows: int, capacity: DrafterCapacity) -> None:

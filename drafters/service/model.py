@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 
 from foredraft.cluster.policies.overlap import Candidates
+from foredraft.cluster.policies.trimming import Prices
 from foredraft.drafters.service.state import DrafterCapacity, DraftRequest
 from foredraft.drafters.wire.drafts import Drafts
 
@@ -20,8 +21,11 @@ class HostedModel(Protocol):
     capacity: DrafterCapacity
     device: torch.device
 
-    def draft(self, work: PassWork, length: int) -> Drafts:
-        """Compute the work, then draft `length` tokens after each request's next token."""
+    def draft(self, work: PassWork, length: int, prices: Prices | None = None) -> Drafts:
+        """Compute the work, then draft `length` tokens after each request's next token.
+
+        With `prices`, it may stop once more drafts are not worth them to the requests that are awaited.
+        """
 
     def survey(self, work: PassWork) -> list[list[Candidates]]:
         """Compute the work and each next token, and say what may follow each of them but the first."""

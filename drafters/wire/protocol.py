@@ -24,6 +24,7 @@ COUNT_LIMIT = 2**31
 Count = Annotated[int, msgspec.Meta(ge=0, lt=COUNT_LIMIT)]
 Nanoseconds = Annotated[int, msgspec.Meta(ge=0)]
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Price = Annotated[float, msgspec.Meta(ge=0)]
 FeatureDtype = Literal["float32", "float16", "bfloat16"]
 
 # Why the drafter has dropped a request, which it answers in place of drafts.
@@ -69,6 +70,9 @@ class Ask(msgspec.Struct, array_like=True, tag=0, gc=False):
     updates: list[Update]
     finished: list[Count]  # the requests that have ended since the last ask
     features: Features | None = None
+    # In tokens a request: one more pass of the drafter, and one more draft to verify. A drafter on a CPU
+    # stops short of `length` once its drafts are not worth these.
+    prices: tuple[Price, Price] | None = None
 
 
 class Answer(msgspec.Struct, array_like=True, tag=1, gc=False):
@@ -78,8 +82,7 @@ class Answer(msgspec.Struct, array_like=True, tag=1, gc=False):
     proposals: list[list[Count] | DropReason]  # for each update: its drafts, or why it was dropped
     queue_ns: Nanoseconds  # from the ask's arrival to the start of its forward pass
     compute_ns: Nanoseconds  # from then until the answer
-    # From a confidence head: for each update, each draft's chance of acceptance if those before it are
-    # accepted.
+    # For each update: how sure the drafter is of each draft, or an empty list.
     confidences: list[list[Probability]] | None = None
     hits: dict[Count, bool] = {}  # with overlap: whether an update's drafts were ready, by its index
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from foredraft.cluster.policies.trimming import Prices
 from foredraft.drafters.wire.connection import Connection
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.features import PackedRows
@@ -128,7 +129,11 @@ class Session:
         return True
 
     def propose(
-        self, batch: Sequence[Progress], length: int, features: PackedRows | None = None
+        self,
+        batch: Sequence[Progress],
+        length: int,
+        features: PackedRows | None = None,
+        prices: Prices | None = None,
     ) -> tuple[Drafts, RemoteDraft]:
         """Tell the drafter of a step. Returns each request's drafts, if any, and how the exchange went."""
         self._step += 1
@@ -138,7 +143,10 @@ class Session:
         outgoing = self._collect_updates(batch, with_features=features is not None)
         if not outgoing.updates:
             return _no_drafts(batch), RemoteDraft("answered")
-        return self._exchange(batch, outgoing, length, features)
+        ask = self._new_ask(length, outgoing.updates)
+        if prices is not None:
+            ask.prices = (prices.draft_pass, prices.row)
+        return self._exchange(batch, outgoing, ask, features)
 
     def _start_over(self, connection: Connection) -> None:
         """Move to a new connection, on which the drafter holds nothing of ours."""
@@ -186,14 +194,13 @@ class Session:
         return outgoing
 
     def _exchange(
-        self, batch: Sequence[Progress], outgoing: _Outgoing, length: int, features: PackedRows | None
+        self, batch: Sequence[Progress], outgoing: _Outgoing, ask: Ask, features: PackedRows | None
     ) -> tuple[Drafts, RemoteDraft]:
         assert self._connection is not None
         drafter = self._connection.peer
         assert drafter is not None
 
         began_ns = time.time_ns()
-        ask = self._new_ask(length, outgoing.updates)
         payload = NO_PAYLOAD
         if features is not None and outgoing.feature_rows:
             ask.features = features.layout

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.states import RequestState
 
 EMPTY = -1  # vLLM's mark for a draft slot without a draft
+UNKNOWN_CONFIDENCE = -1.0
 
 
 class Progress(NamedTuple):

@@ -20,10 +20,18 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from foredraft.cluster.engine_settings import EngineSettings
+from foredraft.cluster.engine_settings import EngineSettings, Trimming
+from foredraft.cluster.policies.length import proposal_widths
 from foredraft.engine.core.resuming import Resumptions
 from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
-from foredraft.engine.length_table import UNSET, open_length_table
+from foredraft.engine.length_table import (
+    READS_EVERY_STEP,
+    READS_NOTHING,
+    UNSET,
+    open_length_table,
+    read_prices,
+    read_shape,
+)
 from foredraft.engine.marks import StepMarks, attach_marks, marks_of
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import ENGINE_SHIFT, NO_ADAPTER, StepCounts
@@ -45,7 +53,11 @@ class RecordingScheduler(Scheduler):
         self._step_numbers = count(engine << ENGINE_SHIFT)
         self._resumptions = Resumptions()
         self._length_table = open_length_table()
-        self._skip_tracker = SkipTracker(EngineSettings.of(self.vllm_config).drafter_skips)
+        self._settings = EngineSettings.of(self.vllm_config)
+        self._skip_tracker = SkipTracker(self._settings.drafter_skips)
+        slots = self.vllm_config.num_speculative_tokens
+        self._longest_draft = self._settings.longest_draft or slots
+        self._priced_widths = len(proposal_widths(slots, self._longest_draft))
 
     def add_request(self, request: Request) -> None:
         self._resumptions.admit(request)
@@ -55,24 +67,36 @@ class RecordingScheduler(Scheduler):
         """Set the step's proposal length, before the asynchronous scheduler reserves slots for it."""
         if scheduler_output.total_num_scheduled_tokens:
             marks = self._decide_step(scheduler_output)
-            scheduler_output.num_spec_tokens_to_schedule = marks.proposal_length
+            scheduler_output.num_spec_tokens_to_schedule = marks.width
             attach_marks(scheduler_output, marks)
         super()._update_after_schedule(scheduler_output)
 
     def _decide_step(self, step: SchedulerOutput) -> StepMarks:
-        """Choose the proposal length of `step`, and whether the drafter takes part in it."""
+        """Choose the shape of the proposals that `step` makes, and whether the drafter takes part in it."""
         batch_size = len(step.num_scheduled_tokens)
         draft_rows = sum(map(len, step.scheduled_spec_decode_tokens.values()))
         # A running request decodes in one row and those of its drafts. Every other row belongs to a prefill.
         running_requests = batch_size - len(step.scheduled_new_reqs)
         prefill_tokens = step.total_num_scheduled_tokens - draft_rows - running_requests
 
-        length = self._length_table[batch_size]
-        if length == UNSET:
-            length = step.num_spec_tokens_to_schedule
+        settings = self._settings
+        width, planned_length = read_shape(self._length_table, batch_size)
+        if width == UNSET:
+            width = step.num_spec_tokens_to_schedule
+        length = width
+        if settings.looks_up:
+            is_zero = planned_length in (READS_EVERY_STEP, READS_NOTHING)
+            length = 0 if is_zero else min(planned_length, width, self._longest_draft)
+
         unsynced = self._skip_tracker.unsynced_requests(step)
-        if len(unsynced) == batch_size:  # the drafter could draft well for none of them
+        if length and len(unsynced) == batch_size:  # the drafter could draft well for none of them
             length = 0
+            if not settings.looks_up or settings.trimming is Trimming.NONE:
+                width = 0
+        skips_drafter = self._skip_tracker.skips_step(
+            proposal_length=1 if planned_length == READS_EVERY_STEP else length,
+            prefill_tokens=0 if planned_length == READS_NOTHING else prefill_tokens,
+        )
 
         cache_scopes = {}
         for new in step.scheduled_new_reqs:
@@ -80,8 +104,10 @@ class RecordingScheduler(Scheduler):
 
         return StepMarks(
             number=next(self._step_numbers),
-            proposal_length=length,
-            skips_drafter=self._skip_tracker.skips_step(length, prefill_tokens),
+            width=width,
+            draft_length=length,
+            prices=read_prices(self._length_table, batch_size, self._priced_widths),
+            skips_drafter=skips_drafter,
             prefill_tokens=prefill_tokens,
             waiting_requests=len(self.waiting),
             unsynced=unsynced if draft_rows else NO_REQUESTS,
@@ -128,11 +154,13 @@ class RecordingScheduler(Scheduler):
             sampled=sampled,
             had=sizes_before,
             has=list(map(len, output_tokens)),
-            length=marks.proposal_length,
+            length=marks.draft_length,
             prefill_tokens=marks.prefill_tokens,
             waiting=marks.waiting_requests,
             unsynced=marks.unsynced,
             adapters=adapters,
+            width=marks.width,
+            skips_drafter=marks.skips_drafter,
         )
         self._writer.send(counts)
         return outputs

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.config.cache import CacheDType
 
+# The rows of a request that is not in its prefill: the widest proposal, its last token, and a drafter's next.
+# Every batch allows for so many, so that one recorded pass serves any mix of lengths.
+LONGEST_DECODE = 25
+
 
 class PagedBuilder(AttentionMetadataBuilder[PagedBatch]):
     """Describes each step's batch to the attention kernel, once for all the layers that share a cache."""
@@ -44,7 +48,7 @@ class PagedBuilder(AttentionMetadataBuilder[PagedBatch]):
             query_starts=common.query_start_loc.int(),
             context_lengths=common.seq_lens.int(),
             block_table=common.block_table_tensor.int(),
-            longest_query=common.max_query_len,
+            longest_query=max(common.max_query_len, LONGEST_DECODE),
             causal=common.causal,
         )
 

@@ -4,7 +4,7 @@ Relies on unquantised layers calling `layer.cpu_linear(x, weight, bias)`, and on
 on the instance. Subclasses of the pointwise layers compute other things, so only exact types are changed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeGuard
 
@@ -18,7 +18,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from foredraft.kernels.cpu import pointwise
-from foredraft.kernels.cpu.linear import PackedLinear
+from foredraft.kernels.cpu.linear import PackedLinear, Precision
 
 
 class NarrowLinearMethod(UnquantizedLinearMethod):
@@ -31,16 +31,16 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
         pass
 
 
-def accelerate(model: nn.Module) -> None:
-    """Make every layer that we have a kernel for use it. Linear layers give up their own weights."""
-    for layer in model.modules():
+def accelerate(layers: Iterable[nn.Module], precision: Precision) -> None:
+    """Make each of these layers that we have a kernel for use it. Linear layers give up their own weights."""
+    for layer in layers:
         if isinstance(layer, BaseLayerWithLoRA):  # it passes for the layer inside it, which comes next
             continue
         if is_plain_linear(layer) and weight_of(layer).numel() > 0:
-            override(layer, "cpu_linear", _Linear(weight_of(layer).data).apply)
+            override(layer, "cpu_linear", _Linear(weight_of(layer).data, precision).apply)
             layer.weight = nn.Parameter(torch.empty(0, 0), requires_grad=False)
         elif _method_type(layer) is UnquantizedEmbeddingMethod:
-            override(layer, "cpu_linear", partial(_pack_and_project, layer))
+            override(layer, "cpu_linear", partial(_pack_and_project, layer, precision))
         elif _is_plain_norm(layer):
             override(layer, "forward", partial(_norm, layer.weight.data, layer.variance_epsilon))
         elif type(layer) is SiluAndMul:
@@ -96,9 +96,11 @@ class _Linear(PackedLinear):
         return self(x, bias)
 
 
-def _pack_and_project(embedding: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _pack_and_project(
+    embedding: nn.Module, precision: Precision, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     """Serve an embedding's first use as an output head. Most embeddings never are one, so they pack late."""
-    packed = _Linear(weight.data)
+    packed = _Linear(weight.data, precision)
     override(embedding, "cpu_linear", packed.apply)
     return packed(x, bias)
 

@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from foredraft.drafters.checkpoints.in_vllm import checkpoint_of
 from foredraft.engine.cpu.layers import NarrowLinearMethod, is_plain_linear, weight_of
 from foredraft.engine.names import CPU_LOADER
-from foredraft.kernels.cpu.linear import empty_weight
+from foredraft.kernels.cpu.operands import empty_weight
 
 
 @register_model_loader(CPU_LOADER)

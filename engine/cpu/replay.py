@@ -12,25 +12,28 @@ from typing import TypeVar
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
+from foredraft.engine.cpu.attention import LONGEST_DECODE
 from foredraft.kernels.cpu.attention import PagedBatch
 from foredraft.kernels.cpu.capture import Capture
 
-_LONGEST_QUERY = 18  # longer ones are prefills, whose shapes rarely come again
-_MOST_TOKENS = 96  # past this the arithmetic hides the interpreter
-_MOST_CAPTURES = 48
+_MOST_TOKENS = 48  # past this the arithmetic hides the interpreter
+_MOST_CAPTURES = 128
+_MOST_SHAPES_SEEN = 4096
 
 _Item = TypeVar("_Item")
 
 
 class ReplayedForward:
-    """A model's `forward` that captures each small batch the first time, and replays it from then on.
+    """A model's `forward` that captures each small batch the second time, and replays it from then on.
 
+    A capture costs several calls, and trimmed proposals make many shapes that never come again.
     It keeps the captures that were used most recently. Once one is not replayable, it only calls `forward`.
     """
 
     def __init__(self, forward: Callable[..., object]) -> None:
         self._forward = forward
         self._captures: OrderedDict[Hashable, Capture[object]] = OrderedDict()
+        self._seen_once: set[Hashable] = set()
         self._replayable = True
 
     def __call__(self, *args: object, **inputs: object) -> object:
@@ -42,6 +45,12 @@ class ReplayedForward:
         if key in self._captures:
             self._captures.move_to_end(key)
             return self._captures[key].replay()
+        if key not in self._seen_once:
+            if len(self._seen_once) >= _MOST_SHAPES_SEEN:
+                self._seen_once.clear()
+            self._seen_once.add(key)
+            return self._forward(**inputs)
+        self._seen_once.remove(key)
         capture = Capture(partial(self._forward, **inputs))
         self._replayable = capture.replayable
         self._captures[key] = capture
@@ -68,9 +77,8 @@ def _capture_key(inputs: Mapping[str, object]) -> Hashable | None:
         elif value is not None:
             return None
     for batch in _distinct(batch_by_layer.values()):
-        if not isinstance(batch, PagedBatch) or batch.longest_query > _LONGEST_QUERY:
-            return None
-        key.append(batch.longest_query)
+        if not isinstance(batch, PagedBatch) or batch.longest_query > LONGEST_DECODE:
+            return None  # a prefill, whose shape rarely comes again
         key.append(batch.causal)
         key.append(_layout(batch.query_starts))
         key.append(_layout(batch.context_lengths))

@@ -2,11 +2,13 @@
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from foredraft.cluster.engine_settings import EngineSettings, has_settings
 from foredraft.engine.cpu import loader  # noqa: F401  # registers itself
 from foredraft.engine.cpu.layers import accelerate, override
 from foredraft.engine.cpu.operators import define_operators
 from foredraft.engine.cpu.replay import ReplayedForward
 from foredraft.engine.names import CPU_LOADER
+from foredraft.kernels.cpu.linear import Precision
 
 define_operators()
 
@@ -18,7 +20,19 @@ class CpuWorker(CPUWorker):
         if self.load_config.load_format == "auto":
             self.load_config.load_format = CPU_LOADER
         super().load_model(load_dummy_weights=load_dummy_weights)
-        for model in (self.model_runner.get_model(), self.model_runner.get_draft_model()):
-            if model is not None:
-                accelerate(model)
-                override(model, "forward", ReplayedForward(model.forward))
+        settings = EngineSettings.of(self.vllm_config) if has_settings(self.vllm_config) else None
+        is_exact = settings is not None and settings.float32_products
+        precision = Precision.FLOAT32 if is_exact else Precision.BFLOAT16
+
+        target = self.model_runner.get_model()
+        accelerate(target.modules(), precision)
+        override(target, "forward", ReplayedForward(target.forward))
+
+        drafter = self.model_runner.get_draft_model()
+        if drafter is not None:
+            # A head may share the target's embedding and output head, which must stay as they are.
+            shared = set(target.modules())
+            own_layers = [layer for layer in drafter.modules() if layer not in shared]
+            is_int8 = settings is not None and settings.int8_drafter
+            accelerate(own_layers, Precision.INT8 if is_int8 else precision)
+            override(drafter, "forward", ReplayedForward(drafter.forward))

@@ -15,7 +15,7 @@ from vllm.config import CompilationConfig, CUDAGraphMode, ModelConfig, VllmConfi
 from vllm.config.compilation import decode_cudagraph_capture_max_tokens, decode_cudagraph_capture_shapes
 from vllm.config.utils import is_init_field
 
-from foredraft.cluster.engine_settings import EngineSettings, set_graph_lengths
+from foredraft.cluster.engine_settings import EngineSettings, Trimming, set_graph_lengths
 from foredraft.cluster.placement.graphs import GraphCount, batch_grids
 
 _ALL_REDUCES_PER_LAYER = 2  # after its attention, and after its MLP
@@ -51,7 +51,7 @@ def fit_graphs(
     `config` was resolved for one length, and `asked` is what the operator set. Without `lengths`, vLLM's own
     sizes stand if they fit.
     """
-    if not _has_decode_graphs(config):
+    if not has_decode_graphs(config):
         return config
     if not lengths and count_graphs(config, is_drafter).fits:
         return config
@@ -87,7 +87,9 @@ def _with_batch_sizes(config: VllmConfig, sizes: list[int]) -> BudgetedConfig:
 
 def graph_batches(config: VllmConfig) -> dict[int, int]:
     """For each proposal length, the largest batch that has a full graph. Empty if graphs favour no length."""
-    if not _has_decode_graphs(config) or _captures_one_length(config.model_config):
+    if not has_decode_graphs(config) or _captures_one_length(config.model_config):
+        return {}
+    if EngineSettings.of(config).trimming is Trimming.ON_DEVICE:  # its graphs take any mix of lengths
         return {}
     query_lengths = config.get_decode_cudagraph_query_lens(config.num_speculative_tokens + 1)
     largest_batches = {}
@@ -160,15 +162,16 @@ def _drafter_graphs(config: VllmConfig) -> _DrafterGraphs:
     if speculation is None or not speculation.speculator_config.num_lookahead_tokens:
         return _DrafterGraphs()  # a lookup, or a remote drafter
     speculator = speculation.speculator_config
-    longest = speculation.num_speculative_tokens
+    slots = speculation.num_speculative_tokens
+    longest = EngineSettings.of(config).longest_draft or slots
     max_batch = config.scheduler_config.max_num_seqs
     if speculator.parallel_drafting:  # a whole block in one pass
-        block_rows = speculator.num_query_tokens  # type: ignore[attr-defined]
+        block_rows = speculator.num_query_tokens - slots + longest  # type: ignore[attr-defined]
         blocks = _full_graph_shapes(config, _batch_sizes(config), {block_rows: max_batch})
         return _DrafterGraphs(full=len(blocks), forward_passes=len(blocks))
 
     # The first pass of a proposal takes the target's batch.
-    first_pass = _step_graphs(config, longest + 1 + speculator.max_num_new_slots_for_drafting)
+    first_pass = _step_graphs(config, slots + 1 + speculator.max_num_new_slots_for_drafting)
     if not speculator.one_token_draft_decodes:  # several modules, which all take the target's batch
         return _DrafterGraphs(full=first_pass.full, forward_passes=first_pass.total * longest)
 
@@ -209,7 +212,7 @@ def _full_graph_shapes(
     config: VllmConfig, batch_sizes: list[int], query_lengths: Mapping[int, int]
 ) -> list[tuple[int, int]]:
     """The batch size and query length of each full graph. `query_lengths` maps to the largest batches."""
-    if not _has_decode_graphs(config):
+    if not has_decode_graphs(config):
         return []
     most_rows = decode_cudagraph_capture_max_tokens(config.compilation_config)
     return list(decode_cudagraph_capture_shapes(batch_sizes, query_lengths, most_rows))
@@ -220,7 +223,7 @@ def _batch_sizes(config: VllmConfig) -> list[int]:
     return config.compilation_config.decode_cudagraph_capture_request_sizes or []
 
 
-def _has_decode_graphs(config: VllmConfig) -> bool:
+def has_decode_graphs(config: VllmConfig) -> bool:
     """Whether batches of decodes have graphs of their own, which differ by length."""
     mode = config.compilation_config.cudagraph_mode
     return mode.separate_routine() and mode.decode_mode() == CUDAGraphMode.FULL

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from foredraft.cluster.engine_settings import Trimming
 from foredraft.cluster.policies.length import ladder
 from foredraft.drafters.checkpoints.pair import Pair
-from foredraft.drafters.methods import longest_proposal
+from foredraft.drafters.methods import longest_proposal, method_of
 
 
 def is_data_parallel(pair: Pair) -> bool:
@@ -21,20 +22,46 @@ def may_steer(pair: Pair) -> bool:
     return longest_proposal(pair) > 0 and not has_schedule and not is_data_parallel(pair)
 
 
-def steered_lengths(pair: Pair) -> tuple[int, ...]:
-    """The lengths among which the controller chooses. There are none if the length is fixed."""
-    speculation = pair.config.speculation
-    if pair.asked_length:
+def why_output_depends_on_drafts(pair: Pair) -> str | None:
+    """The setting that makes a seed's output depend on the proposals, as the end of a sentence, or None."""
+    options = pair.config.speculation.options
+    if options.get("draft_sample_method") == "probabilistic":
+        return "with probabilistic drafts, a seed's output depends on what is proposed"
+    if options.get("rejection_sample_method") == "block":
+        return "with block verification, a seed's output depends on what is proposed"
+    engine_args = pair.config.target.engine_args
+    if any(key.startswith("watermark_config") and value for key, value in engine_args.items()):
+        return "with a watermark, a seed's output depends on what is proposed"
+    return None
+
+
+def may_vary(pair: Pair) -> bool:
+    """Whether Foredraft may change the proposal length from step to step, which then changes no output."""
+    return may_steer(pair) and why_output_depends_on_drafts(pair) is None
+
+
+def is_steered(pair: Pair) -> bool:
+    """Whether the controller chooses the proposal length."""
+    return not pair.asked_length and may_vary(pair)
+
+
+def steered_lengths(pair: Pair, trimming: Trimming, longest_draft: int) -> tuple[int, ...]:
+    """The lengths among which the controller chooses. There are none if the length is fixed.
+
+    Where proposals are trimmed, the length is only a cap. A lower one then saves nothing, unless the drafter
+    takes a pass for each draft and cannot stop by itself.
+    """
+    if not is_steered(pair):
         return ()
-    if speculation.verifies_adaptively:  # which has its own budget
-        return ()
-    seeded_output_depends_on_length = (
-        speculation.options.get("draft_sample_method") == "probabilistic"
-        or speculation.options.get("rejection_sample_method") == "block"
-    )
-    if seeded_output_depends_on_length or not may_steer(pair):
-        return ()
-    return ladder(longest_proposal(pair))
+    if trimming is Trimming.ON_HOST or (trimming is Trimming.ON_DEVICE and not drafts_stepwise(pair)):
+        return 0, longest_draft
+    return ladder(longest_draft)
+
+
+def drafts_stepwise(pair: Pair) -> bool:
+    """Whether the drafter is a model that takes a pass for each draft."""
+    method = method_of(pair)
+    return method.checkpoint != "refused" and not method.drafts_a_block
 
 
 def declaring_schedule(lengths: Sequence[int], max_batch: int) -> list[tuple[int, int, int]]:

@@ -7,6 +7,8 @@ defaults, then the operator's `engine_args`, then what Foredraft must decide. No
 import copy
 from typing import Any
 
+import msgspec
+
 from foredraft.cluster.config import Config, Pool
 from foredraft.cluster.config.http_options import is_unmet
 from foredraft.cluster.config.section import as_mapping, human_number
@@ -16,8 +18,9 @@ from foredraft.cluster.placement.memory import UTILISATION
 from foredraft.drafters.checkpoints.adapters import located_entries
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal
-from foredraft.engine.launch.lengths import is_data_parallel
-from foredraft.engine.launch.speculation import drafter_speculation, target_speculation
+from foredraft.engine.launch.lengths import is_data_parallel, why_output_depends_on_drafts
+from foredraft.engine.launch.proposals import has_model, why_no_lookup, why_not_trimmed
+from foredraft.engine.launch.speculation import drafter_speculation, has_int8_drafter, target_speculation
 from foredraft.engine.names import BORROWING_LOADER
 
 AS_LONG_AS_FITS = -1  # as `max_model_len`: the model's own context, or as much as the cache holds
@@ -90,7 +93,7 @@ def target_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
         "tensor_parallel_size": config.target.tensor_parallel_size,
         "speculative_config": speculation,
         "worker_extension_cls": "foredraft.engine.worker.extension.WorkerExtension",
-        "additional_config": _additional_config(pair, on_cpu, config.target),
+        "additional_config": _additional_config(pair, on_cpu, is_drafter=False),
     }
 
 
@@ -124,7 +127,7 @@ def drafter_options(pair: Pair, on_cpu: bool) -> dict[str, Any]:
         "distributed_executor_backend": "uni",
         "speculative_config": speculation,
         "worker_extension_cls": "foredraft.drafters.hosting.runner.DrafterExtension",
-        "additional_config": _additional_config(pair, on_cpu, config.drafter),
+        "additional_config": _additional_config(pair, on_cpu, is_drafter=True),
     }
 
 
@@ -173,29 +176,39 @@ def _drafter_hardware(config: Config) -> str:
     return config.drafter.hardware or config.hardware[0]
 
 
-def _additional_config(pair: Pair, on_cpu: bool, pool: Pool) -> dict[str, object]:
+def _additional_config(pair: Pair, on_cpu: bool, is_drafter: bool) -> dict[str, object]:
     """The operator's `additional_config`, with a section for the parts of Foredraft that run inside vLLM."""
+    pool = pair.config.drafter if is_drafter else pair.config.target
     given = as_mapping(pool.engine_args.get("additional_config"))
-    return {**given, SECTION: _engine_settings(pair, on_cpu).as_json()}
+    return {**given, SECTION: _engine_settings(pair, on_cpu, is_drafter).as_json()}
 
 
-def _engine_settings(pair: Pair, on_cpu: bool) -> EngineSettings:
+def _engine_settings(pair: Pair, on_cpu: bool, is_drafter: bool) -> EngineSettings:
+    """The settings that the configuration decides. `configuration.py` adds those that depend on vLLM's."""
     config = pair.config
-    uses_confidence_head = config.speculation.verifies_adaptively and config.speculation.method == "dspark"
+    may_be_trimmed = why_not_trimmed(pair) is None or config.speculation.verifies_adaptively
+    is_search = longest_proposal(pair) > 0 and not has_model(pair)
+    # A head costs too little to be worth skipping, and data-parallel engines must keep in step.
+    may_skip = config.speculation.method == "draft_model" and not is_data_parallel(pair)
+    runs_the_drafter = has_model(pair) and is_drafter == pair.is_remote
+    asked_dtype = engine_args(config, config.target).get("dtype")
+    settings = EngineSettings(
+        uses_confidence=has_model(pair) and may_be_trimmed,
+        capture_text=config.tracing.capture_text,
+        drafter_skips=DrafterSkips.STEPS_FOR_GOOD if may_skip else DrafterSkips.NOTHING,
+        looks_up=not is_drafter and why_no_lookup(pair) is None,
+        drops_padding=is_search and why_output_depends_on_drafts(pair) is None,
+        int8_drafter=on_cpu and runs_the_drafter and has_int8_drafter(pair),
+        float32_products=on_cpu and asked_dtype in ("float32", "float"),
+    )
     if not pair.is_remote:
-        # A head costs too little to be worth skipping, and data-parallel engines must keep in step.
-        may_skip = config.speculation.method == "draft_model" and not is_data_parallel(pair)
-        return EngineSettings(
-            uses_confidence_head=uses_confidence_head,
-            capture_text=config.tracing.capture_text,
-            drafter_skips=DrafterSkips.STEPS_FOR_GOOD if may_skip else DrafterSkips.NOTHING,
-        )
+        return settings
+
     drafts_on_cpu = on_cpu or _drafter_hardware(config) == "cpu"
     default_deadline_ms = _CPU_DEADLINE_MS if drafts_on_cpu else _GPU_DEADLINE_MS
+    settings = msgspec.structs.replace(settings, drafter_skips=DrafterSkips.STEPS_UNTIL_NEEDED)
     return DisaggregatedSettings(
-        uses_confidence_head=uses_confidence_head,
-        capture_text=config.tracing.capture_text,
-        drafter_skips=DrafterSkips.STEPS_UNTIL_NEEDED,
+        **msgspec.structs.asdict(settings),
         deadline_ms=config.drafter.deadline_ms or default_deadline_ms,
         overlap=config.drafter.overlap,
         eight_bit_features=config.drafter.eight_bit_features,

@@ -8,24 +8,18 @@ import mmap
 import threading
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.acceptance import DrafterHealth
 from foredraft.cluster.policies.capacity import Load, LoadMeter, Speed
-from foredraft.cluster.policies.costs import guess_for_cpu, guess_for_gpu
 from foredraft.cluster.policies.length import LengthController
+from foredraft.cluster.policies.rounds import RoundParts
 from foredraft.cluster.status import CapacityStatus, MeasuredCosts, SteeringStatus
-from foredraft.drafters.checkpoints.pair import Pair
-from foredraft.drafters.methods import longest_proposal, method_of
-from foredraft.engine.launch.lengths import may_steer, steered_lengths
-from foredraft.telemetry.records import ENGINE_SHIFT, NO_ADAPTER, Step
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+from foredraft.engine.launch.planning import Planner, Planning
+from foredraft.telemetry.records import ENGINE_SHIFT, NO_ADAPTER, Round, Step
 
 _BROKEN_DRAFTER = (
-    "the drafter is broken: next to none of its drafts are accepted, on any request, so speculation is off "
+    "the drafter is broken: next to none of its drafts are accepted, on any request, so it is switched off "
     "until a probe succeeds; check that it was trained for this target"
 )
 _NS_PER_SECOND = 1e9
@@ -36,6 +30,7 @@ class Steering:
 
     Without a length `table` it only measures. Drafts that come from no model, such as a lookup's, cannot be
     broken, so their health is checked only if `has_model`. `engines` is the data-parallel size.
+    With `waits_for_drafts` off, as under overlap, drafting is not timed apart from verifying.
     """
 
     def __init__(
@@ -45,11 +40,14 @@ class Steering:
         table: mmap.mmap | None,
         has_model: bool,
         engines: int = 1,
+        planning: Planning | None = None,
+        waits_for_drafts: bool = True,
     ) -> None:
         self.stall_s = math.inf  # a step that takes this long has stalled, and is no measure of a prefill
         self._controller = controller
         self._slo = slo
-        self._table = table
+        self._planner = None if table is None else Planner(controller, table, planning or Planning())
+        self._waits_for_drafts = waits_for_drafts
         self._health = DrafterHealth() if has_model else None
         self._meter = LoadMeter(controller, slo, time.monotonic(), engines)
         self._latest_steps: dict[int, Step] = {}  # of each data-parallel engine
@@ -71,9 +69,8 @@ class Steering:
 
     def publish(self) -> None:
         """Write the controller's proposal lengths to the table that the scheduler reads."""
-        if self._table is not None:
-            lengths = self._controller.plan[: len(self._table)]
-            self._table[: len(lengths)] = lengths
+        if self._planner is not None:
+            self._planner.write()
 
     def on_step(self, step: Step) -> None:
         """Learn from one step of the engine."""
@@ -82,6 +79,8 @@ class Steering:
             previous = self._latest_steps.get(engine)
             self._latest_steps[engine] = step
             self._meter.total.committed += sum([record.committed for record in step.rounds])
+            if self._planner is not None and step.prospects is not None and step.decoding:
+                self._planner.prospects.observe(step.prospects.share, step.prospects.survival)
             if previous is not None and step.number == previous.number + 1 and step.decoding:
                 self._observe_round(drafting=previous, verifying=step)
             if step.prefill_tokens:
@@ -89,30 +88,60 @@ class Steering:
 
     def _observe_round(self, drafting: Step, verifying: Step) -> None:
         """Tell the controller of a round: one step drafted its proposals, and the next verified them."""
-        length = drafting.length
-        if length not in self._controller.lengths:
-            return
         # A request of which the drafter has missed tokens says nothing of how well it drafts.
         records = [record for record in verifying.decoding if record.request not in verifying.unsynced]
-        if self._health is not None:
-            for record in records:
-                # An adapter can spoil a sound drafter, so it may end an alarm but never raises one.
-                is_evidence = record.adapter == NO_ADAPTER or self._health.broken
-                if record.proposed and is_evidence:
-                    self._health.observe(record.request, record.accepted > 0)
-        self._controller.suspended = self._table is not None and self.alarm is not None
+        self._check_health(records)
+        self._controller.suspended = self._planner is not None and self.alarm is not None
 
         # A round runs from the end of one verification to the end of the next.
         seconds = (verifying.verify.end - drafting.verify.end) / _NS_PER_SECOND
         has_prefill = drafting.prefill_tokens > 0 or verifying.prefill_tokens > 0
         is_timed = seconds > 0 and not has_prefill
+        drafted = [record for record in records if not record.copied]
         self._controller.observe(
             batch=len(verifying.decoding),
-            length=length,
-            accepted=[min(record.accepted, length) for record in records],
+            length=drafting.length,
+            accepted=[min(record.accepted, drafting.length) for record in drafted],
             seconds=seconds if is_timed else None,
+            parts=self._parts_of_round(drafting, verifying, records),
         )
-        self.publish()
+        if self._planner is not None:
+            self._planner.write_if_changed()
+
+    def _check_health(self, records: list[Round]) -> None:
+        """Judge the drafter by its own first drafts, whichever source proposed."""
+        if self._health is None:
+            return
+        for record in records:
+            # An adapter can spoil a sound drafter, so it may end an alarm but never raises one.
+            is_evidence = record.adapter == NO_ADAPTER or self._health.broken
+            if record.first_draft_right is not None and is_evidence:
+                self._health.observe(record.request, record.first_draft_right)
+
+    def _parts_of_round(self, drafting: Step, verifying: Step, records: list[Round]) -> RoundParts:
+        """Describe a round, of which these `records` tell how the drafter fares."""
+        batch = len(verifying.decoding)
+        width = float(drafting.width)  # without trimming, even an empty slot takes a row
+        if self._controller.model.is_trimmed:
+            width = sum([record.proposed for record in verifying.decoding]) / batch
+
+        drafting_seconds = None
+        has_answered = drafting.remote is None or drafting.remote.outcome == "answered"
+        if (
+            drafting.draft is not None
+            and has_answered
+            and not drafting.skips_drafter
+            and self._waits_for_drafts
+        ):
+            drafting_seconds = (drafting.draft.end - drafting.draft.start) / _NS_PER_SECOND
+        return RoundParts(
+            width=width,
+            committed=1 + sum([record.accepted for record in verifying.decoding]) / batch,
+            proposed=[record.proposed for record in records if not record.copied],
+            passes=drafting.passes,
+            drafting_seconds=drafting_seconds,
+            first_drafts=[each.first_draft_right for each in records if each.first_draft_right is not None],
+        )
 
     def _count_prefill(self, step: Step) -> None:
         """Charge a step's prefills with the time that its decoding requests would not have taken anyway."""
@@ -122,7 +151,7 @@ class Steering:
         if seconds >= self.stall_s:
             return
         if step.decoding and step.length in controller.lengths:
-            round_seconds = controller.cost.seconds([len(step.decoding)])  # [1, lengths]
+            round_seconds = controller.model.estimate([len(step.decoding)]).seconds  # [1, lengths]
             decoding_seconds = round_seconds[0, controller.lengths.index(step.length)]
             seconds = max(seconds - decoding_seconds, seconds / 10)  # at least a tenth of the step
         finished_prefills = [record for record in step.rounds if record.prefill and record.committed > 0]
@@ -171,6 +200,7 @@ class Steering:
                     tokens_per_second=capacity.tokens_per_second, batch=capacity.batch, limit=capacity.limit
                 ),
                 costs=self._measured_costs(),
+                speedup=self._controller.speedup.over_plain,
             )
 
     def _measured_costs(self) -> MeasuredCosts | None:
@@ -182,34 +212,8 @@ class Steering:
             batches=controller.tiers,
             lengths=list(controller.lengths),
             chosen=[controller.lengths[column] for column in controller.chosen()],
-            round_seconds=controller.cost.seconds(controller.tiers).round(6).tolist(),
+            round_seconds=controller.model.estimate(controller.tiers).seconds.round(6).tolist(),
             survival=controller.acceptance.survival().round(4).tolist(),
             prefill_token_seconds=total.prefill_seconds / max(total.prefill_tokens, 1),
+            lookup_gain=round(controller.lookup_gains()[controller.current_tier()], 4),
         )
-
-
-def steering_for(pair: Pair, vllm_config: "VllmConfig", table: mmap.mmap) -> Steering:
-    """The steering of the engine that `vllm_config` describes, whose scheduler reads `table`."""
-    return Steering(
-        controller=_controller_for(pair, vllm_config),
-        slo=pair.config.slo,
-        table=table if may_steer(pair) else None,
-        has_model=method_of(pair).checkpoint != "refused",
-        engines=vllm_config.parallel_config.data_parallel_size,
-    )
-
-
-def _controller_for(pair: Pair, vllm_config: "VllmConfig") -> LengthController:
-    from foredraft.engine.launch.graphs import graph_batches  # imports vLLM
-
-    max_batch = vllm_config.scheduler_config.max_num_seqs
-    guess = guess_for_cpu if vllm_config.device_config.device_type == "cpu" else guess_for_gpu
-    lengths = steered_lengths(pair)
-    if lengths:
-        return LengthController(lengths, max_batch, graph_batches(vllm_config), guess=guess)
-
-    # At a fixed length it still learns the costs of each length that can occur.
-    longest = longest_proposal(pair)
-    schedule = pair.config.speculation.options.get("num_speculative_tokens_per_batch_size") or ()
-    scheduled_lengths = {min(length, longest) for _, _, length in schedule}
-    return LengthController(sorted({0, longest} | scheduled_lengths), max_batch, fixed=longest, guess=guess)

@@ -28,6 +28,7 @@ from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import Review
 from foredraft.engine.launch.options import pool_environment
+from foredraft.engine.launch.proposals import Proposals
 from foredraft.engine.plugins import PLATFORM_VARIABLE, cpu_environment
 
 CONFIGURATION_CHECK = "vLLM configuration"  # as a review lists `vllm_configuration` of checks.py
@@ -83,6 +84,7 @@ class Preview:
 
     findings: Review = field(default_factory=Review)
     graphs: GraphCount | None = None  # None if vLLM built no configuration
+    proposals: Proposals | None = None  # the same, and also for a drafter and for plain decoding
 
 
 def preview(questions: Sequence[Question]) -> list[Preview]:

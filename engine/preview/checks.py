@@ -22,6 +22,7 @@ from foredraft.drafters.methods.method import Advice
 from foredraft.engine.launch.adapter_files import AdapterError
 from foredraft.engine.launch.arguments import parse_arguments
 from foredraft.engine.launch.configuration import configure_drafter, configure_target
+from foredraft.engine.launch.fitting import describe_proposals
 from foredraft.engine.launch.graphs import count_graphs
 from foredraft.engine.launch.options import engine_args
 from foredraft.engine.plugins import register_methods
@@ -57,7 +58,8 @@ def answer(question: Question) -> Preview:
     has_separate_head = method.checkpoint == "needed" and method.takes != "tokens"
     if question.runs_the_drafter and has_separate_head:
         findings.run(pair, checks.drafter_weights)
-    return Preview(findings, checks.graphs)
+    proposals = None if question.spec.is_drafter else describe_proposals(pair, checks.config)
+    return Preview(findings, checks.graphs, proposals)
 
 
 class _Checks:

@@ -4,8 +4,7 @@ Rank 0 waits for its device once in a round, to read what the step committed. In
 skips, or while there is no drafter, no rank waits at all. The tokens of those steps are read later, from the
 runner's history.
 
-Relies on the runner calling the speculator on every rank in every step, and on its adaptive verification
-reading `draft_token_confidence_probs` from the speculator.
+Relies on the runner calling the speculator on every rank in every step.
 """
 
 import os
@@ -22,7 +21,6 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from foredraft.cluster.engine_settings import DisaggregatedSettings
 from foredraft.drafters.checkpoints.in_vllm import checkpoint_of
-from foredraft.drafters.hosting.confidence import drop_unlikely
 from foredraft.drafters.hosting.vllm_types import dtype_of
 from foredraft.drafters.wire.dialer import Address, Dialer
 from foredraft.drafters.wire.drafts import Drafts
@@ -30,7 +28,7 @@ from foredraft.drafters.wire.features import PackedRows, pack_rows
 from foredraft.drafters.wire.link import Link
 from foredraft.drafters.wire.projection import Projection, is_projected
 from foredraft.drafters.wire.session import Session
-from foredraft.drafters.wire.steps import EMPTY, Reading, kept_rows, read_step, to_slots
+from foredraft.drafters.wire.steps import EMPTY, UNKNOWN_CONFIDENCE, Reading, kept_rows, read_step, to_slots
 from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.worker.skipping import StepAwareSpeculator
 from foredraft.telemetry.records import RemoteDraft
@@ -53,9 +51,7 @@ class RemoteSpeculator(StepAwareSpeculator):
         self._projection: Projection | None = None
         self._unsent_prompts: list[str] = []  # the ids of this step's new requests, with overlap
         self.last_exchange: RemoteDraft | None = None  # how the latest step's drafting went
-
-        # vLLM's adaptive verification reads these two.
-        self.enable_adaptive_verification = speculation.enable_adaptive_verification
+        self.drafts_ahead = self._settings.overlap
         self.draft_token_confidence_probs = torch.zeros(  # [most requests, longest proposal]
             req_states.max_num_reqs, self._longest_proposal, device=device
         )
@@ -143,7 +139,9 @@ class RemoteSpeculator(StepAwareSpeculator):
             reading, features = self._read_step(input_batch, hidden_states, num_sampled, num_rejected, known)
             length = self._longest_proposal if num_speculative_tokens is None else num_speculative_tokens
             session.catch_up(reading.skipped)
-            drafts, self.last_exchange = session.propose(reading.progress, length, features)
+            drafts, self.last_exchange = session.propose(
+                reading.progress, length, features, self.marks.prices
+            )
         else:
             session.skip(input_batch.req_ids)
             self.last_exchange = RemoteDraft("unavailable")
@@ -178,20 +176,17 @@ class RemoteSpeculator(StepAwareSpeculator):
         else:
             own_tokens = self._filled_slots(requests, EMPTY)
         tokens: Tensor = group.broadcast(own_tokens)
-        if not self._settings.uses_confidence_head:
+        if not self._settings.uses_confidence:
             return tokens
 
-        if drafts is not None and drafts.tokens:
-            # A drafter of an earlier or a later config may not run its confidence head.
-            chances = drafts.confidences or [[1.0] * len(proposal) for proposal in drafts.tokens]
-            own_confidences = to_slots(chances, self._longest_proposal, self._device, 0.0)
+        if drafts is not None and drafts.confidences:  # a drafter of another config may send none
+            own_confidences = to_slots(
+                drafts.confidences, self._longest_proposal, self._device, UNKNOWN_CONFIDENCE
+            )
         else:
-            own_confidences = self._filled_slots(requests, 0.0)
-        confidences = group.broadcast(own_confidences)
-        self.draft_token_confidence_probs[:requests] = confidences
-        if self.enable_adaptive_verification:  # vLLM shortens the proposals itself
-            return tokens
-        return drop_unlikely(tokens, confidences)
+            own_confidences = self._filled_slots(requests, UNKNOWN_CONFIDENCE)
+        self.draft_token_confidence_probs[:requests] = group.broadcast(own_confidences)
+        return tokens
 
     def _filled_slots(self, requests: int, value: float) -> Tensor:  # [requests, longest proposal]
         return torch.full((requests, self._longest_proposal), value, device=self._device)

@@ -1,4 +1,4 @@
-"""The model runner of every target: vLLM's, with timing, exact verification and proposals of any length.
+"""The model runner of every target: vLLM's, with timing, exact verification, lookups and trimmed proposals.
 
 Relies on the order in which vLLM runs a step, which is also the order of the methods here:
 
@@ -7,6 +7,7 @@ Relies on the order in which vLLM runs a step, which is also the order of the me
    the speculator, which drafts the next ones.
 """
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,26 +16,35 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.autoregressive.speculator import AutoRegressiveSpeculator
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import get_max_chunk_logits
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
-from foredraft.cluster.engine_settings import DrafterSkips, EngineSettings
-from foredraft.drafters.hosting.confidence import ShorteningSpeculator
+from foredraft.cluster.engine_settings import DrafterSkips, EngineSettings, Trimming
+from foredraft.drafters.hosting.confidence import ConfidentSpeculator, StoppingSpeculator, can_stop_early
 from foredraft.drafters.hosting.padding import SafelyPaddedSpeculator
 from foredraft.drafters.hosting.subclassing import rebuild_speculator
 from foredraft.drafters.wire.steps import EMPTY
 from foredraft.engine.marks import marks_of
 from foredraft.engine.worker.adapters import flatten_embeddings
+from foredraft.engine.worker.composing import ComposedVerification, ComposingSpeculator
+from foredraft.engine.worker.proposer import Proposer
 from foredraft.engine.worker.remote import RemoteSpeculator
 from foredraft.engine.worker.skipping import SkippingSpeculator, StepAwareSpeculator
 from foredraft.engine.worker.timing import StepTimer
+from foredraft.engine.worker.unpadding import unpadding_subclass
 from foredraft.engine.worker.verifier import MatchingSampler, can_verify_by_matching
 
 if TYPE_CHECKING:
     from vllm.sequence import IntermediateTensors
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
+
+_MOST_TOKENS_ON_DEVICE = 1 << 27  # which take 512 MiB
 
 
 class TargetRunner(GPUModelRunner):
@@ -44,33 +54,77 @@ class TargetRunner(GPUModelRunner):
         super().__init__(vllm_config, device)
         settings = EngineSettings.of(vllm_config)
         self._on_cpu = device.type == "cpu"
-        # On a GPU, vLLM's adaptive verification shortens the proposals instead.
-        shortens_proposals = self._on_cpu and settings.uses_confidence_head
+        composes = settings.looks_up or settings.trimming is not Trimming.NONE
 
-        self._remote: RemoteSpeculator | None = None
-        if isinstance(self.speculator, RemoteSpeculator):
-            self._remote = self.speculator
-        elif self.speculator is not None:
-            self._extend_colocated_speculator(settings.drafter_skips, shortens_proposals)
+        self._proposer: Proposer | None = None
+        if composes and self.speculator is not None:
+            self._keep_contexts_on_device()
+            self._proposer = Proposer(settings, self.req_states)
+        if self.speculator is not None:
+            self._extend_speculator(settings)
+        self._remote = self.speculator if isinstance(self.speculator, RemoteSpeculator) else None
 
         # A proposal may be shorter than its slots, so that a missing draft is neither accepted nor counted.
         # vLLM's verifier and statistics understand an empty slot, but its embedding does not. So the forward
         # pass sees token 0 there, and the verifier gets the true inputs back from this buffer.
-        self._has_empty_slots = self._remote is not None or shortens_proposals
+        self._has_empty_slots = self._remote is not None or composes or settings.drops_padding
         self._inputs_with_empty_slots = torch.empty_like(self.input_buffers.input_ids)  # [most tokens]
 
         reports_times = self.is_last_pp_rank and get_tp_group().rank_in_group == 0
         self.timer = StepTimer(device, settings.capture_text) if reports_times else None
 
-    def _extend_colocated_speculator(self, drafter_skips: DrafterSkips, shortens_proposals: bool) -> None:
+    def _keep_contexts_on_device(self) -> None:
+        """Move the requests' tokens from the host's memory, since a lookup reads them all in every step.
+
+        If they would take too much from the KV cache they stay, and the GPU reads them over its bus.
+        """
+        assert self.speculative_config is not None
+        is_there = self._on_cpu or self.speculative_config.speculator_config.prefer_dense_token_history
+        if not is_there and self.max_num_reqs * self.max_model_len <= _MOST_TOKENS_ON_DEVICE:
+            shape = (self.max_num_reqs, self.max_model_len)
+            self.req_states.all_token_ids = StagedWriteTensor(shape, dtype=torch.int32, device=self.device)
+
+    def _extend_speculator(self, settings: EngineSettings) -> None:
+        """Join vLLM's speculator with the subclasses that this engine needs. The first is the outermost."""
+        speculator = self.speculator
+        is_model = isinstance(speculator, DraftModelSpeculator)
         subclasses: list[type] = []
-        if isinstance(self.speculator, StandaloneARSpeculator):
-            subclasses.append(SafelyPaddedSpeculator)
-        if drafter_skips is not DrafterSkips.NOTHING:
+        if self._proposer is not None:
+            subclasses.append(ComposingSpeculator)
+        if is_model and settings.drafter_skips is not DrafterSkips.NOTHING:
             subclasses.append(SkippingSpeculator)
-        if shortens_proposals:
-            subclasses.append(ShorteningSpeculator)
-        rebuild_speculator(self, subclasses)
+        if isinstance(speculator, StandaloneARSpeculator):
+            subclasses.append(SafelyPaddedSpeculator)
+        if is_model and settings.trimming is Trimming.ON_HOST:
+            if can_stop_early(speculator, self.vllm_config):
+                subclasses.append(StoppingSpeculator)
+            subclasses.append(ConfidentSpeculator)
+        unpadding = unpadding_subclass(speculator)
+        if settings.drops_padding and unpadding is not None:
+            subclasses.append(unpadding)
+
+        # A stepwise drafter is told each proposal's length. Any other fills all the slots that it has.
+        config = self.vllm_config
+        if is_model and settings.longest_draft and not isinstance(speculator, AutoRegressiveSpeculator):
+            config = _with_slots(config, settings.longest_draft)
+        del speculator  # so that its buffers can be freed
+        rebuild_speculator(self, subclasses, config)
+        if self._proposer is not None:
+            assert isinstance(self.speculator, ComposingSpeculator)
+            self.speculator.compose_with(self._proposer, settings)
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        if self.adaptive_verification is not None and self._proposer is not None:
+            self.adaptive_verification = ComposedVerification(
+                self._proposer,
+                self.req_states,
+                self.input_buffers.query_start_loc,
+                self.model_state.num_new_sampled_tokens_per_step,
+                max_total_logits=get_max_chunk_logits(self.vocab_size),
+                copy_admitted_drafts_to_host=self.batch_sharder is not None,
+                max_concurrent_batches=self.vllm_config.max_concurrent_batches,
+            )
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -108,6 +162,8 @@ class TargetRunner(GPUModelRunner):
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> "AsyncOutput | ModelRunnerOutput | None":
         output: AsyncOutput | ModelRunnerOutput | None = super().sample_tokens(grammar_output)
         if self.timer is not None:
+            if self._proposer is not None and self._proposer.latest is not None:
+                self.timer.capture_sources(self._proposer.latest)
             self.timer.end_step(None if self._remote is None else self._remote.last_exchange)
         return output
 
@@ -142,3 +198,13 @@ class TargetRunner(GPUModelRunner):
             if index is not None:
                 del tokens[lengths[index] :]
         return drafts
+
+
+def _with_slots(vllm_config: VllmConfig, slots: int) -> VllmConfig:
+    """A copy of the configuration in which a proposal has this many slots. The two share all else."""
+    speculation = copy.copy(vllm_config.speculative_config)
+    assert speculation is not None
+    speculation.num_speculative_tokens = slots
+    narrowed = copy.copy(vllm_config)
+    narrowed.speculative_config = speculation
+    return narrowed

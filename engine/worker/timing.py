@@ -17,10 +17,12 @@ from torch import Tensor
 
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.guard import Guard
-from foredraft.telemetry.records import Interval, RemoteDraft, StepTimes
+from foredraft.telemetry.records import Interval, LookupProspects, RemoteDraft, StepTimes
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
+
+    from foredraft.engine.worker.proposer import Composition
 
 _NS_PER_MS = 1e6
 _LONGEST_DEVICE_MS_IN_NS = 1.001e6  # the device's clock may run slow by a thousandth
@@ -47,23 +49,45 @@ class _CapturedProposals:
 
 
 @dataclass(slots=True)
+class _CapturedSources:
+    """What a `Proposer` knows of a step, on its way to the host in the same way."""
+
+    verdicts: Tensor  # [requests, 2]
+    prospects: Tensor | None  # [requests, slots]
+    passes: int | None
+
+    def add_to(self, report: StepTimes) -> None:
+        report.copied, report.first_drafts = self.verdicts.T.tolist()
+        report.passes = self.passes
+        if self.prospects is not None:
+            survival = self.prospects.numpy()
+            report.prospects = LookupProspects(
+                float((survival[:, 0] > 0).mean()), survival.mean(axis=0).tolist()
+            )
+
+
+@dataclass(slots=True)
 class _TimedStep:
     """All of a step's report but its times."""
 
     number: int
     proposals: _CapturedProposals | None = None
     remote: RemoteDraft | None = None
+    sources: _CapturedSources | None = None
 
     def report(self, times: list[int]) -> StepTimes:
         """The report, given the time of each of the step's timestamps, in nanoseconds since the epoch."""
         has_drafted = len(times) == 3
-        return StepTimes(
+        report = StepTimes(
             step=self.number,
             verify=Interval(times[0], times[1]),
             draft=Interval(times[1], times[2]) if has_drafted else None,
             remote=self.remote,
             proposals={} if self.proposals is None else self.proposals.by_request(),
         )
+        if self.sources is not None:
+            self.sources.add_to(report)
+        return report
 
 
 class HostClock:
@@ -163,6 +187,17 @@ class StepTimer:
             inputs = batch.input_ids[batch.logits_indices].to("cpu", non_blocking=True)
             starts = batch.cu_num_logits.to("cpu", non_blocking=True, copy=True)
             self._step.proposals = _CapturedProposals(batch.req_ids, inputs, starts)
+
+    def capture_sources(self, composition: "Composition") -> None:
+        """Start to copy to the host which source proposed, and how both have fared."""
+        if self._step is None:
+            return
+        prospects = composition.prospects
+        self._step.sources = _CapturedSources(
+            verdicts=composition.verdicts.to("cpu", non_blocking=True),
+            prospects=None if prospects is None else prospects.to("cpu", non_blocking=True),
+            passes=composition.passes,
+        )
 
     def begin_drafting(self) -> None:
         """Note that verifying has ended, and that drafting begins."""

@@ -2,12 +2,12 @@ groups:
 - name: foredraft
   rules:
   - alert: ForedraftAcceptanceCollapse
-    # At the first position, since that does not depend on the proposal length.
+    # Of the drafter's first drafts, verified or not, which depend on neither the proposal length nor lookups.
     expr: |
-      sum by (application) (rate(ray_foredraft_position_accepted_total{position="1"}[5m]))
-        / sum by (application) (rate(ray_foredraft_position_proposed_total{position="1"}[5m]))
-      < 0.5 * sum by (application) (rate(ray_foredraft_position_accepted_total{position="1"}[1h] offset 15m))
-        / sum by (application) (rate(ray_foredraft_position_proposed_total{position="1"}[1h] offset 15m))
+      sum by (application) (rate(ray_foredraft_right_first_drafts_total[5m]))
+        / sum by (application) (rate(ray_foredraft_first_drafts_total[5m]))
+      < 0.5 * sum by (application) (rate(ray_foredraft_right_first_drafts_total[1h] offset 15m))
+        / sum by (application) (rate(ray_foredraft_first_drafts_total[1h] offset 15m))
       or max by (application) (ray_foredraft_drafter_broken) == 1
     for: 5m
     labels: {severity: warning}
@@ -15,14 +15,11 @@ groups:
       summary: "{{ $labels.application }}: acceptance has halved, or the drafter is broken"
 
   - alert: ForedraftSpeculationSlowerThanPlain
-    # A plain step takes no longer than a verify, so this is an upper bound on the speed-up.
+    # Each target times plain steps now and then, and compares its rounds with those.
     expr: |
-      (1 + sum by (application) (rate(ray_foredraft_accepted_tokens_total[5m]))
-        / sum by (application) (rate(ray_foredraft_rounds_total[5m])))
-      / (1 + sum by (application) (rate(ray_foredraft_draft_seconds_sum[5m]))
-        / sum by (application) (rate(ray_foredraft_verify_seconds_sum[5m])))
-      < 0.95
+      avg by (application) (avg_over_time(ray_foredraft_speedup[5m])) < 0.95
       and max by (application) (ray_foredraft_proposal_length) > 0
+      and sum by (application) (rate(ray_foredraft_rounds_total[5m])) > 0
     for: 10m
     labels: {severity: warning}
     annotations:

@@ -4,10 +4,10 @@ tests:
 - name: acceptance falls from 80% to 10% after 90 minutes in one application only
   interval: 1m
   input_series:
-  - {series: 'ray_foredraft_position_proposed_total{application="a", position="1"}', values: 0+100x120}
-  - {series: 'ray_foredraft_position_accepted_total{application="a", position="1"}', values: 0+80x90 7210+10x29}
-  - {series: 'ray_foredraft_position_proposed_total{application="b", position="1"}', values: 0+100x120}
-  - {series: 'ray_foredraft_position_accepted_total{application="b", position="1"}', values: 0+20x120}
+  - {series: 'ray_foredraft_first_drafts_total{application="a"}', values: 0+100x120}
+  - {series: 'ray_foredraft_right_first_drafts_total{application="a"}', values: 0+80x90 7210+10x29}
+  - {series: 'ray_foredraft_first_drafts_total{application="b"}', values: 0+100x120}
+  - {series: 'ray_foredraft_right_first_drafts_total{application="b"}', values: 0+20x120}
   - {series: 'ray_foredraft_drafter_broken{application="c"}', values: 0x105 1x15}
   alert_rule_test:
   - alertname: ForedraftAcceptanceCollapse
@@ -26,19 +26,18 @@ tests:
     - exp_labels: {application: c, severity: warning}
       exp_annotations: {summary: "c: acceptance has halved, or the drafter is broken"}
 
-- name: drafting takes half as long as verifying, for 1.2 tokens a round in one application and 3 in the other
+- name: one application is slower than its plain steps, one is faster, and one was slower before it fell idle
   interval: 1m
   input_series:
   - {series: 'ray_foredraft_rounds_total{application="a"}', values: 0+100x30}
-  - {series: 'ray_foredraft_accepted_tokens_total{application="a"}', values: 0+20x30}
-  - {series: 'ray_foredraft_draft_seconds_sum{application="a"}', values: 0+5x30}
-  - {series: 'ray_foredraft_verify_seconds_sum{application="a"}', values: 0+10x30}
+  - {series: 'ray_foredraft_speedup{application="a"}', values: 0.8x30}
   - {series: 'ray_foredraft_proposal_length{application="a"}', values: 4x30}
   - {series: 'ray_foredraft_rounds_total{application="b"}', values: 0+100x30}
-  - {series: 'ray_foredraft_accepted_tokens_total{application="b"}', values: 0+200x30}
-  - {series: 'ray_foredraft_draft_seconds_sum{application="b"}', values: 0+5x30}
-  - {series: 'ray_foredraft_verify_seconds_sum{application="b"}', values: 0+10x30}
+  - {series: 'ray_foredraft_speedup{application="b"}', values: 2x30}
   - {series: 'ray_foredraft_proposal_length{application="b"}', values: 4x30}
+  - {series: 'ray_foredraft_rounds_total{application="c"}', values: 100x30}
+  - {series: 'ray_foredraft_speedup{application="c"}', values: 0.8x30}
+  - {series: 'ray_foredraft_proposal_length{application="c"}', values: 4x30}
   alert_rule_test:
   - alertname: ForedraftSpeculationSlowerThanPlain
     eval_time: 20m

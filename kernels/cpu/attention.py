@@ -28,7 +28,7 @@ from foredraft.kernels.cpu.pointers import (
     ints,
     longs,
 )
-from foredraft.kernels.cpu.simd import PANEL, TILE_ROWS, multiply_add
+from foredraft.kernels.cpu.simd import FLOAT32, PANEL, TILE_ROWS, multiply_add
 from foredraft.kernels.cpu.threads import Job, claim, float_bits, launch, worker
 
 BLOCK_MULTIPLE = 32  # a block must hold whole panels
@@ -277,7 +277,7 @@ def _score_keys(
             c = (scores_address + FLOAT_BYTES * (block * cache.block_size + offset), scores.strides[0])
             b = (keys + FLOAT_BYTES * offset, FLOAT_BYTES * cache.block_size, 0)
             ahead = (values + FLOAT_BYTES * offset * cache.head_size, FLOAT_BYTES * PANEL)
-            multiply_add(False, shape, c, a, b, False, ahead)
+            multiply_add(FLOAT32, shape, c, a, b, False, ahead)
 
 
 @njit(error_model="numpy", fastmath={"reassoc", "nnan", "nsz"})
@@ -352,7 +352,7 @@ def _sum_values(
         for d in range(0, cache.head_size, PANEL):
             c = (sums_address + FLOAT_BYTES * d, sums.strides[0])
             b = (values + FLOAT_BYTES * d, FLOAT_BYTES * cache.head_size, 0)
-            multiply_add(False, shape, c, a, b, accumulate, (page, 0))
+            multiply_add(FLOAT32, shape, c, a, b, accumulate, (page, 0))
 
 
 @njit(inline="always")

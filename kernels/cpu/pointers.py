@@ -45,6 +45,7 @@ def _cast_to_pointer(element: types.Type) -> Callable[[int], Pointer[_Element]]:
 
 floats: Callable[[int], Pointer[float]] = _cast_to_pointer(types.float32)
 shorts: Callable[[int], Pointer[int]] = _cast_to_pointer(types.uint16)
+signed_shorts: Callable[[int], Pointer[int]] = _cast_to_pointer(types.int16)
 ints: Callable[[int], Pointer[int]] = _cast_to_pointer(types.int32)
 longs: Callable[[int], Pointer[int]] = _cast_to_pointer(types.int64)
 

@@ -31,11 +31,15 @@ Job = Pointer[int]
 _parallel = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")).GOMP_parallel
 _parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _parallel.restype = None
-_PARALLEL_ADDRESS = ctypes.cast(_parallel, ctypes.c_void_p).value
 _ALL_THREADS = 0
 _NO_FLAGS = 0
 
-_WORDS_PER_CALL = 3  # on a tape
+# A launch on a tape is the worker's address, the job's address, and how many threads are at work on it.
+_WORDS_PER_CALL = 3
+_WORD_BYTES = 8
+_SPINS_BEFORE_YIELDING = 20_000  # about ten microseconds
+
+_yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 
 def worker(function: Callable[[Job], None]) -> CFunc:
@@ -74,7 +78,7 @@ def claim(typing_context: Context, job: types.Type) -> tuple[Signature, Emitter]
 
 
 class Tape:
-    """A list of launches. Calling it repeats them all in one native call.
+    """A list of launches. Calling it repeats them all in one native call, which wakes the threads only once.
 
     Whoever records a tape must keep alive the memory that its launches refer to.
     """
@@ -82,15 +86,22 @@ class Tape:
     def __init__(self) -> None:
         self._calls = array("q")
         self._jobs: list[array[int]] = []
+        self._threads = 1
 
     def add(self, call: tuple[int, int, int], job: "array[int]") -> None:
         """Append a launch. `call` is the worker's address, the job's address and the number of threads."""
-        self._calls.extend(call)
+        function, job_address, threads = call
+        self._calls.extend((function, job_address, 0))
         self._jobs.append(job)
+        if threads != 1:
+            self._threads = threads
 
     def __call__(self) -> None:
         address, length = self._calls.buffer_info()
-        _replay.ctypes(_PARALLEL_ADDRESS, address, length)
+        _rewind.ctypes(address, length)
+        job = array("q", (0, address, length))
+        job_address, _ = job.buffer_info()
+        _parallel(_play.address, job_address, self._threads, _NO_FLAGS)
 
 
 # While this holds a tape, every launch is also added to it.
@@ -98,32 +109,75 @@ recording: ContextVar[Tape | None] = ContextVar("recording", default=None)
 
 
 @intrinsic
-def _relaunch(
-    typing_context: Context, parallel: types.Type, function: types.Type, job: types.Type, threads: types.Type
-) -> tuple[Signature, Emitter]:
-    """Reset a job's task counter and launch it again, through the `GOMP_parallel` at address `parallel`."""
+def _call(typing_context: Context, function: types.Type, job: types.Type) -> tuple[Signature, Emitter]:
+    """Call the worker at the address `function`."""
 
     def emit(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
     ) -> ir.Value:
-        parallel, function, job, threads = arguments
-        i64 = ir.IntType(64)
-        i32 = ir.IntType(32)
-        counter = builder.inttoptr(job, i64.as_pointer())
-        builder.store(i64(0), counter)
-        parallel_type = ir.FunctionType(ir.VoidType(), [i64, i64, i32, i32])
-        callee = builder.inttoptr(parallel, parallel_type.as_pointer())
-        builder.call(callee, [function, job, builder.trunc(threads, i32), i32(_NO_FLAGS)])
+        function, job = arguments
+        worker_type = ir.FunctionType(ir.VoidType(), [ir.IntType(64)])
+        builder.call(builder.inttoptr(function, worker_type.as_pointer()), [job])
         return context.get_dummy_value()
 
-    return types.void(types.int64, types.int64, types.int64, types.int64), emit
+    return types.void(types.int64, types.int64), emit
 
 
-@cfunc("void(int64, int64, int64)", cache=True)
-def _replay(parallel: int, address: int, length: int) -> None:
+@intrinsic
+def _add_atomically(
+    typing_context: Context, address: types.Type, amount: types.Type
+) -> tuple[Signature, Emitter]:
+    """Add to the int64 at `address`, once all that this thread has written before can be seen."""
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
+        address, amount = arguments
+        builder.atomic_rmw("add", builder.inttoptr(address, ir.IntType(64).as_pointer()), amount, "seq_cst")
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def _read_atomically(typing_context: Context, address: types.Type) -> tuple[Signature, Emitter]:
+    """Read the int64 at `address`, and then see all that was written before it last changed."""
+
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
+        (address,) = arguments
+        return builder.load_atomic(
+            builder.inttoptr(address, ir.IntType(64).as_pointer()), "seq_cst", _WORD_BYTES
+        )
+
+    return types.int64(types.int64), emit
+
+
+@cfunc("void(int64, int64)", cache=True)
+def _rewind(address: int, length: int) -> None:
+    """Reset the task counter of every job on a tape."""
     calls = longs(address)
     for start in range(0, length, _WORDS_PER_CALL):
-        function = calls[start]
-        job = calls[start + 1]
-        threads = calls[start + 2]
-        _relaunch(parallel, function, job, threads)
+        longs(calls[start + 1])[0] = 0
+
+
+@worker
+def _play(job: Job) -> None:
+    """Take part in each launch of a tape in turn.
+
+    A worker returns when no task is left, so a launch is over once no thread is still in it. A thread that
+    has lost its core therefore holds up the others only if it has a task.
+    """
+    address = job[1]
+    calls = longs(address)
+    for start in range(0, job[2], _WORDS_PER_CALL):
+        at_work = address + _WORD_BYTES * (start + 2)
+        _add_atomically(at_work, 1)
+        _call(calls[start], calls[start + 1])
+        _add_atomically(at_work, -1)
+        spins = 0
+        while _read_atomically(at_work):
+            spins += 1
+            if spins > _SPINS_BEFORE_YIELDING:
+                _yield_core()

@@ -177,8 +177,9 @@ class _ChoiceSpans:
         return _child(self._request, "foredraft.prefill", time, attributes)
 
     def _round_spans(self, record: Round, previous: Round) -> Iterator[Span]:
-        # The wait for a remote drafter belongs to the round even if it brought no drafts.
-        draft = previous.next_draft if record.proposed or previous.remote else None
+        # Drafting, and the wait for a remote drafter, belong to the round even if nothing came of them.
+        has_drafted = record.proposed or record.first_draft_right is not None or previous.remote
+        draft = previous.next_draft if has_drafted else None
         start = draft.start if draft else record.verify.start
         time = Interval(start, record.verify.end)
         round_span = _child(self._request, "foredraft.round", time, self._take_tokens(record))
@@ -203,6 +204,8 @@ class _ChoiceSpans:
         if record.proposed or not record.prefill:
             attributes["foredraft.proposed"] = record.proposed
             attributes["foredraft.accepted"] = record.accepted
+        if record.proposed:
+            attributes["foredraft.source"] = "lookup" if record.copied else "drafter"
         attributes["foredraft.committed"] = committed
         attributes["foredraft.batch_size"] = record.batch_size
         attributes["foredraft.choice"] = self._index

@@ -19,6 +19,7 @@ import torch
 
 from foredraft.cluster.config import parse_config
 from foredraft.cluster.config.live import with_settings
+from foredraft.cluster.policies.trimming import Prices
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.messages import Call
 from foredraft.deployments.routes import CHAT, COMPLETIONS
@@ -26,7 +27,7 @@ from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.launch.processes import engine_core_pids
-from foredraft.engine.length_table import TABLE_VARIABLE
+from foredraft.engine.length_table import TABLE_VARIABLE, write_prices, write_shapes
 from foredraft.engine.names import SECRET_VARIABLE
 from foredraft.engine.plugins import cpu_environment, register
 from foredraft.replies import Reply, make_call
@@ -37,13 +38,12 @@ from tests.support.drafting import ON_GPU, SECRET, DrafterProcess
 from tests.support.serving import read_events
 from tests.support.source import ROOT
 
-# On a GPU several engines share it, and float32 keeps near ties from changing a token.
-DEVICE = (
-    {"dtype": "float32", "attention_backend": "TRITON_ATTN", "block_size": 32, "gpu_memory_utilization": 0.2}
-    if ON_GPU
-    else {}
-)
+# Several engines share a GPU, and float32 keeps near ties from changing a token.
+SHARED_GPU = {"attention_backend": "TRITON_ATTN", "block_size": 32, "gpu_memory_utilization": 0.2}
+DEVICE = {"dtype": "float32"} | (SHARED_GPU if ON_GPU else {})
 ENGINE = DEVICE | {"kv_cache_memory_bytes": "8M", "max_num_batched_tokens": 48, "max_num_seqs": 32}
+# Proposals that depend on the drafter's checkpoint alone, so that tests can compare them.
+EXACT_DRAFTING = {"num_speculative_tokens": 3, "lookup": False, "quantization": "none"}
 
 
 class Engine:
@@ -128,7 +128,13 @@ class Engine:
 
     def set_length(self, length):
         """Write one proposal length to the length table, for every batch size that the tests reach."""
-        self.hosted._length_table[:64] = bytes([length]) * 64
+        write_shapes(self.hosted._length_table, bytes([length]) * 64, bytes([length]) * 64)
+
+    def set_prices(self, draft_pass, row):
+        """Write the same prices to the length table for every batch size, on a CPU that trims proposals."""
+        controller = self.hosted.steering._controller
+        prices = Prices(draft_pass, row, tuple(row * width for width in controller.model.widths))
+        write_prices(self.hosted._length_table, controller.tiers, [prices] * len(controller.tiers))
 
 
 @contextlib.contextmanager
@@ -174,7 +180,7 @@ class Lab:
         if ON_GPU and ranks > torch.cuda.device_count():
             pytest.skip(f"it needs {ranks} GPUs")
         pair = pair or self._tiny
-        drafting = {"model": pair.drafter, "num_speculative_tokens": 3, **(speculation or {})}
+        drafting = {"model": pair.drafter, **EXACT_DRAFTING, **(speculation or {})}
         args = {
             "model": pair.target,
             "speculation": "none" if placement == "plain" else drafting,

@@ -340,5 +340,5 @@ def test_adapters_survive_a_gpus_start_and_its_graphs(lab, adapted, placement):
         report = engine.call("report")
         counted = count_graphs(engine.hosted.engine.vllm_config, is_drafter=False)
     assert tokens_of(replies) == case.expected
-    assert report["captured"]["target"] == counted.full == 4  # two sizes, with adapters and without
+    assert report["captured"]["target"] == counted.full == 8  # two each of sizes, lengths and adapter counts
     assert report["replayed"]["target"] > 0

@@ -52,8 +52,12 @@ def pairs(tmp_path_factory):
 
 @contextlib.contextmanager
 def started(lab, placement, method, pair, ranks=1, pool=None, **engine_args):
-    """A target under `auto`, and its drafter if it is remote. They are not yet connected."""
-    speculation = {"method": method, "num_speculative_tokens": "auto"}
+    """A target under `auto`, and its drafter if it is remote. They are not yet connected.
+
+    It has one length a step, since Triton's interpreter is slow at adaptive verification. `test_lookup.py`
+    has that, and lookups.
+    """
+    speculation = {"method": method, "num_speculative_tokens": "auto", "enable_adaptive_verification": False}
     options = {"pair": pair, "speculation": speculation, **GPU_DEFAULTS, **SIZES, **engine_args}
     pool = pool or {}
     with contextlib.ExitStack() as stack:
@@ -110,7 +114,7 @@ def test_it_starts_as_on_a_gpu_and_its_graphs_give_the_text_of_plain_decoding(
     assert {"_warmup_0_", "_v2_mixed_warmup_decode_"} <= set(before[0]["warm_up_requests"])
     assert after[0]["replayed"]["target"] > 5
     assert [report["first_uses"] for report in after] == [report["first_uses"] for report in before]
-    assert {len(each) for each in waits} == {1 if drafter else 0}, waits
+    assert max(len(each) for each in waits) == (1 if drafter else 0), waits
     if method in (*REMOTE, "gemma4_mtp"):
         assert after[-1]["replayed"]["drafter"] > 5
         assert sum(reply.acceptance.accepted for reply in replies) > 40

@@ -91,7 +91,7 @@ class SumModel:
         self.may_run.set()
         self._cache = {}
 
-    def draft(self, work, length):
+    def draft(self, work, length, prices=None):
         self.may_run.wait()
         self.passes.append([count for _, count in work])
         assert sum(count + 1 for _, count in work) <= self.capacity.pass_tokens

@@ -62,3 +62,7 @@ def make_tiny_pair(folder):
             for weight in model.parameters():
                 weight += 0.008 * torch.randn_like(weight)
     return Pair(str(folder / "target"), str(folder / "drafter"))
+
+
+# What a user gets, in place of the fixed and exact drafting that the tests' engines have unless they ask.
+DEFAULT_SPECULATION = {"num_speculative_tokens": "auto", "lookup": "auto", "quantization": "int8"}

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import torch
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from foredraft.engine.cpu.attention import PagedBuilder
@@ -63,7 +62,5 @@ def install(fuses_draft_steps):
     cudagraph_utils.current_stream = lambda: None
     cudagraph_utils.tqdm = lambda shapes, **_: shapes
     type(current_platform).get_global_graph_pool = lambda _: (0, 1)
-    # As vLLM's Triton and ROCm backends, whose metadata also only refers to the runner's buffers.
-    PagedBuilder._cudagraph_support = AttentionCGSupport.ALWAYS
     PagedBuilder.supports_draft_decode_metadata_update = fuses_draft_steps
     PagedBuilder.update_draft_decode_metadata = lambda builder, metadata: None

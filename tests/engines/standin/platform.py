@@ -9,6 +9,9 @@ from tests.engines.standin import UNFUSED_WORKER, WORKER
 @contextlib.contextmanager
 def gpu_configuration():
     """Needed wherever a configuration is built or copied: in the front end, and in each worker."""
+    from vllm.v1.attention.backend import AttentionCGSupport
+
+    from foredraft.engine.cpu.attention import PagedBuilder
     from foredraft.engine.cpu.platform import ForedraftCpuPlatform
 
     update_for_cpu = ForedraftCpuPlatform.check_and_update_config
@@ -26,6 +29,8 @@ def gpu_configuration():
     with (
         patch.object(ForedraftCpuPlatform, "support_static_graph_mode", lambda *_: True),
         patch.object(ForedraftCpuPlatform, "check_and_update_config", staticmethod(update)),
+        # As vLLM's Triton and ROCm backends, whose metadata also only refers to the runner's buffers.
+        patch.object(PagedBuilder, "_cudagraph_support", AttentionCGSupport.ALWAYS),
     ):
         yield
 

@@ -128,7 +128,9 @@ def test_arrivals_are_put_in_order_and_counted_from_the_first(save, text):
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_a_status_needs_only_the_costs_of_one_target(save, encoding):
     status = {"targets": [{"id": "starting"}, {"costs": None}, {"costs": COSTS}]}
-    assert read_costs(save("status.json", json.dumps(status), encoding)).model_dump() == COSTS
+    assert (
+        read_costs(save("status.json", json.dumps(status), encoding)).model_dump(exclude_unset=True) == COSTS
+    )
 
 
 @pytest.mark.parametrize(

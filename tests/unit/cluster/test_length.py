@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft.cluster.policies.length import LengthController, ladder
+from foredraft.cluster.policies.rounds import Drafting
+from foredraft.cluster.simulation.lengths import simulate_length
+from foredraft.cluster.simulation.sweeps import Point, Sweep
 
 LENGTHS = ladder(7)
 
@@ -88,6 +91,37 @@ def test_it_turns_off_on_useless_traffic_and_back_on_when_that_ends(batch):
 
     settled = serve(controller, rounds=1000, batch=batch, chance=0.9)[500:]
     assert share_of_best(settled, batch=batch, chance=0.9) > 0.93
+
+
+@pytest.mark.parametrize("plain_gain", [1.03, 1.15, 2])
+def test_it_finds_plain_decoding_where_drafting_at_all_is_dear_and_long_proposals_are_the_next_best(
+    plain_gain,
+):
+    survival = tuple(0.85 ** np.arange(1, 8))
+    points = {length: Point(700 + 40 * length, survival[:length]) for length in range(1, 8)}
+    sweep = Sweep("plain wins", points | {0: Point(plain_gain * 980)})
+    run = simulate_length(sweep, rounds=1500, batch=16, noise=0.05, seed=0)
+    assert (run.most_used, run.share_of_best > 0.97) == (0, True)
+
+
+def test_it_shortens_its_proposals_within_a_few_rounds_of_a_jump_in_the_batch():
+    controller = LengthController(LENGTHS, max_batch=64)
+    serve(controller, rounds=500, batch=1, chance=0.85)
+    used = serve(controller, rounds=150, batch=64, chance=0.85)
+    assert share_of_best(used, batch=64, chance=0.85) > 0.95
+
+
+@pytest.mark.parametrize("may_vary", [True, False])
+def test_at_a_fixed_length_the_speedup_rests_on_plain_steps_that_were_timed(may_vary):
+    controller = LengthController((0, 7), max_batch=64, fixed=7, drafting=Drafting(may_vary=may_vary))
+    serve(controller, rounds=100, batch=32, chance=0.5)
+    assert controller.speedup.over_plain is None
+    used = serve(controller, rounds=1400, batch=32, chance=0.5)
+    if may_vary:
+        assert 0 < used.count(0) < 0.01 * len(used)
+        assert controller.speedup.over_plain == pytest.approx(rate(32, 7, 0.5) / rate(32, 0, 0.5), rel=0.1)
+    else:
+        assert (set(used), controller.speedup.over_plain) == ({7}, None)
 
 
 def test_a_slow_spell_of_the_machine_is_not_blamed_on_the_length():

@@ -23,7 +23,7 @@ class TimedModel(SumModel):
 
     now = 0.0
 
-    def draft(self, work, length):
+    def draft(self, work, length, prices=None):
         self.now += max(length, 1) * (10 + len(work))
         return super().draft(work, length)
 

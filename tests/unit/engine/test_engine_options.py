@@ -135,7 +135,7 @@ def test_the_speculation_keys_are_vllms(parse):
         "draft_parallel_config",
     }
     lossy = {name for name in theirs if name.startswith(("synthetic_", "fly_"))}
-    ours = Speculation.passed_on | set(Speculation.model_fields)
+    ours = Speculation.passed_on | set(Speculation.model_fields) - {"lookup"}
     assert ours == theirs - internal - lossy - {"tensor_parallel_size"}
 
 

@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 from foredraft.cli.main import app
 from foredraft.cluster.config import parse_config
+from foredraft.cluster.engine_settings import Trimming
 from foredraft.cluster.placement.pools import deployment_specs
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import review
@@ -205,8 +206,25 @@ def graph_cases(folder):
         "draft model": qwen3_8b(folder, "draft_model"),
         "a smaller largest graph": qwen3_8b(folder, "eagle3", {"max_cudagraph_capture_size": 256}),
         "adaptive": qwen3_8b(folder, "dspark", enable_adaptive_verification=True),
-        "own sizes": qwen3_8b(folder, "eagle3", own_sizes),
+        "own sizes": qwen3_8b(folder, "eagle3", own_sizes, lookup=False, enable_adaptive_verification=False),
         "mamba": qwen3_8b(folder, "draft_model") | {"model": mamba},
+    }
+
+
+def proposal_cases(folder):
+    chunked = published.save(published.QWEN3_8B | {"attention_chunk_size": 8192}, folder / "chunked")
+    triton = {"attention_backend": "TRITON_ATTN"}
+    remote = {"placement": "disaggregated"}
+    return {
+        "one length": qwen3_8b(folder, "eagle3", enable_adaptive_verification=False),
+        "no lookup": qwen3_8b(folder, "eagle3", triton, lookup=False),
+        "triton": qwen3_8b(folder, "eagle3", triton),
+        "probabilistic": qwen3_8b(folder, "eagle3", draft_sample_method="probabilistic"),
+        "chunked": qwen3_8b(folder, "eagle3") | {"model": chunked},
+        "a block": qwen3_8b(folder, "dflash", {"max_num_seqs": 64}),
+        "a block and a full step": qwen3_8b(folder, "dflash", {"max_num_batched_tokens": 2048}),
+        "overlap": qwen3_8b(folder, "draft_model") | remote | {"drafter": {"overlap": True}},
+        "remote fp8": qwen3_8b(folder, "draft_model", quantization="fp8") | remote,
     }
 
 
@@ -268,6 +286,7 @@ def previewed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
     cases = {name: arguments for name, (arguments, _message) in REFUSED.items()}
     cases |= graph_cases(folder)
+    cases |= proposal_cases(folder)
     cases |= cases_that_need_what_is_not_here(folder)
     cases |= unrunnable_cases(folder)
     cases |= layout_cases(folder)
@@ -281,9 +300,42 @@ def test_what_vllm_would_refuse_is_refused_with_its_cause(previewed, case):
     assert message in problem
 
 
+@pytest.mark.parametrize(
+    ("case", "longest", "looks_up", "why_one_length"),
+    [
+        ("auto", 15, True, None),
+        ("remote fp8", 15, True, None),
+        ("a block", 23, True, None),
+        ("a block and a full step", 15, True, None),
+        ("no lookup", 7, False, None),
+        ("fixed", 7, True, "is a number"),
+        ("one length", 15, True, "is false"),
+        ("probabilistic", 7, False, "a seed's output"),
+        ("triton", 15, True, "TRITON_ATTN"),
+        ("chunked", 15, True, "chunked attention"),
+        ("draft model", 15, True, "colocated draft model"),
+        ("overlap", 15, True, "drafter.overlap"),
+        ("adapters", 15, True, "LoRA"),
+        ("eager", 15, True, "without full graphs"),
+        ("mamba", 7, True, "adaptive verification is not used"),
+    ],
+)
+def test_lookups_and_adaptive_verification_are_on_where_they_can_be_and_otherwise_there_is_a_reason(
+    previewed, case, longest, looks_up, why_one_length
+):
+    assert previewed.problems(case) == []
+    proposals = previewed.target(case).proposals
+    assert (proposals.longest, proposals.why_no_lookup is None) == (longest, looks_up)
+    if why_one_length is None:
+        assert proposals.trimming is Trimming.ON_DEVICE
+    else:
+        assert why_one_length in proposals.why_not_trimmed
+
+
 def test_the_number_of_graphs_follows_how_the_proposal_length_is_set(previewed):
-    assert previewed.target("fixed").graphs.full == 48  # vLLM's own sizes
-    assert 150 < previewed.target("auto").graphs.full <= MOST_FULL_GRAPHS
+    assert previewed.target("fixed").graphs.full == 82  # at its length and at 0
+    assert previewed.target("auto").graphs.full == 32  # each takes any mix of lengths
+    assert 150 < previewed.target("one length").graphs.full <= MOST_FULL_GRAPHS
     assert previewed.target("eager").graphs.full == 0
 
 
@@ -305,7 +357,7 @@ def test_each_graph_is_counted_with_adapters_and_without(previewed):
 def test_a_colocated_draft_model_leaves_the_target_fewer_graphs_than_a_head_does(previewed):
     """Its 28 layers run up to six times in a graph."""
     with_draft_model = previewed.target("draft model").graphs
-    with_head = previewed.target("auto").graphs
+    with_head = previewed.target("one length").graphs
     assert with_draft_model.full < with_head.full
     assert with_draft_model.all_reduces > 2 * with_head.all_reduces
 

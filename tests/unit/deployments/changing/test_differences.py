@@ -33,6 +33,8 @@ CASES = [
     (DRAFT_MODEL, {"drafter.env.A": "1"}, "drafters"),
     (DRAFT_MODEL, {"drafter.gpus": 0.5}, "drafters"),
     (DRAFT_MODEL, {"drafter.deadline_ms": 5}, "targets"),
+    (DRAFT_MODEL, {"speculation.lookup": False}, "targets"),
+    (DRAFT_MODEL, {"speculation.quantization": "fp8"}, "drafters"),
     (DRAFT_MODEL, {"drafter.overlap": True}, "targets drafters"),
     (DRAFT_MODEL, {"target.engine_args.max_num_seqs": 8}, "targets"),
     (DRAFT_MODEL, {"target.engine_args.max_model_len": 512}, "targets drafters"),

@@ -1,0 +1,108 @@
+"""A length for each request, and room for lookups, on made-up machines."""
+
+import numpy as np
+import pytest
+
+from foredraft.cluster.policies.copying import Prospects, Shape, best_shape
+from foredraft.cluster.policies.costs import verifying_on_cpu, verifying_on_gpu
+from foredraft.cluster.policies.length import LengthController, ladder
+from foredraft.cluster.policies.rounds import Drafting, RoundParts
+from foredraft.cluster.policies.trimming import Prices, is_worth_another_pass, lengths_worth_verifying
+
+WIDTHS = (0, 2, 4)
+CHANCES = np.array([[0.9, 0.9, 0.9, 0.9], [0.6, 0.5, 0.0, 0.0], [0.02, 0.9, 0.9, 0.9]])
+
+
+@pytest.mark.parametrize(
+    ("by_width", "lengths"),
+    [((0, 0, 0), [4, 2, 0]), ((0, 1, 2), [4, 1, 0]), ((0, 1.5, 3), [2, 0, 0]), ((0, 2, 4), [0, 0, 0])],
+)
+def test_a_draft_is_verified_if_its_survival_is_above_the_price_of_a_row(by_width, lengths):
+    assert lengths_worth_verifying(CHANCES, WIDTHS, Prices(0, 0, by_width)).tolist() == lengths
+
+
+def test_free_rows_go_to_the_likeliest_drafts_of_the_whole_batch():
+    three_free_rows = Prices(0, 0, (0, 0, 6))
+    assert lengths_worth_verifying(CHANCES, (0, 1, 4), three_free_rows).tolist() == [3, 0, 0]
+
+
+def test_a_pass_is_worth_more_when_more_requests_gain_from_it():
+    prices = Prices(draft_pass=0.2, row=0.1)
+    assert is_worth_another_pass(np.array([0.9]), batch=1, prices=prices)
+    assert not is_worth_another_pass(np.array([0.3]), batch=1, prices=prices)
+    assert not is_worth_another_pass(np.array([0.9, 0.1, 0.1, 0.1]), batch=4, prices=prices)
+    assert is_worth_another_pass(np.array([0.9, 0.9, 0.1, 0.1]), batch=4, prices=prices)
+
+
+def cpu_seconds(batch, width, passes):
+    """Verifying, with twelve rows free, and drafting."""
+    return 0.1 * max(1, batch * (1 + width) / 12), 0.002 + 0.005 * passes
+
+
+def serve_trimmed(controller, batch, rounds, skill):
+    """Draft and trim by the controller's prices, and return the rate over plain decoding's."""
+    rng = np.random.default_rng(0)
+    tokens = 0
+    seconds = 0
+    for _ in range(rounds):
+        length = controller.plan[batch]
+        prices = controller.model.prices(controller.tiers, gains=1)[controller.current_tier()]
+        chances = rng.beta(skill, 1, (batch, length))
+        passes = min(length, 1)
+        while passes < length and is_worth_another_pass(chances[:, :passes].prod(1), batch, prices):
+            passes += 1
+        proposed = lengths_worth_verifying(chances[:, :passes], controller.model.widths, prices)
+        right = (rng.random(chances.shape) < chances).cumprod(1).sum(1)
+        accepted = np.minimum(right, proposed)
+        verifying, drafting = cpu_seconds(batch, proposed.mean(), passes)
+        drafting = drafting if length else 0
+        parts = RoundParts(
+            proposed.mean(),
+            1 + accepted.mean(),
+            proposed.tolist(),
+            passes,
+            drafting or None,
+            (right > 0).tolist() if length else [],
+        )
+        noisy_seconds = verifying * rng.normal(1, 0.04) + drafting
+        controller.observe(batch, length, accepted.tolist(), noisy_seconds, parts=parts)
+        tokens += 1 + accepted.mean()
+        seconds += verifying + drafting
+    return tokens / seconds * cpu_seconds(batch, 0, 0)[0]
+
+
+@pytest.mark.parametrize(("skill", "least_alone"), [(4, 2.3), (0.01, 0.97)])
+def test_trimming_gains_for_one_client_and_does_not_lose_after_a_jump_to_sixteen(skill, least_alone):
+    drafting = Drafting(widths=ladder(23), is_trimmed=True)
+    controller = LengthController((0, 7), 64, guess=verifying_on_cpu, drafting=drafting)
+    alone = serve_trimmed(controller, batch=1, rounds=150, skill=skill)
+    assert alone > least_alone
+    assert controller.speedup.over_plain == pytest.approx(alone, rel=0.1)
+    assert serve_trimmed(controller, batch=16, rounds=300, skill=skill) > 0.97
+
+
+@pytest.fixture(scope="module")
+def gpu_model():
+    """A drafter that gets 2.5 drafts accepted, on a machine where rows are nearly free."""
+    drafting = Drafting(widths=ladder(15), looks_up=True)
+    controller = LengthController(ladder(7), 8, guess=verifying_on_gpu, drafting=drafting)
+    for length in ladder(7) * 10:
+        seconds = 0.001 * max(length, 1)
+        parts = RoundParts(length, 1, [length] * 2, length, seconds)
+        controller.observe(
+            2, length, [min(2, length), min(3, length)], 0.01 + 0.0002 * length + seconds, parts=parts
+        )
+    return controller.model
+
+
+@pytest.mark.parametrize(
+    ("share", "least_length", "shape"),
+    [(0, 1, Shape(3, 3)), (0.2, 1, Shape(15, 3)), (1, 1, Shape(15, 1)), (1, 0, Shape(15, 0))],
+)
+def test_steps_widen_for_lookups_and_drop_later_passes_once_lookups_serve_the_batch(
+    gpu_model, share, least_length, shape
+):
+    prospects = Prospects(15)
+    for _ in range(50):
+        prospects.observe(share, share * 0.95 ** np.arange(1, 16))
+    assert best_shape(gpu_model, prospects, 2, 3, least_length, widths=ladder(15)) == shape
