@@ -50,7 +50,7 @@ test-quick: install
 # In the environment that has the GPU's vLLM, such as the image of infra/Dockerfile, and not in .venv.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
-	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/unit/kernels/test_transfer_kernels.py tests/engines $(ARGS)
+	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/unit/kernels/test_*_kernels.py tests/engines $(ARGS)
 	FOREDRAFT_TEST_GPU=1 $(PYTHON) -m pytest tests/served/test_gpu_defaults.py $(ARGS)
 	foredraft sweep infra/acceptance.yaml --lengths 2,5 --concurrency 1,16 --max-tokens 64
 
@@ -68,17 +68,15 @@ format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-# For example: make bench ONLY=peer PEER=http://127.0.0.1:8080 PROMPTS="chat.jsonl code.jsonl"
-WITH_PROMPTS := speed peer overlap steering bare gpu_start release
-# `release` and `gpu_kernels` run only when they are named.
-ONLY ?= $(filter-out release $(if $(PEER),,peer),$(WITH_PROMPTS)) gateway step_loop transport scaling traces eight_bit
-bench: $(addprefix bench-,$(ONLY))
-.NOTPARALLEL:
-
+# For example: make bench ONLY=peer PEER=http://127.0.0.1:8080 PROMPTS="chat.jsonl code.jsonl" EDITS=edits.jsonl
 # The variable keeps Ray on loopback. `serve` must not set it: a client without it could not connect.
-bench-%: install
-	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/python -m benchmarks.$* $(if $(filter $*,$(WITH_PROMPTS)),$(PROMPTS)) \
-	  $(if $(filter $*,peer),$(addprefix --peer ,$(PEER)) $(addprefix --crowd-peer ,$(CROWD_PEER))) $(ARGS)
+bench: install
+	RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/python -m benchmarks --only $(ONLY) --prompt-files $(PROMPTS) \
+	  --edits $(EDITS) --peer $(PEER) --edit-peer $(EDIT_PEER) --crowd-peer $(CROWD_PEER) \
+	  --crowd-edit-peer $(CROWD_EDIT_PEER) -- $(ARGS)
+
+bench-%:
+	$(MAKE) bench ONLY=$*
 
 # `speculators` needs an older transformers than ours, so both go in a folder of their own.
 checkpoints: install

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import httpx
 
+from benchmarks.spread import ratio
 from benchmarks.turns import (
     Rival,
     mixed_prompts,
@@ -70,17 +71,17 @@ def compare(rivals, prompts, concurrency: int, turns: int) -> dict:
     """Return each rival's score at one concurrency, and the throughputs as shares of bare vLLM's."""
     take_turns(rivals, [prompts], concurrency, WARM_UP_TOKENS)  # the first use of each shape is slow in both
     scores = take_turns(rivals, [prompts] * turns, concurrency, TOKENS)
-    bare = scores["bare"].tokens_per_second
+    bare = scores["bare"].seconds
     return {
         **scores_as_json(scores),
-        "ratio": scores["foredraft"].tokens_per_second / bare,
-        "left_by_idle_ray": scores["bare_beside_idle_ray"].tokens_per_second / bare,
+        "ratio": ratio(scores["foredraft"].seconds, bare),
+        "left_by_idle_ray": ratio(scores["bare_beside_idle_ray"].seconds, bare),
     }
 
 
 def main() -> None:
     parser = parser_with_prompt_files(__doc__)
-    parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=4)
     options = parser.parse_args()
     prompts = mixed_prompts(options.files)
 

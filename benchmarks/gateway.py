@@ -30,6 +30,7 @@ import psutil
 
 from benchmarks import token_stream
 from benchmarks.release import CHECKOUT, install, serving
+from benchmarks.spread import spread
 from benchmarks.turns import paused, turn_order
 from foredraft.cli.output.terminal import err, print_json
 from foredraft.deployments.gateway.pacing import (
@@ -143,6 +144,7 @@ def summarise(turns: list[tuple[Turn, Turn]]) -> dict[str, object]:
         "tokens_per_second": round(sum(busy.tokens for _, busy in turns) / seconds),
         "messages_per_second": round(messages / seconds),
         "cpu_us_per_message": round(1e6 * sum(used.values()) / messages),
+        "tokens_per_second_by_turn": spread([round(busy.tokens / busy.seconds) for _, busy in turns]),
         "cpu_us_by_role": {role: round(1e6 * used[role] / messages) for role in sorted(used)},
         "delay_ms": {"p50": round(1e3 * percentiles[49], 1), "p99": round(1e3 * percentiles[98], 1)},
     }

@@ -10,12 +10,14 @@ from functools import partial
 import torch
 from triton.testing import do_bench_cudagraph
 
-from foredraft.kernels.gpu import transfer, verify
+from foredraft.kernels.gpu import lookup, merge, tally, transfer, verify
 
 SOURCES = 3
 WIDTH = 4096
 DTYPE = torch.bfloat16
 PROPOSAL_LENGTH = 7
+LONGEST_LOOKUP = 15
+VOCABULARY = 151_936
 
 
 def microseconds(call) -> float:
@@ -55,6 +57,27 @@ def time_verifier(requests: int) -> dict[str, float]:
     return {"requests": requests, "match_us": microseconds(match)}
 
 
+def time_lookup(requests: int, context: int) -> dict[str, float]:
+    """The references run on the host, and the kernels' tests compare with them."""
+    tokens = torch.randint(VOCABULARY, (requests, context), dtype=torch.int32, device="cuda")
+    tokens[:, -40:] = tokens[:, 10:50]
+    ones = torch.ones(requests, dtype=torch.int32, device="cuda")
+    contexts = lookup.Contexts(
+        tokens, context * ones, ones, torch.arange(requests, device="cuda"), ones, context
+    )
+    counts = tally.Tally.empty(requests, LONGEST_LOOKUP, torch.device("cuda"))
+    matches = lookup.find_matches(contexts)
+    offer = merge.Offer(tokens[:, :PROPOSAL_LENGTH].long(), PROPOSAL_LENGTH)
+    rules = merge.Rules(LONGEST_LOOKUP, VOCABULARY)
+    return {
+        "requests": requests,
+        "context": context,
+        "find_us": microseconds(partial(lookup.find_matches, contexts)),
+        "merge_us": microseconds(partial(merge.merge, counts, contexts, matches, offer, rules)),
+        "grade_us": microseconds(partial(tally.grade, counts, contexts)),
+    }
+
+
 def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch sees no GPU.")
@@ -64,6 +87,7 @@ def main() -> None:
             time_transfer(rows, eight_bit) for eight_bit in (False, True) for rows in (8, 512, 8192)
         ],
         "verifier": [time_verifier(requests) for requests in (1, 64, 1024)],
+        "lookup": [time_lookup(requests, context) for requests in (1, 256) for context in (1024, 32_768)],
     }
     print(json.dumps(results, indent=2))
 

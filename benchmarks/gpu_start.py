@@ -17,11 +17,12 @@ from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_TARGET
 from tests.engines.lab import open_lab
 from tests.engines.standin import GPU_DEFAULTS, MEMORY_VARIABLE
-from tests.support.models import Pair
+from tests.support.models import DEFAULT_SPECULATION, Pair
 
 # Each graph is run once as it is captured, which for larger batches would take a CPU a quarter of an hour.
-SIZES = {"max_num_seqs": 8, "max_num_batched_tokens": 512, "max_model_len": 1024}
-AUTO = {"num_speculative_tokens": "auto"}
+SIZES = {"dtype": None, "max_num_seqs": 4, "max_num_batched_tokens": 512, "max_model_len": 1024}
+# Adaptive verification would time dummy steps of long contexts, which would take a CPU longer still.
+ONE_LENGTH_A_STEP = DEFAULT_SPECULATION | {"enable_adaptive_verification": False}
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,15 @@ def measure(lab, start: Start, prompts, tokens: int) -> tuple[dict, list[str]]:
     with contextlib.ExitStack() as running:
         began = time.monotonic()
         target = lab.engine(
-            start.placement, speculation=AUTO, async_scheduling=start.as_on_a_gpu, **start.engine_args
+            start.placement,
+            speculation=ONE_LENGTH_A_STEP,
+            async_scheduling=start.as_on_a_gpu,
+            **start.engine_args,
         )
         engine = running.enter_context(target)
         if start.placement == "disaggregated":
             drafter_args = start.engine_args | {"kv_cache_memory_bytes": "256M"}
-            drafter = running.enter_context(lab.drafter(speculation=AUTO, **drafter_args))
+            drafter = running.enter_context(lab.drafter(speculation=ONE_LENGTH_A_STEP, **drafter_args))
             engine.use(drafter)
         ready = time.monotonic()
 
@@ -69,8 +73,8 @@ def measure(lab, start: Start, prompts, tokens: int) -> tuple[dict, list[str]]:
 
 def main() -> None:
     parser = parser_with_prompt_files(__doc__)
-    parser.add_argument("--prompts", type=int, default=6)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--prompts", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
     prompts = mixed_prompts(options.files)[: options.prompts]
 
@@ -78,7 +82,7 @@ def main() -> None:
     report = {}
     texts = {}
     pair = Pair(DEFAULT_TARGET, DEFAULT_DRAFTER)
-    with tempfile.TemporaryDirectory() as traces, open_lab(pair, Path(traces)) as lab:
+    with tempfile.TemporaryDirectory() as traces, open_lab(pair, Path(traces), threads=2) as lab:
         for name, start in STARTS.items():  # one after another, since a lab has one engine at a time
             report[name], texts[name] = measure(lab, start, prompts, options.tokens)
             report[name]["same_text_as_plain"] = texts[name] == texts["plain"]

@@ -1,18 +1,23 @@
 """What this machine's memory and arithmetic allow, and how near the CPU's linear kernel comes to that.
 
-The machine's limits are the best of several tries, and the kernel's times are the median.
+The machine's limits are the best of several tries. Arithmetic is in bfloat16 if the kernels use that here.
 """
 
-import statistics
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
+from transformers import AutoTokenizer
 
+from benchmarks.spread import spread
+from foredraft.cli.inputs.prompts import Conversation
 from foredraft.cli.output.terminal import print_json
-from foredraft.kernels.cpu.linear import PackedLinear, empty_weight
-from foredraft.kernels.cpu.simd import PANEL, TILE_ROWS, multiply_add
+from foredraft.cluster.config import DEFAULT_REVISIONS, DEFAULT_TARGET
+from foredraft.kernels.cpu.linear import PackedLinear, Precision
+from foredraft.kernels.cpu.operands import empty_weight
+from foredraft.kernels.cpu.simd import BFLOAT16, FLOAT32, HAS_FAST_BFLOAT16, PANEL, TILE_ROWS, multiply_add
 from foredraft.kernels.cpu.threads import claim, launch, worker
 
 TARGET_WEIGHTS = 1.711e9  # of the default target
@@ -20,11 +25,13 @@ BYTES_PER_WEIGHT = 2  # bfloat16
 FLOPS_PER_MULTIPLY_ADD = 2
 FLOAT32_BYTES = 4
 TRIES = 7
+FASTEST_FORM = BFLOAT16 if HAS_FAST_BFLOAT16 else FLOAT32
+PRODUCTS_PER_STEP = 2 if HAS_FAST_BFLOAT16 else 1
 
 # A layer of 512 MiB, which no cache holds.
 LAYER_OUTPUTS = 1 << 17
 LAYER_INPUTS = 2048
-ROW_COUNTS = (1, 4, 6, 8, 128)
+ROW_COUNTS = (1, 8, 12, 16, 24, 128)
 
 # A product that is small enough for the L1 cache, and how often each thread repeats it.
 DEPTH = 128
@@ -33,7 +40,7 @@ REPEATS = 200_000
 
 @worker
 def _multiply_in_cache(job) -> None:
-    """Multiply and add float32 values that never leave L1, so that nothing but arithmetic limits the rate."""
+    """Multiply and add values that never leave L1, so that nothing but arithmetic limits the rate."""
     data = job[1]
     # Each thread and each row has its own place for its sums, or LLVM would skip rows.
     sums = job[2] + claim(job) * FLOAT32_BYTES * TILE_ROWS * PANEL
@@ -42,7 +49,7 @@ def _multiply_in_cache(job) -> None:
     left = (data, FLOAT32_BYTES * DEPTH)
     right = (data, FLOAT32_BYTES * PANEL, 0)
     for _ in range(REPEATS):
-        multiply_add(False, shape, result, left, right, False, (data, 0))
+        multiply_add(FASTEST_FORM, shape, result, left, right, False, (data, 0))
 
 
 def time_tries(work: Callable[[], object]) -> list[float]:
@@ -61,7 +68,7 @@ def peak_flops() -> float:
     data = empty_weight((DEPTH, PANEL), torch.float32).zero_()
     sums = torch.zeros(threads, TILE_ROWS, PANEL)
     seconds = min(time_tries(partial(launch, _multiply_in_cache, data.data_ptr(), sums.data_ptr())))
-    multiply_adds = TILE_ROWS * PANEL * DEPTH * REPEATS * threads
+    multiply_adds = TILE_ROWS * PANEL * DEPTH * PRODUCTS_PER_STEP * REPEATS * threads
     return FLOPS_PER_MULTIPLY_ADD * multiply_adds / seconds
 
 
@@ -72,24 +79,68 @@ def peak_bandwidth(layer: PackedLinear) -> float:
     return layer.panels.nbytes / min(sum_seconds, kernel_seconds)
 
 
-def machine_limits() -> dict:
-    """Return the limits, and the measured and least possible times of a pass over the target's weights."""
-    flops = peak_flops()
-    layer = PackedLinear(torch.ones(LAYER_OUTPUTS, LAYER_INPUTS, dtype=torch.bfloat16))
-    bandwidth = peak_bandwidth(layer)
-    layers_in_target = TARGET_WEIGHTS / layer.panels.numel()
-    reading_seconds = TARGET_WEIGHTS * BYTES_PER_WEIGHT / bandwidth
+@cache
+def _tokenizer():
+    return AutoTokenizer.from_pretrained(DEFAULT_TARGET, revision=DEFAULT_REVISIONS[DEFAULT_TARGET])
 
+
+def token_ids(prompt: Conversation) -> list[int]:
+    """Return a prompt as the default target reads it."""
+    return _tokenizer().apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that this machine can read and multiply."""
+
+    bytes_per_second: float
+    flops: float
+
+    def pass_seconds(self, rows: float) -> float:
+        """Return the least time of a pass of so many rows over the default target's weights."""
+        reading = TARGET_WEIGHTS * BYTES_PER_WEIGHT / self.bytes_per_second
+        arithmetic = TARGET_WEIGHTS * FLOPS_PER_MULTIPLY_ADD * rows / self.flops
+        return max(reading, arithmetic)
+
+    def tokens_per_second(
+        self, prompts: list[Conversation], tokens: float, concurrency: int, mean_accepted_length: float
+    ) -> float:
+        """Return the throughput if only the target's passes took time, and only for tokens that are kept."""
+        prefills = sum(self.pass_seconds(len(token_ids(prompt))) for prompt in prompts)
+        tokens_per_step = concurrency * mean_accepted_length
+        steps = len(prompts) * (tokens - 1) / tokens_per_step
+        return len(prompts) * tokens / (prefills + steps * self.pass_seconds(tokens_per_step))
+
+    def as_json(self) -> dict[str, float]:
+        return {"gigabytes_per_second": self.bytes_per_second / 1e9, "gigaflops": self.flops / 1e9}
+
+
+def large_layer() -> PackedLinear:
+    return PackedLinear(torch.ones(LAYER_OUTPUTS, LAYER_INPUTS, dtype=torch.bfloat16), Precision.BFLOAT16)
+
+
+def machine_limits() -> Limits:
+    """Measure the limits."""
+    return Limits(peak_bandwidth(large_layer()), peak_flops())
+
+
+def main() -> None:
+    """Print the limits, and the measured and least possible times of a pass over the target's weights."""
+    limits = machine_limits()
+    layer = large_layer()
+    layers_in_target = TARGET_WEIGHTS / (LAYER_OUTPUTS * LAYER_INPUTS)
     passes = {}
     for rows in ROW_COUNTS:
-        layer_seconds = statistics.median(time_tries(partial(layer, torch.ones(rows, LAYER_INPUTS))))
-        arithmetic_seconds = TARGET_WEIGHTS * FLOPS_PER_MULTIPLY_ADD * rows / flops
+        tries = time_tries(partial(layer, torch.ones(rows, LAYER_INPUTS)))
+        milliseconds = spread([1e3 * seconds * layers_in_target for seconds in tries])
+        least_ms = 1e3 * limits.pass_seconds(rows)
         passes[rows] = {
-            "ms": 1e3 * layer_seconds * layers_in_target,
-            "least_ms": 1e3 * max(reading_seconds, arithmetic_seconds),
+            "ms": milliseconds,
+            "least_ms": least_ms,
+            "share_of_limit": least_ms / milliseconds["median"],
         }
-    return {"gigabytes_per_second": bandwidth / 1e9, "gigaflops": flops / 1e9, "target_pass_by_rows": passes}
+    print_json({**limits.as_json(), "target_pass_by_rows": passes})
 
 
 if __name__ == "__main__":
-    print_json(machine_limits())
+    main()

@@ -9,6 +9,7 @@ from functools import partial
 import httpx
 import psutil
 
+from benchmarks.spread import ratio
 from benchmarks.turns import (
     Rival,
     mixed_prompts,
@@ -58,7 +59,7 @@ def give_each_a_core(url: str) -> None:
 
 def main() -> None:
     parser = parser_with_prompt_files(__doc__)
-    parser.add_argument("--prompts", type=int, default=6)
+    parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     turns = [[prompt] for prompt in mixed_prompts(options.files)[: options.prompts]]
@@ -77,7 +78,7 @@ def main() -> None:
             **scores_as_json(scores),
             "hit_rate": counts.hits / (counts.hits + counts.misses),
             "last_fan_out": counts.fan_out,
-            "ratio": scores["overlap"].tokens_per_second / scores["in_turn"].tokens_per_second,
+            "ratio": ratio(scores["overlap"].seconds, scores["in_turn"].seconds),
             "ratio_after_the_first_token": scores["in_turn"].tpot_ms / scores["overlap"].tpot_ms,
         }
     )

@@ -4,12 +4,12 @@ The policy is the real one. The context that Serve would give it is a stand-in, 
 """
 
 import random
-import statistics
 import time
 from collections import defaultdict
 from dataclasses import asdict
 from types import SimpleNamespace
 
+from benchmarks.spread import spread
 from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.policies.capacity import Load
 from foredraft.deployments.autoscaling import ScalingPolicy
@@ -53,7 +53,7 @@ def decision_ms() -> float:
 
 def main() -> None:
     times = [decision_ms() for _ in range(DECISIONS)]
-    print_json({"replicas": REPLICAS, "median_ms": statistics.median(times), "slowest_ms": max(times)})
+    print_json({"replicas": REPLICAS, "decision_ms": spread(times)})
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from ray import serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import foredraft
+from benchmarks.limits import machine_limits
+from benchmarks.spread import ratio
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.load import Measurement, measure
 from foredraft.cli.load.http_sender import HttpSender
@@ -83,11 +85,15 @@ async def alternate(prompts: list[Conversation], tokens: int) -> dict[str, Measu
     return {name: Measurement(concurrency=1, seconds=seconds[name], samples=samples[name]) for name in APPS}
 
 
+def reply_seconds(measurement: Measurement) -> list[float]:
+    return [sample.last_token_seconds for sample in measurement.samples]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="prompt files; default: the built-in prompts")
     parser.add_argument(
-        "--each", type=int, default=2, help="how many prompts to take from the top of each file"
+        "--each", type=int, default=1, help="how many prompts to take from the top of each file"
     )
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
@@ -95,8 +101,9 @@ def main() -> None:
     for path in options.files:
         prompts += read_prompts(path)[: options.each]
     if not prompts:
-        prompts = built_in_prompts()
+        prompts = built_in_prompts()[: 3 * options.each]
 
+    limits = machine_limits()
     transformers_rate, transformers_texts = run_transformers(prompts, options.tokens)
     gc.collect()  # frees its weights before Foredraft loads its own
     measurements = run_foredraft(prompts, options.tokens)
@@ -104,7 +111,11 @@ def main() -> None:
     plain = measurements["plain"]
     speculative = measurements["speculative"]
     same_text = {}
+    share_of_limit = {}
     for name, measurement in measurements.items():
+        tokens = measurement.output_tokens / len(prompts)
+        limit = limits.tokens_per_second(prompts, tokens, 1, measurement.summary().mean_accepted_length or 1)
+        share_of_limit[name] = measurement.tokens_per_second / limit
         same_text[name] = [sample.text for sample in measurement.samples] == transformers_texts
     print_json(
         {
@@ -113,7 +124,10 @@ def main() -> None:
             "plain": asdict(plain.summary()),
             "speculative": asdict(speculative.summary()),
             "plain_over_transformers": plain.tokens_per_second / transformers_rate,
-            "speculative_over_plain": speculative.tokens_per_second / plain.tokens_per_second,
+            "speculative_over_plain": ratio(reply_seconds(speculative), reply_seconds(plain)),
+            "share_of_limit": share_of_limit,
+            "speculative_text_is_plain_text": [sample.text for sample in speculative.samples]
+            == [sample.text for sample in plain.samples],
             "same_text_as_transformers": same_text,
         }
     )

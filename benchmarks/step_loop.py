@@ -5,7 +5,6 @@ on caches that the model has just emptied; a replay times them in isolation. The
 replica, whose thread is timed too.
 """
 
-import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -13,11 +12,12 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
 
+from benchmarks.spread import spread
 from foredraft.cli.output.terminal import print_json
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.telemetry.records import Step
 from tests.engines.lab import Engine, open_lab
-from tests.support.models import make_tiny_pair
+from tests.support.models import DEFAULT_SPECULATION, make_tiny_pair
 
 RUNS = ((6, 90), (64, 90), (64, 900))  # batch, and context
 TOKENS = 100
@@ -45,20 +45,19 @@ def timed(on_step: OnStep, replica_us: dict[int, list[float]]) -> OnStep:
     return call
 
 
-def measure(engine: Engine, batch: int, context: int, replica_us: dict[int, list[float]]) -> dict[str, float]:
-    """The median costs of a step, for `batch` requests with prompts of `context` tokens."""
+def measure(engine: Engine, batch: int, context: int, replica_us: dict[int, list[float]]) -> dict:
+    """The costs of a step, for `batch` requests with prompts of `context` tokens."""
     replica_us.clear()
     prompts = [[1] * (context - 1) + [index] for index in range(batch)]
     for _ in range(REPEATS):
         engine.generate(prompts, max_tokens=TOKENS, temperature=0)
     live_us = engine.call("take_times", batch)
-    replica_thread_us = statistics.median(replica_us[batch])  # before the replay reports its steps too
+    replica_thread_us = spread(replica_us[batch])  # before the replay reports its steps too
     return {
         "batch": batch,
         "context": context,
-        "steps": len(live_us),
-        "live_us": statistics.median(live_us),
-        "isolated_us": statistics.median(engine.call("replay", batch)),
+        "live_us": spread(live_us),
+        "isolated_us": spread(engine.call("replay", batch)),
         "replica_thread_us": replica_thread_us,
     }
 
@@ -70,7 +69,7 @@ def main() -> None:
         open_lab(make_tiny_pair(Path(directory)), Path(directory) / "traces") as lab,
         patch("foredraft.engine.launch.frontend.scheduler_class", return_value=SCHEDULER),
         patch.object(HostedTarget, "_on_step", timed(HostedTarget._on_step, replica_us)),
-        lab.engine("colocated", speculation={"num_speculative_tokens": "auto"}, **ENGINE) as engine,
+        lab.engine("colocated", speculation=DEFAULT_SPECULATION, **ENGINE) as engine,
     ):
         results = [measure(engine, batch, context, replica_us) for batch, context in RUNS]
     print_json(results)

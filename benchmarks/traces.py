@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.spread import spread
 from foredraft.cli.output.terminal import print_json
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.export.files import FileExporter
@@ -20,6 +21,7 @@ from foredraft.telemetry.records import Interval, Round
 from foredraft.telemetry.tracing.spans import Choice, RequestTrace, Span, build_spans
 
 SPANS = 1_000_000
+RUNS = 3
 STEP_NS = 10_000_000
 NEVER_PRUNE_BYTES = 10**10
 SAMPLE_SECONDS = 0.05  # between readings of the command's memory
@@ -66,15 +68,19 @@ def run_command(folder: Path) -> tuple[float, int]:
     return time.perf_counter() - started, peak_bytes
 
 
-def measure(rounds: int) -> dict[str, float]:
+def measure(rounds: int) -> dict:
     """Write `SPANS` spans as requests of this many rounds, and measure the command on them."""
     spans_a_request = 2 + 3 * rounds  # the request and its prefill; then a round, a draft and a verify
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         exporter = FileExporter(folder, NEVER_PRUNE_BYTES, resource={"service.name": "foredraft"})
         exporter.export(make_traces(make_choice(rounds), count=SPANS // spans_a_request))
-        seconds, peak_bytes = run_command(folder)
-    return {"spans_a_request": spans_a_request, "seconds": seconds, "megabytes": peak_bytes / 1e6}
+        seconds, peak_bytes = zip(*[run_command(folder) for _ in range(RUNS)], strict=True)
+    return {
+        "spans_a_request": spans_a_request,
+        "seconds": spread(seconds),
+        "megabytes": max(peak_bytes) / 1e6,
+    }
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ class InstantModel:
             feature_width=feature_width,
         )
 
-    def draft(self, work: PassWork, length: int) -> Drafts:
+    def draft(self, work: PassWork, length: int, prices: object = None) -> Drafts:
         return Drafts([[VOCAB - 1] * length for _ in work])
 
 

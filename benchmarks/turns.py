@@ -12,12 +12,13 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, harmonic_mean
 
 import msgspec
 import psutil
 
 import tests.conftest  # noqa: F401  # keeps Ray on loopback
+from benchmarks.spread import spread
 from foredraft.cli.inputs.prompts import Conversation, built_in_prompts, read_prompts
 from foredraft.cli.load import Figures, interleave
 from foredraft.cli.output.terminal import err
@@ -38,9 +39,11 @@ class Score:
     """One rival's figures over all its turns."""
 
     tokens_per_second: float
-    ttft_ms: float  # the mean of each turn's mean, as are the next two
+    ttft_ms: float  # the mean of each turn's mean, as is the next
     tpot_ms: float
     mean_accepted_length: float | None  # None without speculation
+    seconds: list[float]  # of each turn
+    tokens_per_second_by_turn: dict[str, float]
 
 
 def parser_with_prompt_files(description: str) -> argparse.ArgumentParser:
@@ -138,10 +141,13 @@ def _bench(url: str, prompts: Sequence[Conversation], concurrency: int, tokens: 
 def _score(turns: list[Figures]) -> Score:
     tokens = sum(figures.output_tokens for figures in turns)
     seconds = sum(figures.seconds for figures in turns)
-    mean_accepted_length = fmean(figures.mean_accepted_length or 0 for figures in turns)
+    lengths = [figures.mean_accepted_length or 0 for figures in turns]
+    mean_accepted_length = harmonic_mean(lengths)  # over all rounds, since each turn has as many tokens
     return Score(
         tokens_per_second=tokens / seconds,
         ttft_ms=fmean(figures.ttft_ms.mean for figures in turns),
         tpot_ms=fmean(figures.tpot_ms.mean for figures in turns),
         mean_accepted_length=mean_accepted_length or None,
+        seconds=[figures.seconds for figures in turns],
+        tokens_per_second_by_turn=spread([figures.output_tokens_per_second for figures in turns]),
     )
