@@ -18,6 +18,7 @@ MOVES = {
     "cluster.graphs": "cluster.placement.graphs",
     "cluster.hardware": "cluster.placement.hardware",
     "cluster.length": "cluster.policies.length",
+    "cluster.length:ladder": "cluster.ladder:ladder",
     "cluster.memory": "cluster.placement.memory",
     "cluster.memory:Memory": "cluster.placement.memory:MemorySplit",
     "cluster.overlap": "cluster.policies.overlap",
@@ -25,6 +26,7 @@ MOVES = {
     "cluster.pairing": "cluster.policies.pairing",
     "cluster.pairing:pair": "cluster.policies.pairing:assign_drafters",
     "cluster.placement": "cluster.placement.seating",
+    "cluster.policies.length:ladder": "cluster.ladder:ladder",
     "cluster.policies.overlap:GuessCost.observe_rest": (
         "cluster.policies.overlap:GuessCost.observe_unused_idle_time"
     ),

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Acceptance:
-    """How speculation fared on one reply, as vLLM counted it. All is zero without speculation."""
+    """How speculation fared on one reply, in all its rounds. All is zero without speculation."""
 
     rounds: int = 0
     proposed: int = 0

@@ -16,7 +16,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 
-from foredraft.cluster.policies.trimming import Prices
+from foredraft.cluster.prices import Prices
 
 TABLE_VARIABLE = "FOREDRAFT_LENGTH_TABLE_FILE"
 UNSET = 255  # leaves the width to vLLM, and lets the drafter fill it

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from foredraft.cluster.policies.trimming import Prices
+from foredraft.cluster.prices import Prices
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput

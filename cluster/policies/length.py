@@ -25,7 +25,6 @@ from foredraft.cluster.policies.rounds import Drafting, RoundModel, RoundParts
 from foredraft.cluster.policies.speedup import Speedup
 from foredraft.cluster.policies.trimming import doubling_of
 
-_LADDER = (0, 1, 2, 3, 4, 5, 6, 7, 11, 15)  # Each costs a GPU a set of graphs, and long ones differ little.
 _LAUNCH_BOUND_ROWS = 256  # In a step of more rows, the arithmetic hides the launches that a graph would save.
 
 # A tier changes its length for this gain in rate, or for a larger one soon after its last change.
@@ -50,17 +49,6 @@ _PLAIN_PROBE_PERIOD = 512
 # The plan is made anew after every round at first, at each doubling, and then after every few.
 _WARM_UP_ROUNDS = 256
 _REPLAN_ROUNDS = 8
-
-
-def ladder(longest: int) -> tuple[int, ...]:
-    """Return the proposal lengths among which `auto` chooses, from 0 to `longest`."""
-    shorter = [length for length in _LADDER if length < longest]
-    return (*shorter, longest)
-
-
-def proposal_widths(slots: int, longest_draft: int) -> tuple[int, ...]:
-    """Return the widths whose times are learnt, where a proposal has more `slots` than a drafter fills."""
-    return tuple(sorted({*ladder(slots), longest_draft}))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ import numpy as np
 
 from foredraft.cluster.policies.acceptance import AcceptanceModel, Floats
 from foredraft.cluster.policies.costs import FirstGuess, RoundCost, guess_for_passes
-from foredraft.cluster.policies.trimming import MeanRound, Prices, TrimmedRounds
+from foredraft.cluster.policies.trimming import MeanRound, TrimmedRounds
+from foredraft.cluster.prices import Prices
 
 
 @dataclass(frozen=True)

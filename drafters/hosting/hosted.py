@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 from foredraft.cluster.engine_settings import DisaggregatedSettings
 from foredraft.cluster.policies.overlap import CANDIDATES, Candidates
-from foredraft.cluster.policies.trimming import Prices, is_worth_another_pass
+from foredraft.cluster.prices import Prices, is_worth_another_pass
 from foredraft.drafters.hosting.confidence import StoppingSpeculator
 from foredraft.drafters.hosting.layout import GraphLimits, gather_features, lay_out
 from foredraft.drafters.hosting.vllm_types import draft_model_of, dtype_of

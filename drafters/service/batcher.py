@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 from foredraft.cluster.placement.memory import BACKLOG_PASSES
-from foredraft.cluster.policies.trimming import Prices
+from foredraft.cluster.prices import Prices
 from foredraft.drafters.service.model import HostedModel, PassWork
 from foredraft.drafters.service.overlap import Guesser
 from foredraft.drafters.service.state import DrafterCapacity, DraftRequest, DraftState, FeatureRows

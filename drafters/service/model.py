@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from foredraft.cluster.policies.overlap import Candidates
-from foredraft.cluster.policies.trimming import Prices
+from foredraft.cluster.prices import Prices
 from foredraft.drafters.service.state import DrafterCapacity, DraftRequest
 from foredraft.drafters.wire.drafts import Drafts
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.cluster.policies.trimming import Prices
+from foredraft.cluster.prices import Prices
 from foredraft.drafters.wire.connection import Connection
 from foredraft.drafters.wire.drafts import Drafts
 from foredraft.drafters.wire.features import PackedRows

@@ -21,7 +21,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from foredraft.cluster.engine_settings import EngineSettings, Trimming
-from foredraft.cluster.policies.length import proposal_widths
+from foredraft.cluster.ladder import proposal_widths
 from foredraft.engine.core.resuming import Resumptions
 from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
 from foredraft.engine.length_table import (
@@ -142,6 +142,11 @@ class RecordingScheduler(Scheduler):
             for index, request_id in enumerate(request_ids):
                 if request_id in resumed:
                     sizes_before[index] = 0
+        proposals_by_id = scheduler_output.scheduled_spec_decode_tokens
+        if self.num_spec_tokens and len(proposals_by_id) < len(request_ids):
+            for request_id, had, committed in zip(request_ids, sizes_before, sampled, strict=True):
+                if had and committed and request_id not in proposals_by_id:
+                    self._count_plain_round(request_id)
 
         outputs = super().update_from_output(scheduler_output, model_runner_output)
 
@@ -164,6 +169,13 @@ class RecordingScheduler(Scheduler):
         )
         self._writer.send(counts)
         return outputs
+
+    def _count_plain_round(self, request_id: str) -> None:
+        """Add a round without drafts to a reply's counts, lest its mean accepted length leave those out."""
+        request = self.requests.get(request_id)
+        if request is not None and request.spec_decode_metrics is not None:
+            is_detailed = self.spec_decode_metrics_level == "detailed"
+            request.spec_decode_metrics.observe(0, 0, 0, detailed=is_detailed)
 
     def _adapter_names(self, request_ids: list[str]) -> list[str]:
         requests = map(self.requests.get, request_ids, repeat(_ENDED_REQUEST))

@@ -21,7 +21,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 from foredraft.cluster.engine_settings import Trimming, set_proposals
-from foredraft.cluster.policies.length import proposal_widths
+from foredraft.cluster.ladder import proposal_widths
 from foredraft.drafters.checkpoints.drafter_config import overlooked_settings, stated_layers
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal

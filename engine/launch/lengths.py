@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from foredraft.cluster.engine_settings import Trimming
-from foredraft.cluster.policies.length import ladder
+from foredraft.cluster.ladder import ladder
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal, method_of
 

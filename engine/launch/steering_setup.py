@@ -4,8 +4,9 @@ import mmap
 from typing import TYPE_CHECKING
 
 from foredraft.cluster.engine_settings import DrafterSkips, EngineSettings, Trimming
+from foredraft.cluster.ladder import proposal_widths
 from foredraft.cluster.policies import costs
-from foredraft.cluster.policies.length import LengthController, proposal_widths
+from foredraft.cluster.policies.length import LengthController
 from foredraft.cluster.policies.rounds import Drafting
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.launch.lengths import drafts_stepwise, may_steer, steered_lengths

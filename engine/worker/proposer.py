@@ -19,8 +19,8 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.states import RequestState
 
 from foredraft.cluster.engine_settings import EngineSettings, Trimming
-from foredraft.cluster.policies.length import proposal_widths
-from foredraft.cluster.policies.trimming import Prices, is_worth_another_pass, lengths_worth_verifying
+from foredraft.cluster.ladder import proposal_widths
+from foredraft.cluster.prices import Prices, is_worth_another_pass, lengths_worth_verifying
 from foredraft.kernels.gpu import lookup, merge, tally
 from foredraft.kernels.gpu.lookup import END_BITS, Contexts
 from foredraft.kernels.gpu.merge import Offer, Rules

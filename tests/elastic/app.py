@@ -1,7 +1,8 @@
 """A running application of the trained pair, and traffic for it whose right answers are known.
 
 The pair speaks the language of tests/support/language.py. Drafts are nearly always accepted on topic A, and
-nearly never on topic D, so the same requests cost a target several times as much on D.
+nearly never on topic D, so the same requests cost a target several times as much on D. A lookup
+would make up for that, so there is none.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ _POOL = {"max_replicas": 2, "upscale_delay_s": 2, "downscale_delay_s": 8}
 ARGS = {
     "model": TRAINED["dflash"].target,
     "placement": "disaggregated",
-    "speculation": {"model": TRAINED["dflash"].drafter, "num_speculative_tokens": 4},
+    "speculation": {"model": TRAINED["dflash"].drafter, "num_speculative_tokens": 4, "lookup": False},
     "target": {
         **_POOL,
         "engine_args": {"kv_cache_memory_bytes": "8M", "max_num_seqs": 2},

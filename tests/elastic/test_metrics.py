@@ -97,13 +97,14 @@ def test_every_query_finds_its_metrics_and_they_count_every_round(elastic, query
     def wait_for_any_value(expression):
         wait_for(lambda: query(expression), 10, expression, pause=0.5)
 
-    elastic.complete("C")
+    wait_for(lambda: elastic.complete("C") and target()["speedup"], 60, "plain steps to be timed")
     labels = f'{{replica="{target()["id"]}"}}'
     wait_for_total(f"ray_foredraft_committed_tokens_total{labels}", "committed")
     wait_for_total(f"ray_foredraft_rounds_total{labels}", "rounds")
     wait_for_total(f"ray_foredraft_accepted_tokens_total{labels}", "accepted")
     wait_for_total(f"sum(ray_foredraft_position_accepted_total{labels})", "accepted")
 
+    wait_for_any_value("ray_foredraft_speedup")
     plotted = plotted_expressions()
     alerts = alert_expressions()
     for metric in set(re.findall(r"ray_\w+", " ".join([*plotted, *alerts.values()]))):

@@ -19,7 +19,7 @@ import torch
 
 from foredraft.cluster.config import parse_config
 from foredraft.cluster.config.live import with_settings
-from foredraft.cluster.policies.trimming import Prices
+from foredraft.cluster.prices import Prices
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.messages import Call
 from foredraft.deployments.routes import CHAT, COMPLETIONS

@@ -144,7 +144,7 @@ def test_a_request_without_a_match_verifies_no_padding(lab, plain, method):
         assert texts(engine) == plain
         repeated = rounds_of(engine, REPEATED[1])
     assert unmatched.text[0] not in "Aab"
-    assert unmatched.acceptance.proposed == 0
+    assert (unmatched.acceptance.rounds, unmatched.acceptance.proposed) == (1, 0)
     assert max(each["accepted"] for each in repeated) > 7
 
 

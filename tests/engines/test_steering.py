@@ -65,9 +65,9 @@ def length_at_full_batch(status):
 
 @pytest.mark.alone
 def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tmp_path):
-    with lab.engine(
-        "colocated", pair=TRAINED["dflash"], speculation=AUTO, worker_cls="tests.engines.slow.RowBoundWorker"
-    ) as engine:
+    speculation = AUTO | {"enable_adaptive_verification": False}
+    engine_args = {"worker_cls": "tests.engines.slow.RowBoundWorker", "max_num_seqs": 4}
+    with lab.engine("colocated", pair=TRAINED["dflash"], speculation=speculation, **engine_args) as engine:
         easy = traffic(engine, "A", batches=4)
         hard = traffic(engine, "D", batches=4)
         again = traffic(engine, "B", batches=12)

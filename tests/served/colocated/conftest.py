@@ -28,8 +28,9 @@ APPS = {
     "none": application({"method": "none"}),
     "ngram": application({"method": "ngram", "num_speculative_tokens": 5}, async_scheduling=True),
     "suffix": application({"num_speculative_tokens": 5}),
+    # A lookup learns as it serves, so with one the same request would not always have the same counts.
     "draft_model": application(
-        {"method": "draft_model", "model": SMALL_DRAFTER, "num_speculative_tokens": 3}
+        {"method": "draft_model", "model": SMALL_DRAFTER, "num_speculative_tokens": 3, "lookup": False}
     ),
 }
 

@@ -22,10 +22,10 @@ def complete(cluster, app, headers=None, **body):
 
 
 def assert_rounds_follow_in_order(spans, request, prefill):
-    """Each round is a draft and then a verify, and begins after the one before it has ended."""
+    """A round with a proposal is a draft and then a verify, and begins after the one before it has ended."""
     previous = prefill
     for span in spans:
-        if span.name != "round":
+        if span.name != "round" or not span.attributes["proposed"]:
             continue
         draft, verify = [child for child in spans if child.parent == span.id]
         assert (span.parent, draft.name, verify.name) == (request.id, "draft", "verify")

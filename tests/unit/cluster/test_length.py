@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft.cluster.policies.length import LengthController, ladder
+from foredraft.cluster.ladder import ladder
+from foredraft.cluster.policies.length import LengthController
 from foredraft.cluster.policies.rounds import Drafting
 from foredraft.cluster.simulation.lengths import simulate_length
 from foredraft.cluster.simulation.sweeps import Point, Sweep

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from foredraft.cluster.ladder import ladder
 from foredraft.cluster.policies.copying import Prospects, Shape, best_shape
 from foredraft.cluster.policies.costs import verifying_on_cpu, verifying_on_gpu
-from foredraft.cluster.policies.length import LengthController, ladder
+from foredraft.cluster.policies.length import LengthController
 from foredraft.cluster.policies.rounds import Drafting, RoundParts
-from foredraft.cluster.policies.trimming import Prices, is_worth_another_pass, lengths_worth_verifying
+from foredraft.cluster.prices import Prices, is_worth_another_pass, lengths_worth_verifying
 
 WIDTHS = (0, 2, 4)
 CHANCES = np.array([[0.9, 0.9, 0.9, 0.9], [0.6, 0.5, 0.0, 0.0], [0.02, 0.9, 0.9, 0.9]])

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.cluster.policies.length import ladder
+from foredraft.cluster.ladder import ladder
 from foredraft.engine.launch.lengths import declaring_schedule
 
 
