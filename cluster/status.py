@@ -37,7 +37,8 @@ class MeasuredCosts(StatusModel):
     round_seconds: list[list[float]]  # [batches, lengths]
     survival: list[float]  # the share of rounds that accept each position
     prefill_token_seconds: float
-    lookup_gain: float = 1  # how many times as fast lookups have lately made the rounds above
+    # [batches, lengths]: what a request commits in `round_seconds`, with trimming and lookups.
+    round_tokens: list[list[float]] | None = None
 
 
 class SteeringStatus(StatusModel):

@@ -69,4 +69,9 @@ def _is_usable(costs: MeasuredCosts) -> bool:
     for row in costs.round_seconds:
         if len(row) != len(costs.lengths) or not all(0 <= seconds < math.inf for seconds in row):
             return False
+    if costs.round_tokens is not None:
+        if [len(row) for row in costs.round_tokens] != [len(costs.lengths)] * tiers:
+            return False
+        if not all(0 < tokens < math.inf for row in costs.round_tokens for tokens in row):
+            return False
     return 0 <= costs.prefill_token_seconds < math.inf

@@ -76,7 +76,9 @@ def predict(
     tier = bisect_left(costs.batches, min(concurrency, max_batch))
     length = costs.chosen[tier]
     column = costs.lengths.index(length)
-    seconds_by_tier = [row[column] / costs.lookup_gain for row in costs.round_seconds]
+    seconds_by_tier = np.array(costs.round_seconds, float)[:, column]  # [tiers]
+    if costs.round_tokens is not None:  # simulated rounds commit by `survival`, but keep the true pace
+        seconds_by_tier *= (1 + sum(costs.survival[:length])) / np.array(costs.round_tokens)[:, column]
 
     def round_seconds(batch: int) -> float:
         return float(np.interp(batch, costs.batches, seconds_by_tier))

@@ -1,7 +1,7 @@
 """A sweep's results on disk, so that an interrupted sweep goes on where it stopped.
 
 Each result is one line of JSON in `measurements.jsonl`. Users keep these files from release to release, so
-the fields of `Result` and the way a fingerprint is calculated must not change.
+`Result` may gain only fields with defaults, and the way a fingerprint is calculated must not change.
 """
 
 import hashlib
@@ -36,6 +36,7 @@ class Result(msgspec.Struct):
     differences: int = 0  # replies that left it anywhere else
     broken: bool = False  # the target found the drafter broken, and so mostly decoded without it
     version: int = 1
+    may_use_bfloat16: bool = False  # on a CPU, which the first release never did
 
     @property
     def accepted(self) -> int:

@@ -51,7 +51,7 @@ def guess_for_gpu(batch: float | Floats, length: float | Floats) -> Floats:
 
 
 def guess_for_cpu(batch: float | Floats, length: float | Floats) -> Floats:
-    """Return the first guess of a whole round on a CPU."""
+    """Return the first guess of a whole round on a CPU, for a caller that does not time its parts."""
     drafting = _DRAFT_STEPS * length * np.hypot(1, batch / _FREE_CPU_ROWS)
     log_steps: Floats = np.log(np.exp(verifying_on_cpu(batch, length)) + drafting)
     return log_steps

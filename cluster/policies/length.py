@@ -45,6 +45,7 @@ _OPTIMISM = 2  # the standard deviations by which a length may be better than it
 _FIRST_PLAIN_PROBE = 3
 _FIRST_PLAIN_PROBE_IF_FIXED = 256
 _PLAIN_PROBE_PERIOD = 512
+_PLAIN_PROBE_RETRY = 64  # until one has been timed, since a step with a prefill says nothing
 
 # The plan is made anew after every round at first, at each doubling, and then after every few.
 _WARM_UP_ROUNDS = 256
@@ -340,7 +341,8 @@ class LengthController:
             return False
         if self._columns[tier] == 0:
             return False
-        self._plain_probe_due[doubling] = rounds + _PLAIN_PROBE_PERIOD
+        is_repeat = self.speedup.has_timed_plainly(self.batch)
+        self._plain_probe_due[doubling] = rounds + (_PLAIN_PROBE_PERIOD if is_repeat else _PLAIN_PROBE_RETRY)
         return True
 
     def _rate_variance(self, chosen: int) -> Floats:

@@ -37,6 +37,10 @@ class Speedup:
         """Note that a step without drafts has been timed at this batch size."""
         self._timed_plainly.add(doubling_of(batch))
 
+    def has_timed_plainly(self, batch: int) -> bool:
+        """Return whether a step without drafts has been timed near this batch size."""
+        return doubling_of(batch) in self._timed_plainly
+
     def observe(
         self, batch: int, seconds: float, plain_seconds: float, seconds_without_lookup: float
     ) -> None:

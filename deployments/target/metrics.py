@@ -63,7 +63,7 @@ _COUNTERS = [
 _GAUGES = {
     "proposal_length": "At the latest batch size.",
     "mean_accepted_length": "Tokens a round since the last report, the target's own included.",
-    "speedup": "Of the latest rounds over plain steps, once those have been timed.",
+    "speedup": "Of the latest rounds over plain steps, or 0 while none has been timed at their batch size.",
     "acceptance_rate": "Accepted over proposed since the last report.",
     "demand_tokens_per_second": "What requests ask of this replica.",
     "capacity_tokens_per_second": "What it could commit within the SLO.",
@@ -174,7 +174,7 @@ class TargetMetrics:
         if proposed:
             self._set_gauge("acceptance_rate", accepted / proposed)
         self._set_gauge("proposal_length", current.proposal_length)
-        self._set_gauge("speedup", current.speedup)
+        self._set_gauge("speedup", current.speedup or 0)
         self._set_gauge("demand_tokens_per_second", current.demand_tokens_per_second)
         self._set_gauge("capacity_tokens_per_second", current.capacity.tokens_per_second)
         self._set_gauge("drafter_broken", bool(current.alarm))

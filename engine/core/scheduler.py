@@ -20,7 +20,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from foredraft.cluster.engine_settings import EngineSettings, Trimming
+from foredraft.cluster.engine_settings import EngineSettings
 from foredraft.cluster.ladder import proposal_widths
 from foredraft.engine.core.resuming import Resumptions
 from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
@@ -91,7 +91,7 @@ class RecordingScheduler(Scheduler):
         unsynced = self._skip_tracker.unsynced_requests(step)
         if length and len(unsynced) == batch_size:  # the drafter could draft well for none of them
             length = 0
-            if not settings.looks_up or settings.trimming is Trimming.NONE:
+            if not settings.looks_up:
                 width = 0
         skips_drafter = self._skip_tracker.skips_step(
             proposal_length=1 if planned_length == READS_EVERY_STEP else length,

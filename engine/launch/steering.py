@@ -96,7 +96,8 @@ class Steering:
         # A round runs from the end of one verification to the end of the next.
         seconds = (verifying.verify.end - drafting.verify.end) / _NS_PER_SECOND
         has_prefill = drafting.prefill_tokens > 0 or verifying.prefill_tokens > 0
-        is_timed = seconds > 0 and not has_prefill
+        has_timed_out = drafting.remote is not None and drafting.remote.outcome == "timeout"
+        is_timed = seconds > 0 and not has_prefill and not has_timed_out
         drafted = [record for record in records if not record.copied]
         self._controller.observe(
             batch=len(verifying.decoding),
@@ -208,12 +209,14 @@ class Steering:
         if not controller.cost.rounds:
             return None
         total = self._meter.total
+        estimate = controller.model.estimate(controller.tiers)
+        tokens = estimate.tokens * controller.lookup_gains()[:, None]  # [tiers, lengths]
         return MeasuredCosts(
             batches=controller.tiers,
             lengths=list(controller.lengths),
             chosen=[controller.lengths[column] for column in controller.chosen()],
-            round_seconds=controller.model.estimate(controller.tiers).seconds.round(6).tolist(),
+            round_seconds=estimate.seconds.round(6).tolist(),
             survival=controller.acceptance.survival().round(4).tolist(),
             prefill_token_seconds=total.prefill_seconds / max(total.prefill_tokens, 1),
-            lookup_gain=round(controller.lookup_gains()[controller.current_tier()], 4),
+            round_tokens=tokens.round(4).tolist(),
         )

@@ -17,7 +17,7 @@ groups:
   - alert: ForedraftSpeculationSlowerThanPlain
     # Each target times plain steps now and then, and compares its rounds with those.
     expr: |
-      avg by (application) (avg_over_time(ray_foredraft_speedup[5m])) < 0.95
+      avg by (application) (ray_foredraft_speedup > 0) < 0.95
       and max by (application) (ray_foredraft_proposal_length) > 0
       and sum by (application) (rate(ray_foredraft_rounds_total[5m])) > 0
     for: 10m

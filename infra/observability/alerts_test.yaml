@@ -38,6 +38,9 @@ tests:
   - {series: 'ray_foredraft_rounds_total{application="c"}', values: 100x30}
   - {series: 'ray_foredraft_speedup{application="c"}', values: 0.8x30}
   - {series: 'ray_foredraft_proposal_length{application="c"}', values: 4x30}
+  - {series: 'ray_foredraft_rounds_total{application="untimed"}', values: 0+100x30}
+  - {series: 'ray_foredraft_speedup{application="untimed"}', values: 0x30}
+  - {series: 'ray_foredraft_proposal_length{application="untimed"}', values: 4x30}
   alert_rule_test:
   - alertname: ForedraftSpeculationSlowerThanPlain
     eval_time: 20m

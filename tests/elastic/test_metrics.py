@@ -104,7 +104,7 @@ def test_every_query_finds_its_metrics_and_they_count_every_round(elastic, query
     wait_for_total(f"ray_foredraft_accepted_tokens_total{labels}", "accepted")
     wait_for_total(f"sum(ray_foredraft_position_accepted_total{labels})", "accepted")
 
-    wait_for_any_value("ray_foredraft_speedup")
+    wait_for_any_value("ray_foredraft_speedup > 0")
     plotted = plotted_expressions()
     alerts = alert_expressions()
     for metric in set(re.findall(r"ray_\w+", " ".join([*plotted, *alerts.values()]))):

@@ -151,6 +151,7 @@ def test_a_status_needs_only_the_costs_of_one_target(save, encoding):
         (read_costs, '{\n"targets": [,]}', "line 2 is not JSON"),
         (read_costs, "[]", "expected the output of `foredraft status --json`"),
         (read_costs, status_with(chosen=[2, 7]), "expected the output of"),
+        (read_costs, status_with(round_tokens=[[1]]), "expected the output of"),
         (read_costs, status_with(round_seconds=[[0.01, 0.02]]), "expected the output of"),
         (read_costs, status_with(prefill_token_seconds=-1), "expected the output of"),
     ],
