@@ -121,7 +121,7 @@ async def _run_trial(client: "AsyncClient", trial: Trial, plain: Result | None) 
                 f"plain decoding was measured on {plain.hardware}, not {hardware}; choose another --output"
             )
         # Replies that a CPU made with other arithmetic differ as much as those of a GPU may.
-        rounds_alike = hardware == "cpu" and plain.may_use_bfloat16
+        rounds_alike = hardware == "cpu" and plain.may_use_bfloat16 is True
         mismatches = await compare_outputs(
             client, trial.prompts, outputs=outputs, plain_outputs=plain.outputs, on_cpu=rounds_alike
         )

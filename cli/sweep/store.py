@@ -36,7 +36,7 @@ class Result(msgspec.Struct):
     differences: int = 0  # replies that left it anywhere else
     broken: bool = False  # the target found the drafter broken, and so mostly decoded without it
     version: int = 1
-    may_use_bfloat16: bool = False  # on a CPU, which the first release never did
+    may_use_bfloat16: bool | msgspec.UnsetType = msgspec.UNSET  # on a CPU, which the first release never did
 
     @property
     def accepted(self) -> int:

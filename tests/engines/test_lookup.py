@@ -3,6 +3,7 @@
 import contextlib
 import random
 import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,7 @@ def test_a_repeated_prompt_is_copied_further_than_the_drafter_drafts_and_nothing
     with started(lab, placement, method, ranks, max_num_seqs=5, max_num_batched_tokens=128) as engine:
         assert texts(engine) == plain
         engine.hosted.observers.clear()  # so that no probe comes between
+        time.sleep(0.5)
         engine.set_length(23)
         engine.set_prices(draft_pass=0, row=0)
         repeated = rounds_of(engine, REPEATED[0])
@@ -113,6 +115,7 @@ def test_an_int8_draft_model_stops_when_it_is_unsure_and_changes_no_token(lab, p
             assert [r.token_ids for r in engine.generate(lab.prompts, max_tokens=40, **options)] == expected
 
         engine.hosted.observers.remove(engine.hosted.steering)
+        time.sleep(0.5)  # for the controller to finish with the last record, and so write no more
         engine.set_length(7)
         engine.set_prices(draft_pass=0.1, row=0.15)
         steps.clear()

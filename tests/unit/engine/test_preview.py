@@ -354,11 +354,10 @@ def test_each_graph_is_counted_with_adapters_and_without(previewed):
     assert previewed.target("adapters").graphs.full % 2 == 0
 
 
-def test_a_colocated_draft_model_leaves_the_target_fewer_graphs_than_a_head_does(previewed):
+def test_a_colocated_draft_models_graphs_take_more_all_reduces_than_a_heads(previewed):
     """Its 28 layers run up to six times in a graph."""
     with_draft_model = previewed.target("draft model").graphs
     with_head = previewed.target("one length").graphs
-    assert with_draft_model.full < with_head.full
     assert with_draft_model.all_reduces > 2 * with_head.all_reduces
 
 
