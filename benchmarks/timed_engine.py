@@ -124,6 +124,8 @@ class TimedWorker(Worker):
         live_requests = scheduler.requests
         scheduler.requests = step.requests
         scheduler._skip_tracker._synced.update(step.requests)
+        had_empty_slots = self.model_runner._has_empty_slots
+        self.model_runner._has_empty_slots = False  # a replay has no inputs in which to fill them
         _clock.is_replaying = True
         for _ in range(_REPLAYS):
             scheduler._update_after_schedule(step.scheduled)
@@ -134,5 +136,6 @@ class TimedWorker(Worker):
             self.model_runner.sample_tokens(None)
             scheduler.update_from_output(step.scheduled, step.result)
         _clock.is_replaying = False
+        self.model_runner._has_empty_slots = had_empty_slots
         scheduler.requests = live_requests
         return self.take_times(batch)
