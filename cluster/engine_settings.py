@@ -24,7 +24,7 @@ class DrafterSkips(Enum):
     NOTHING = "never"
     # It skips decoding steps, and is sent their tokens when drafting resumes.
     STEPS_UNTIL_NEEDED = "freely"
-    # It skips decoding steps and never sees their tokens, so it drafts badly for the requests of those steps.
+    # It skips steps, and nothing sends it their tokens. The scheduler has it catch up where the cache allows.
     STEPS_FOR_GOOD = "with gaps"
 
 

@@ -2,6 +2,10 @@
 
 _LADDER = (0, 1, 2, 3, 4, 5, 6, 7, 11, 15)  # Each costs a GPU a set of graphs, and long ones differ little.
 
+# The longest proposals under `auto`. A GPU needs graphs for each width, and a CPU gains from fewer passes.
+WIDE = 15
+WIDEST = 23
+
 
 def ladder(longest: int) -> tuple[int, ...]:
     """Return the proposal lengths among which `auto` chooses, from 0 to `longest`."""

@@ -20,9 +20,11 @@ from foredraft.cluster.prices import Prices
 
 TABLE_VARIABLE = "FOREDRAFT_LENGTH_TABLE_FILE"
 UNSET = 255  # leaves the width to vLLM, and lets the drafter fill it
-# These two are the drafter's length 0, and also say what it reads. At a plain 0 it soon reads only prompts.
+# These are the drafter's length 0, and also say what it reads. At a plain 0 it soon reads only prompts.
 READS_EVERY_STEP = 254
 READS_NOTHING = 253
+READS_PROMPTS_LATER = 252  # if it can catch up; otherwise this is a plain 0
+ZERO_LENGTHS = (READS_EVERY_STEP, READS_NOTHING, READS_PROMPTS_LATER)
 
 _BATCHES = 1 << 16
 _LENGTHS_AT = _BATCHES

@@ -4,7 +4,7 @@ The marks ride on vLLM's `SchedulerOutput` as one extra attribute. This relies o
 whole on its way to the workers, and on handing the same object back to the scheduler with the step's result.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
 _ATTRIBUTE = "foredraft_marks"
+
+
+class TokenRange(NamedTuple):
+    """Some of a request's tokens, by their positions."""
+
+    start: int
+    end: int
 
 
 class StepMarks(msgspec.Struct, frozen=True, gc=False):
@@ -29,6 +36,9 @@ class StepMarks(msgspec.Struct, frozen=True, gc=False):
     unsynced: frozenset[str]  # the requests being verified of which the drafter has missed tokens
     # For each new request, a number. Requests share cached blocks on a remote drafter only if it is equal.
     cache_scopes: dict[str, int]
+    catch_up: dict[
+        str, TokenRange
+    ] = {}  # by request, the missed tokens that a colocated draft model reads first
 
 
 def attach_marks(scheduler_output: "SchedulerOutput", marks: StepMarks) -> None:

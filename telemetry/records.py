@@ -57,6 +57,7 @@ class StepCounts(msgspec.Struct, array_like=True, tag=0, gc=False):
     adapters: list[str] = []  # the name of each request's LoRA adapter; empty unless LoRA is enabled
     width: int | None = None  # the most tokens in the proposals that it made; by default, `length`
     skips_drafter: bool = False
+    catches_up: bool = False  # the drafter also read tokens that it had skipped
 
 
 class LookupProspects(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -120,6 +121,7 @@ class Step(msgspec.Struct, frozen=True):
     skips_drafter: bool = False
     passes: int = 0
     prospects: LookupProspects | None = None
+    catches_up: bool = False
 
 
 def join(counts: StepCounts, times: StepTimes) -> Step:
@@ -140,6 +142,7 @@ def join(counts: StepCounts, times: StepTimes) -> Step:
         skips_drafter=counts.skips_drafter,
         passes=counts.length if times.passes is None else times.passes,
         prospects=times.prospects,
+        catches_up=counts.catches_up,
     )
 
 

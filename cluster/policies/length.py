@@ -37,6 +37,7 @@ _CREDIT_PER_ROUND = 0.005  # and so the share of all time that probes may lose
 _FIRST_CREDIT = 3.0
 _MOST_CREDIT = 4.0
 _LEAST_PROBE_PRICE = 0.02  # of one round, even at a length that seems to lose nothing
+_DEAREST_CATCHING_UP = 2.0  # of one step, in rounds. Any more is a stall.
 _PROBE_ROUNDS = 2
 _PROBE_TIERS = 2  # A probe covers this many tiers on either side, since the batch size moves meanwhile.
 _OPTIMISM = 2  # the standard deviations by which a length may be better than its estimate
@@ -182,6 +183,13 @@ class LengthController:
         is_new = self._rounds_by_doubling[doubling] < _WARM_UP_ROUNDS
         if was_probing or is_new or self.rounds % _REPLAN_ROUNDS == 0:
             self._replan()
+
+    def observe_catching_up(self, seconds: float) -> None:
+        """Count the time in which an idle drafter read what it had skipped. A probe that woke it pays."""
+        tier = self.current_tier()
+        chosen = self._columns[tier]
+        if self.is_probing and self.lengths[chosen] == 0 and self.cost.rounds:
+            self._credit -= min(seconds / self._seconds[tier, chosen], _DEAREST_CATCHING_UP)
 
     @property
     def is_probing(self) -> bool:

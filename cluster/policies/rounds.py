@@ -18,6 +18,10 @@ from foredraft.cluster.policies.costs import FirstGuess, RoundCost, guess_for_pa
 from foredraft.cluster.policies.trimming import MeanRound, TrimmedRounds
 from foredraft.cluster.prices import Prices
 
+# A draft must beat the cost of its row by this factor. Where rows are dear, only the drafts with the highest
+# estimates are verified, and those are the likeliest to have been overestimated.
+_MARKUP = 1.15
+
 
 @dataclass(frozen=True)
 class Drafting:
@@ -112,7 +116,7 @@ class RoundModel:
         estimate = self.estimate(batches)
         rates = gains * (estimate.tokens / estimate.seconds).max(axis=1)  # [batches], in tokens a second
         verifying = np.maximum.accumulate(self.verifying.seconds(batches), axis=1)  # [batches, widths]
-        by_width = rates[:, None] * (verifying - verifying[:, :1])
+        by_width = _MARKUP * rates[:, None] * (verifying - verifying[:, :1])
 
         longest = self.lengths[-1]
         first, last = self.drafting_seconds(batches, np.tile([1.0, longest], (len(batches), 1))).T

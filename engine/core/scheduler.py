@@ -8,10 +8,11 @@ which is empty until its prefill ends.
 """
 
 import hashlib
-from itertools import count, repeat
+import math
+from itertools import count, islice, repeat
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -20,19 +21,22 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from foredraft.cluster.engine_settings import EngineSettings
+from foredraft.cluster.engine_settings import DrafterSkips, EngineSettings
 from foredraft.cluster.ladder import proposal_widths
+from foredraft.engine.core.backlog import backlogs_for
 from foredraft.engine.core.resuming import Resumptions
 from foredraft.engine.core.skipping import NO_REQUESTS, SkipTracker
 from foredraft.engine.length_table import (
     READS_EVERY_STEP,
     READS_NOTHING,
+    READS_PROMPTS_LATER,
     UNSET,
+    ZERO_LENGTHS,
     open_length_table,
     read_prices,
     read_shape,
 )
-from foredraft.engine.marks import StepMarks, attach_marks, marks_of
+from foredraft.engine.marks import StepMarks, TokenRange, attach_marks, marks_of
 from foredraft.telemetry.channel import StepWriter
 from foredraft.telemetry.records import ENGINE_SHIFT, NO_ADAPTER, StepCounts
 
@@ -41,6 +45,15 @@ _output_tokens_of = attrgetter("_output_token_ids")
 _adapter_of = attrgetter("lora_request")
 # Stands in for a request that has ended: it is past its prefill, and its output does not grow.
 _ENDED_REQUEST = SimpleNamespace(_output_token_ids=[0], lora_request=None)
+
+
+class _DraftersPart(NamedTuple):
+    """What the drafter does in a step. See the like fields of `StepMarks`."""
+
+    length: int
+    skips: bool
+    unsynced: frozenset[str]
+    catch_up: dict[str, TokenRange]
 
 
 class RecordingScheduler(Scheduler):
@@ -54,7 +67,9 @@ class RecordingScheduler(Scheduler):
         self._resumptions = Resumptions()
         self._length_table = open_length_table()
         self._settings = EngineSettings.of(self.vllm_config)
-        self._skip_tracker = SkipTracker(self._settings.drafter_skips)
+        skips = self._settings.drafter_skips
+        self._backlogs = backlogs_for(self) if skips is DrafterSkips.STEPS_FOR_GOOD else None
+        self._skip_tracker = SkipTracker(skips if self._backlogs is None else DrafterSkips.STEPS_UNTIL_NEEDED)
         slots = self.vllm_config.num_speculative_tokens
         self._longest_draft = self._settings.longest_draft or slots
         self._priced_widths = len(proposal_widths(slots, self._longest_draft))
@@ -65,6 +80,8 @@ class RecordingScheduler(Scheduler):
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         """Set the step's proposal length, before the asynchronous scheduler reserves slots for it."""
+        if self._backlogs is not None:
+            self._backlogs.begin(scheduler_output)
         if scheduler_output.total_num_scheduled_tokens:
             marks = self._decide_step(scheduler_output)
             scheduler_output.num_spec_tokens_to_schedule = marks.width
@@ -79,24 +96,19 @@ class RecordingScheduler(Scheduler):
         running_requests = batch_size - len(step.scheduled_new_reqs)
         prefill_tokens = step.total_num_scheduled_tokens - draft_rows - running_requests
 
-        settings = self._settings
         width, planned_length = read_shape(self._length_table, batch_size)
         if width == UNSET:
             width = step.num_spec_tokens_to_schedule
-        length = width
-        if settings.looks_up:
-            is_zero = planned_length in (READS_EVERY_STEP, READS_NOTHING)
-            length = 0 if is_zero else min(planned_length, width, self._longest_draft)
-
-        unsynced = self._skip_tracker.unsynced_requests(step)
-        if length and len(unsynced) == batch_size:  # the drafter could draft well for none of them
+        if prefill_tokens and self._puts_off_prompts(step):
+            planned_length = READS_NOTHING
+        looks_up = self._settings.looks_up
+        length = min(planned_length, width, self._longest_draft) if looks_up else width
+        if planned_length in ZERO_LENGTHS:
             length = 0
-            if not settings.looks_up:
-                width = 0
-        skips_drafter = self._skip_tracker.skips_step(
-            proposal_length=1 if planned_length == READS_EVERY_STEP else length,
-            prefill_tokens=0 if planned_length == READS_NOTHING else prefill_tokens,
-        )
+
+        part = self._part_of_drafter(step, length, planned_length, prefill_tokens)
+        if not looks_up:
+            width = part.length
 
         cache_scopes = {}
         for new in step.scheduled_new_reqs:
@@ -105,14 +117,65 @@ class RecordingScheduler(Scheduler):
         return StepMarks(
             number=next(self._step_numbers),
             width=width,
-            draft_length=length,
+            draft_length=part.length,
             prices=read_prices(self._length_table, batch_size, self._priced_widths),
-            skips_drafter=skips_drafter,
+            skips_drafter=part.skips,
             prefill_tokens=prefill_tokens,
             waiting_requests=len(self.waiting),
-            unsynced=unsynced if draft_rows else NO_REQUESTS,
+            unsynced=part.unsynced if draft_rows else NO_REQUESTS,
             cache_scopes=cache_scopes,
+            catch_up=part.catch_up,
         )
+
+    def _puts_off_prompts(self, step: SchedulerOutput) -> bool:
+        """Whether the drafter can read prompts later, and will be idle at the batch size that is coming."""
+        if self._backlogs is None:
+            return False
+        _, planned_length = read_shape(self._length_table, self._coming_batch(step))
+        return planned_length == READS_PROMPTS_LATER
+
+    def _coming_batch(self, step: SchedulerOutput) -> int:
+        """The batch size once those requests run that wait only for their turn to prefill."""
+        batch_size = len(step.num_scheduled_tokens)
+        if 2 * step.total_num_scheduled_tokens < self.max_num_scheduled_tokens:  # so they wait for more
+            return batch_size
+        free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        groups = self.kv_cache_config.kv_cache_groups
+        for request in islice(self.waiting, max(self.max_num_running_reqs - batch_size, 0)):
+            free_blocks -= sum(math.ceil(request.num_tokens / group.block_size) for group in groups)
+            if free_blocks < 0:
+                break
+            batch_size += 1
+        return batch_size
+
+    def _part_of_drafter(
+        self, step: SchedulerOutput, length: int, planned_length: int, prefill_tokens: int
+    ) -> _DraftersPart:
+        """Decide what the drafter does in a step for which the table gives it this `length`."""
+        backlogs = self._backlogs
+        batch_size = len(step.num_scheduled_tokens)
+        unsynced = self._skip_tracker.unsynced_requests(step) if backlogs is None else backlogs.unsynced(step)
+        requests_behind = len(unsynced)
+        catch_up = {}
+        if backlogs is not None and length and unsynced:
+            catch_up = backlogs.catch_up(step)
+            requests_behind = len(backlogs.unsynced(step))
+        if requests_behind == batch_size:  # the drafter could draft well for none of them
+            length = 0
+
+        keeps_ready = length > 0 or planned_length == READS_EVERY_STEP
+        # A KV connector may expect every layer of a prompt, the drafter's too.
+        skips_prompts = planned_length == READS_NOTHING and self.connector is None
+        skips = self._skip_tracker.skips_step(
+            proposal_length=int(keeps_ready),
+            prefill_tokens=0 if skips_prompts else prefill_tokens,
+        )
+        if backlogs is not None and not keeps_ready:
+            is_mostly_behind = 2 * requests_behind > batch_size
+            skips = skips or is_mostly_behind or skips_prompts
+            if skips:
+                backlogs.skip(step)
+        return _DraftersPart(length, skips, unsynced, catch_up)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
@@ -166,6 +229,7 @@ class RecordingScheduler(Scheduler):
             adapters=adapters,
             width=marks.width,
             skips_drafter=marks.skips_drafter,
+            catches_up=bool(marks.catch_up),
         )
         self._writer.send(counts)
         return outputs

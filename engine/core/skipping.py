@@ -2,6 +2,7 @@
 
 At proposal length 0 a drafter still reads every token, so that it is ready to draft again. Once the length
 has stayed at 0 for longer than a probe lasts, that is wasted work, and it reads only the steps with prompts.
+One that can read them later, as `backlog.py` arranges, need not read even those.
 """
 
 from typing import TYPE_CHECKING

@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
+from foredraft.cluster.ladder import WIDEST
 from foredraft.kernels.cpu.attention import BLOCK_MULTIPLE, PagedBatch, Scoring, attend, write_cache
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 # The rows of a request that is not in its prefill: the widest proposal, its last token, and a drafter's next.
 # Every batch allows for so many, so that one recorded pass serves any mix of lengths.
-LONGEST_DECODE = 25
+LONGEST_DECODE = WIDEST + 2
 
 
 class PagedBuilder(AttentionMetadataBuilder[PagedBatch]):

@@ -1,13 +1,14 @@
 """Replay a model's forward pass for batch shapes that recur.
 
 Relies on the model runner keeping a step's inputs in fixed buffers, as it does for GPU graphs. Their
-addresses are part of a capture's key, so an input that moves is only a miss.
+addresses are part of a capture's key, so an input that moves is only a miss. The number of requests is not
+part of it, since trimmed proposals pair almost any number of tokens with any number of requests.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 from vllm.forward_context import get_forward_context
@@ -23,16 +24,28 @@ _MOST_SHAPES_SEEN = 4096
 _Item = TypeVar("_Item")
 
 
+class _Recording(NamedTuple):
+    """A captured call, and the batches that its attention layers were given."""
+
+    capture: Capture[object]
+    batches: list[PagedBatch]
+
+    def replay(self) -> object:
+        for recorded, current in zip(self.batches, _current_batches(), strict=True):
+            recorded.resize_like(current)
+        return self.capture.replay()
+
+
 class ReplayedForward:
     """A model's `forward` that captures each small batch the second time, and replays it from then on.
 
-    A capture costs several calls, and trimmed proposals make many shapes that never come again.
-    It keeps the captures that were used most recently. Once one is not replayable, it only calls `forward`.
+    A capture costs several calls, which a shape that never comes again would not repay. It keeps the captures
+    that were used most recently. Once one is not replayable, it only calls `forward`.
     """
 
     def __init__(self, forward: Callable[..., object]) -> None:
         self._forward = forward
-        self._captures: OrderedDict[Hashable, Capture[object]] = OrderedDict()
+        self._captures: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._seen_once: set[Hashable] = set()
         self._replayable = True
 
@@ -53,7 +66,7 @@ class ReplayedForward:
         self._seen_once.remove(key)
         capture = Capture(partial(self._forward, **inputs))
         self._replayable = capture.replayable
-        self._captures[key] = capture
+        self._captures[key] = _Recording(capture, _current_batches())
         if len(self._captures) > _MOST_CAPTURES:
             self._captures.popitem(last=False)
         return capture.result
@@ -80,9 +93,9 @@ def _capture_key(inputs: Mapping[str, object]) -> Hashable | None:
         if not isinstance(batch, PagedBatch) or batch.longest_query > LONGEST_DECODE:
             return None  # a prefill, whose shape rarely comes again
         key.append(batch.causal)
-        key.append(_layout(batch.query_starts))
-        key.append(_layout(batch.context_lengths))
-        key.append(_layout(batch.block_table))
+        key.append(_row_layout(batch.query_starts))
+        key.append(_row_layout(batch.context_lengths))
+        key.append(_row_layout(batch.block_table))
     for slots in _distinct(slots_by_layer.values()):
         key.append(_layout(slots))
     return tuple(key)
@@ -90,6 +103,18 @@ def _capture_key(inputs: Mapping[str, object]) -> Hashable | None:
 
 def _layout(tensor: Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _row_layout(tensor: Tensor) -> Hashable:
+    """A tensor's layout, but for its number of rows."""
+    return tensor.data_ptr(), tensor.shape[1:], tensor.stride()
+
+
+def _current_batches() -> list[PagedBatch]:
+    """The batches of the pass that is under way, which `_capture_key` has accepted."""
+    batch_by_layer = get_forward_context().attn_metadata
+    assert isinstance(batch_by_layer, dict)
+    return [batch for batch in _distinct(batch_by_layer.values()) if isinstance(batch, PagedBatch)]
 
 
 def _distinct(items: Iterable[_Item]) -> Iterable[_Item]:

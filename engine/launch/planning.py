@@ -9,7 +9,13 @@ from dataclasses import dataclass
 
 from foredraft.cluster.policies.copying import Prospects, best_shape
 from foredraft.cluster.policies.length import LengthController
-from foredraft.engine.length_table import READS_EVERY_STEP, READS_NOTHING, write_prices, write_shapes
+from foredraft.engine.length_table import (
+    READS_EVERY_STEP,
+    READS_NOTHING,
+    READS_PROMPTS_LATER,
+    write_prices,
+    write_shapes,
+)
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,9 @@ class Planning:
     looks_up: bool = False
     trims_on_host: bool = False
     least_length: int = 1  # at which the drafter does no more than keep its cache filled
-    may_miss_prompts: bool = False  # a broken drafter is not even shown them
+    may_miss_prompts: bool = (
+        False  # a broken drafter is not even shown them, and an idle one may put them off
+    )
 
 
 class Planner:
@@ -56,7 +64,19 @@ class Planner:
 
         if controller.suspended and planning.may_miss_prompts:
             lengths = lengths.replace(bytes([0]), bytes([READS_NOTHING]))
+        elif planning.may_miss_prompts:
+            self._mark_idle_tiers(lengths)
         write_shapes(self._table, bytes(widths), bytes(lengths))
+
+    def _mark_idle_tiers(self, lengths: bytearray) -> None:
+        """Let the drafter put off prompts where length 0 is the choice, and not merely being timed."""
+        controller = self._controller
+        start = 1
+        for largest_batch, column in zip(controller.tiers, controller.chosen(), strict=True):
+            end = largest_batch + 1
+            if controller.lengths[column] == 0:
+                lengths[start:end] = lengths[start:end].replace(bytes([0]), bytes([READS_PROMPTS_LATER]))
+            start = end
 
     def _reshape_current_tier(self, widths: bytearray, lengths: bytearray) -> None:
         controller = self._controller

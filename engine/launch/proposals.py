@@ -6,13 +6,10 @@ Nothing here imports vLLM. `fitting.py` settles the rest, once vLLM has read the
 from dataclasses import dataclass
 
 from foredraft.cluster.engine_settings import Trimming
+from foredraft.cluster.ladder import WIDE, WIDEST
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal, method_of
 from foredraft.engine.launch.lengths import may_steer, why_output_depends_on_drafts
-
-# The longest proposals under `auto`. A GPU needs graphs for each width, and a CPU gains from fewer passes.
-_WIDE = 15
-_WIDER = 23
 
 
 def has_model(pair: Pair) -> bool:
@@ -59,7 +56,7 @@ def wanted_slots(pair: Pair, on_cpu: bool) -> int:
     why_not = why_no_lookup(pair) if has_model(pair) else why_not_trimmed(pair)
     if why_not is not None:
         return longest
-    return max(longest, _WIDER if on_cpu or longest >= _WIDE else _WIDE)
+    return max(longest, WIDEST if on_cpu or longest >= WIDE else WIDE)
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,9 @@ class Steering:
         seconds = (verifying.verify.end - drafting.verify.end) / _NS_PER_SECOND
         has_prefill = drafting.prefill_tokens > 0 or verifying.prefill_tokens > 0
         has_timed_out = drafting.remote is not None and drafting.remote.outcome == "timeout"
-        is_timed = seconds > 0 and not has_prefill and not has_timed_out
+        is_timed = seconds > 0 and not (has_prefill or has_timed_out or drafting.catches_up)
+        if drafting.catches_up and drafting.draft is not None:
+            self._controller.observe_catching_up((drafting.draft.end - drafting.draft.start) / _NS_PER_SECOND)
         drafted = [record for record in records if not record.copied]
         self._controller.observe(
             batch=len(verifying.decoding),

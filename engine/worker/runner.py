@@ -31,6 +31,7 @@ from foredraft.drafters.hosting.subclassing import rebuild_speculator
 from foredraft.drafters.wire.steps import EMPTY
 from foredraft.engine.marks import marks_of
 from foredraft.engine.worker.adapters import flatten_embeddings
+from foredraft.engine.worker.catching_up import CatchingUpSpeculator
 from foredraft.engine.worker.composing import ComposedVerification, ComposingSpeculator
 from foredraft.engine.worker.proposer import Proposer
 from foredraft.engine.worker.remote import RemoteSpeculator
@@ -91,6 +92,8 @@ class TargetRunner(GPUModelRunner):
         subclasses: list[type] = []
         if self._proposer is not None:
             subclasses.append(ComposingSpeculator)
+        if isinstance(speculator, StandaloneARSpeculator):
+            subclasses.append(CatchingUpSpeculator)
         if is_model and settings.drafter_skips is not DrafterSkips.NOTHING:
             subclasses.append(SkippingSpeculator)
         if isinstance(speculator, StandaloneARSpeculator):
@@ -109,6 +112,8 @@ class TargetRunner(GPUModelRunner):
             config = _with_slots(config, settings.longest_draft)
         del speculator  # so that its buffers can be freed
         rebuild_speculator(self, subclasses, config)
+        if isinstance(self.speculator, CatchingUpSpeculator):
+            self.speculator.requests = self.req_states
         if self._proposer is not None:
             assert isinstance(self.speculator, ComposingSpeculator)
             self.speculator.compose_with(self._proposer, settings)

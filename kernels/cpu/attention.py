@@ -9,7 +9,8 @@ The query heads that share a key-value head are a group. A task takes up to TILE
 one request and one group, as the rows of a tile, so that they all share one pass over the keys and values.
 """
 
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,20 @@ class PagedBatch:
     block_table: Tensor  # int32 [requests, blocks]
     longest_query: int
     causal: bool = True
+    # The kernel reads the number of requests from here, so that a recorded launch can be given another.
+    _requests: "array[int]" = field(init=False, default_factory=lambda: array("q", [0]))
+
+    def __post_init__(self) -> None:
+        self.resize_like(self)
+
+    def resize_like(self, other: "PagedBatch") -> None:
+        """Make launches recorded on this batch serve `other`, whose tensors start at the same addresses."""
+        self._requests[0] = len(other.context_lengths)
+
+    @property
+    def requests_address(self) -> int:
+        address, _ = self._requests.buffer_info()
+        return address
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +121,6 @@ def attend(query: Tensor, cache: Tensor, batch: PagedBatch, scoring: Scoring, ou
     """Fill the contiguous `out` with the attention of `query`, both float32 [tokens, heads, head_size]."""
     heads = query.shape[1]
     token_stride, head_stride, _ = query.stride()
-    requests = batch.context_lengths.shape[0]
     table = batch.block_table
     launch(
         _attend,
@@ -118,7 +132,7 @@ def attend(query: Tensor, cache: Tensor, batch: PagedBatch, scoring: Scoring, ou
         out.data_ptr(),
         batch.query_starts.data_ptr(),
         batch.context_lengths.data_ptr(),
-        requests,
+        batch.requests_address,
         table.data_ptr(),
         table.stride(0),
         table.shape[1],
@@ -380,7 +394,7 @@ def _read_batch(job: Job) -> _Batch:
     return _Batch(
         query_starts=ints(job[12]),
         context_lengths=ints(job[13]),
-        requests=job[14],
+        requests=longs(job[14])[0],
         table_address=job[15],
         table_stride=job[16],
         table_width=job[17],

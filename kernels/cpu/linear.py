@@ -16,7 +16,7 @@ from numba import njit
 from torch import Tensor
 
 from foredraft.kernels.cpu.arithmetic import ceil_div
-from foredraft.kernels.cpu.operands import convert_rows, pack_panels, quantise, rescale
+from foredraft.kernels.cpu.operands import Scales, convert_rows, pack_panels, quantise, rescale
 from foredraft.kernels.cpu.pointers import FLOAT_BYTES
 from foredraft.kernels.cpu.simd import (
     BFLOAT16,
@@ -68,6 +68,7 @@ class _Weights(NamedTuple):
     form: int
     panels: int
     steps: int
+    scales: int  # their address, for INT8 alone
 
 
 class PackedLinear:
@@ -94,7 +95,8 @@ class PackedLinear:
         form = _form_of(stored.dtype, precision)
         self.panels = pack_panels(stored, form)
         panels, steps, _ = self.panels.shape
-        self._weights = _Weights(self.panels.data_ptr(), form, panels, steps)
+        scales_address = 0 if self._scales is None else self._scales.data_ptr()
+        self._weights = _Weights(self.panels.data_ptr(), form, panels, steps, scales_address)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:  # x: [..., in_features]
         *batch, in_features = x.shape
@@ -120,10 +122,9 @@ class PackedLinear:
             out.data_ptr(),
             rows,
             *weights,
+            converted.scales.data_ptr(),
             threaded=x.numel() * self._padded_features >= _THREADED_MULTIPLICATIONS,
         )
-        if self._scales is not None:
-            rescale(out, converted.scales, self._scales)
         return out
 
 
@@ -174,6 +175,7 @@ def _stream(job: Job) -> None:
     form = job[5]
     panels = job[6]
     steps = job[7]
+    scales = Scales(columns=job[8], rows=job[9])
 
     stride = step_bytes(form)
     panel_bytes = steps * stride
@@ -197,6 +199,8 @@ def _stream(job: Job) -> None:
             b = (panel_address, stride, panel_bytes)
             ahead = (panel_address + prefetch_distance, stride)
             _multiply_add(form, (rows, width, steps), c, a, b, accumulate=False, ahead=ahead)
+            if form == INT8:
+                rescale(out, out_row_bytes, (0, rows), (PANEL * panel, PANEL * (panel + width)), scales)
             panel += width
 
 
@@ -210,6 +214,7 @@ def _blocked(job: Job) -> None:
     form = job[5]
     panels = job[6]
     all_steps = job[7]
+    scales = Scales(columns=job[8], rows=job[9])
 
     stride = step_bytes(form)
     out_row_bytes = FLOAT_BYTES * PANEL * panels
@@ -246,3 +251,6 @@ def _blocked(job: Job) -> None:
                     b = (this_slice, stride, 0)
                     ahead = (next_slice + (tile - first_tile) * steps * prefetch_stride, prefetch_stride)
                     _multiply_add(form, (height, 1, steps), c, a, b, accumulate=k > 0, ahead=ahead)
+                    if form == INT8 and k + steps == all_steps:
+                        tile_rows = (first_row, first_row + height)
+                        rescale(out, out_row_bytes, tile_rows, (PANEL * panel, PANEL * (panel + 1)), scales)

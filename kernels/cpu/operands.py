@@ -185,28 +185,27 @@ def _convert_rows(job: Job) -> None:
                 shorts(address)[len(part)] = 0
 
 
-def rescale(out: Tensor, row_scales: Tensor, column_scales: Tensor) -> None:
-    """Turn the int32 sums that an INT8 product has left in `out` [rows, columns] into float32, in place."""
-    rows, columns = out.shape
-    addresses = (out.data_ptr(), row_scales.data_ptr(), column_scales.data_ptr())
-    launch(_rescale, *addresses, rows, columns, threaded=rows > 1 and out.numel() >= _THREADED_VALUES)
+class Scales(NamedTuple):
+    """The addresses of the float32 scales of an INT8 product."""
+
+    rows: int
+    columns: int
 
 
-@worker
-def _rescale(job: Job) -> None:
-    """Rescale one row a task."""
-    out = job[1]  # [rows, columns]
-    row_scales = floats(job[2])  # [rows]
-    column_scales = floats(job[3])  # [columns]
-    rows = job[4]
-    columns = job[5]
-    while True:
-        row = claim(job)
-        if row >= rows:
-            return
-        address = out + FLOAT_BYTES * row * columns
-        sums = ints(address)
-        results = floats(address)
-        row_scale = row_scales[row]
-        for column in range(columns):
-            results[column] = np.float32(sums[column]) * row_scale * column_scales[column]  # type: ignore[assignment]
+@njit(error_model="numpy")
+def rescale(
+    out: int, row_bytes: int, rows: tuple[int, int], columns: tuple[int, int], scales: Scales
+) -> None:
+    """Turn the int32 sums that an INT8 product has left at `out` into float32, in place. For use in a worker.
+
+    `rows` and `columns` are the start and the end of a block that the worker has just finished.
+    """
+    first_column, end_column = columns
+    width = end_column - first_column
+    column_scales = carray(floats(scales.columns + FLOAT_BYTES * first_column), width)
+    for row in range(*rows):
+        sums = carray(ints(out + row * row_bytes + FLOAT_BYTES * first_column), width)
+        row_scale = floats(scales.rows)[row]
+        for column in range(width):
+            result = np.float32(sums[column]) * row_scale * column_scales[column]
+            sums[column] = np.float32(result).view(np.int32)

@@ -11,6 +11,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import psutil
@@ -125,6 +126,12 @@ class Engine:
         """The engine's cores, each followed by its ranks."""
         cores = map(psutil.Process, engine_core_pids(self.hosted.engine))
         return [process for core in cores for process in (core, *core.children(recursive=True))]
+
+    def record_steps(self):
+        """A list to which each of the engine's steps is added from now on."""
+        steps = []
+        self.hosted.observers.append(SimpleNamespace(on_step=steps.append, on_reply=lambda *_, **__: None))
+        return steps
 
     def set_length(self, length):
         """Write one proposal length to the length table, for every batch size that the tests reach."""

@@ -4,7 +4,6 @@ import contextlib
 import random
 import shutil
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -109,8 +108,7 @@ def test_an_int8_draft_model_stops_when_it_is_unsure_and_changes_no_token(lab, p
         engine = stack.enter_context(lab.engine(placement, speculation=DEFAULT_SPECULATION))
         if placement == "disaggregated":
             engine.use(stack.enter_context(lab.drafter(speculation=DEFAULT_SPECULATION)))
-        steps = []
-        engine.hosted.observers.append(SimpleNamespace(on_step=steps.append, on_reply=lambda *_, **__: None))
+        steps = engine.record_steps()
         for options, expected in (({"temperature": 0}, lab.expected), (lab.seeded, lab.expected_seeded)):
             assert [r.token_ids for r in engine.generate(lab.prompts, max_tokens=40, **options)] == expected
 

@@ -1,5 +1,7 @@
 """A length for each request, and room for lookups, on made-up machines."""
 
+import mmap
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,8 @@ from foredraft.cluster.policies.costs import verifying_on_cpu, verifying_on_gpu
 from foredraft.cluster.policies.length import LengthController
 from foredraft.cluster.policies.rounds import Drafting, RoundParts
 from foredraft.cluster.prices import Prices, is_worth_another_pass, lengths_worth_verifying
+from foredraft.engine.launch.planning import Planner, Planning
+from foredraft.engine.length_table import READS_PROMPTS_LATER, read_shape
 
 WIDTHS = (0, 2, 4)
 CHANCES = np.array([[0.9, 0.9, 0.9, 0.9], [0.6, 0.5, 0.0, 0.0], [0.02, 0.9, 0.9, 0.9]])
@@ -80,6 +84,41 @@ def test_trimming_gains_for_one_client_and_does_not_lose_after_a_jump_to_sixteen
     assert alone > least_alone
     assert controller.speedup.over_plain == pytest.approx(alone, rel=0.1)
     assert serve_trimmed(controller, batch=16, rounds=300, skill=skill) > 0.97
+
+
+def idle_at_sixteen():
+    """A controller that drafts for one client, and has learnt not to for sixteen."""
+    drafting = Drafting(widths=ladder(23), is_trimmed=True)
+    controller = LengthController((0, 7), 64, guess=verifying_on_cpu, drafting=drafting)
+    serve_trimmed(controller, batch=1, rounds=150, skill=4)
+    serve_trimmed(controller, batch=16, rounds=100, skill=4)
+    return controller
+
+
+def test_prompts_are_put_off_only_where_length_zero_is_chosen_and_not_where_it_is_being_timed():
+    controller = idle_at_sixteen()
+    while not (controller.batch == 2 and controller.is_probing and controller.plan[2] == 0):
+        serve_trimmed(controller, batch=2, rounds=1, skill=4)
+    table = mmap.mmap(-1, 1 << 18)
+    Planner(controller, table, Planning(may_miss_prompts=True)).write()
+    assert read_shape(table, 2) == (0, 0)
+    assert read_shape(table, 16) == (0, READS_PROMPTS_LATER)
+
+
+def test_a_probe_pays_for_waking_the_drafter_but_not_for_a_stall():
+    def rounds_until_next_probe(catching_up_seconds):
+        controller = idle_at_sixteen()
+        while not controller.is_probing:
+            serve_trimmed(controller, batch=16, rounds=1, skill=4)
+        controller.observe_catching_up(catching_up_seconds)
+        while controller.is_probing:
+            serve_trimmed(controller, batch=16, rounds=1, skill=4)
+        probe_ended = controller.rounds
+        while not controller.is_probing:
+            serve_trimmed(controller, batch=16, rounds=1, skill=4)
+        return controller.rounds - probe_ended
+
+    assert rounds_until_next_probe(0) < rounds_until_next_probe(1000) < 1000
 
 
 @pytest.fixture(scope="module")

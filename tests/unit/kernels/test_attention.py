@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from foredraft.kernels.cpu import attention
+from foredraft.kernels.cpu.capture import Capture
 
 BLOCKS_PER_REQUEST = 8
 
@@ -65,3 +66,30 @@ def test_a_verified_token_attends_with_the_same_bits_as_a_decoded_one(window):
 
     verified = attend_through_cache([(key, value)], [tokens], queries, scoring)
     assert torch.equal(verified, torch.cat(decoded))
+
+
+def test_a_recorded_launch_serves_as_many_tokens_of_any_number_of_requests():
+    cache = torch.randn(3, 2, 32, 128)
+    queries = torch.randn(6, 2, 64)
+    query_starts = torch.zeros(4, dtype=torch.int32)
+    context_lengths = torch.tensor([20, 9, 31], dtype=torch.int32)
+    table = torch.tensor([[2], [0], [1]], dtype=torch.int32)
+
+    def batch_of(*starts):
+        requests = len(starts) - 1
+        query_starts[: requests + 1] = torch.tensor(starts)
+        return attention.PagedBatch(
+            query_starts[: requests + 1], context_lengths[:requests], table[:requests], 6
+        )
+
+    def attend(batch):
+        out = torch.empty(queries.shape)
+        attention.attend(queries, cache, batch, attention.Scoring(0.125), out)
+        return out
+
+    recorded = batch_of(0, 2, 6)
+    capture = Capture(lambda: attend(recorded))
+    for starts in ((0, 1, 3, 6), (0, 6)):
+        batch = batch_of(*starts)
+        recorded.resize_like(batch)
+        assert torch.equal(capture.replay(), attend(batch))

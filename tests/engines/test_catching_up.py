@@ -1,0 +1,116 @@
+"""A colocated draft model that skips prompts while it is idle, and reads them once it is wanted again.
+
+The drafter is the target itself, so a draft is rejected only if the drafter has missed or misplaced a token.
+"""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from foredraft.engine.length_table import READS_PROMPTS_LATER, write_shapes
+from tests.engines.standin import GPU_DEFAULTS
+from tests.support import language
+from tests.support.drafting import ON_GPU
+from tests.support.models import TRAINED, Pair
+from tests.support.serving import wait_for
+
+pytestmark = [pytest.mark.engine, pytest.mark.skipif(ON_GPU, reason="there rounding depends on the batch")]
+
+TARGET = TRAINED["eagle3"].target
+PROMPTS = [language.continued(start, length) for start, length in (("Dab", 104), ("Dcd", 90), ("Def", 70))]
+GREEDY = {"max_tokens": 100, "temperature": 0}
+AUTO = {"num_speculative_tokens": "auto", "enable_adaptive_verification": False}
+GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [1, 2, 4]}
+STAND_IN = GPU_DEFAULTS | {"max_num_seqs": 4, "compilation_config": GRAPHS, "async_scheduling": True}
+
+
+@pytest.fixture(
+    scope="class", params=[(2, {"max_num_batched_tokens": 48}), (1, STAND_IN)], ids=["cpu", "stand-in"]
+)
+def engine(lab, request):
+    ranks, engine_args = request.param
+    with lab.engine("colocated", ranks, pair=Pair(TARGET, TARGET), speculation=AUTO, **engine_args) as engine:
+        engine.hosted.observers.clear()  # the tests take the controller's place
+        yield engine
+
+
+def make_idle(engine, from_batch=0):
+    widths = bytes([3] * from_batch + [0] * (64 - from_batch))
+    write_shapes(engine.hosted._length_table, widths, widths.replace(b"\0", bytes([READS_PROMPTS_LATER])))
+
+
+def steps_of(engine, work):
+    """What `work` returns, which are replies, and the steps that made them."""
+    steps = engine.record_steps()
+    replies = work()
+    tokens = sum(reply.completion_tokens for reply in replies)
+    wait_for(lambda: sum(record.committed for step in list(steps) for record in step.rounds) >= tokens)
+    engine.hosted.observers.clear()
+    return replies, steps
+
+
+def synced_rounds(steps):
+    rounds = [each for step in steps for each in step.decoding if each.request not in step.unsynced]
+    return [each for each in rounds if each.proposed]
+
+
+def expected_texts(engine):
+    engine.set_length(0)
+    return [reply.text for reply in engine.generate(PROMPTS, **GREEDY, cache_salt=str(random.random()))]
+
+
+class TestOnOneEngine:
+    def test_running_requests_get_drafts_again_once_the_drafter_has_caught_up(self, engine):
+        expected = expected_texts(engine)
+        make_idle(engine)
+
+        def wake_after_a_few_rounds(step):
+            rounds.extend(step.decoding)
+            if len(rounds) >= 12:
+                engine.set_length(3)
+
+        rounds = []
+        observer = SimpleNamespace(on_step=wake_after_a_few_rounds, on_reply=lambda *_, **__: None)
+        engine.hosted.observers.append(observer)
+        replies, steps = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="running"))
+        assert [reply.text for reply in replies] == expected
+        assert all(step.skips_drafter for step in steps if step.prefill_tokens)
+        assert any(step.catches_up for step in steps)
+        rounds = synced_rounds(steps)
+        assert len({each.request for each in rounds}) == len(PROMPTS)
+        assert all(each.accepted == each.proposed for each in rounds)
+
+    def test_a_prefix_that_was_cached_while_the_drafter_was_idle_is_read_once(self, engine):
+        expected = expected_texts(engine)
+        make_idle(engine)
+        engine.generate(PROMPTS, **GREEDY, cache_salt="cached")
+        engine.set_length(3)
+        first, first_steps = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="cached"))
+        again, later_steps = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="cached"))
+
+        assert [reply.text for reply in first + again] == expected * 2
+        assert sum(step.prefill_tokens for step in first_steps) < 100  # so most of the prompts were cached
+        assert any(step.catches_up for step in first_steps)
+        assert not any(step.catches_up for step in later_steps)
+        rounds = synced_rounds(first_steps + later_steps)
+        assert len(rounds) > 120
+        assert all(each.accepted == each.proposed for each in rounds)
+
+    def test_the_drafter_skips_the_prompts_of_a_crowd_that_is_still_waiting(self, engine):
+        make_idle(engine, from_batch=3)
+        _, steps = steps_of(engine, lambda: engine.generate(PROMPTS * 3, max_tokens=2, cache_salt="crowd"))
+        before_the_crowd = [step for step in steps if step.prefill_tokens and step.waiting >= 3]
+        assert any(len(step.rounds) < 3 for step in before_the_crowd)
+        assert all(step.skips_drafter for step in before_the_crowd)
+
+
+def test_requests_that_wait_for_room_in_the_cache_do_not_make_the_drafter_idle(lab):
+    options = {"pair": Pair(TARGET, TARGET), "speculation": AUTO, "max_num_batched_tokens": 48}
+    with lab.engine("colocated", **options, max_model_len=128, num_gpu_blocks_override=10) as engine:
+        engine.hosted.observers.clear()
+        make_idle(engine, from_batch=4)
+        asked = [engine.ask(PROMPTS[0], max_tokens=8, cache_salt=str(number)) for number in range(8)]
+        _, steps = steps_of(engine, lambda: engine.together(asked))
+    assert max(step.waiting for step in steps) >= 4
+    assert not any(step.skips_drafter for step in steps)
