@@ -12,10 +12,10 @@ import time
 
 from foredraft.cli.output.terminal import err, print_json
 
-WITH_EDITS = ("peer", "lookup")
-WITH_PROMPTS = (*WITH_EDITS, "speed", "steering", "overlap", "bare", "gpu_start", "release", "drafts")
+WITH_EDITS = ("peer", "lookup", "foresight")
+WITH_PROMPTS = ("peer", "lookup", "speed", "steering", "overlap", "bare", "gpu_start", "release", "drafts")
 BY_DEFAULT = (
-    *("limits", "peer", "lookup", "steering", "speed", "drafts", "overlap", "bare", "gpu_start"),
+    *("limits", "peer", "lookup", "foresight", "steering", "speed", "drafts", "overlap", "bare", "gpu_start"),
     *("gateway", "step_loop", "transport", "scaling", "traces", "eight_bit"),
 )
 ONLY_IF_NAMED = ("release", "gpu_kernels")

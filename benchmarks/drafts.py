@@ -34,9 +34,8 @@ def target_replies(prompts: list[list[int]]) -> list[list[int]]:
         return [reply.token_ids for reply in engine.generate(prompts, max_tokens=TOKENS, temperature=0)]
 
 
-@torch.inference_mode()
-def measure(prompts, replies, precision: Precision, vocabulary: int | None = None) -> dict:
-    """Return the share of the replies' tokens that the drafter guesses, and its milliseconds for one."""
+def packed_drafter(precision: Precision, vocabulary: int | None = None) -> tuple[torch.nn.Module, list]:
+    """Return the default drafter on Foredraft's linear kernel, and a call of each such layer on one row."""
     revision = DEFAULT_REVISIONS[DEFAULT_DRAFTER]
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_DRAFTER, revision=revision, dtype=torch.float32)
     layers = []
@@ -45,11 +44,23 @@ def measure(prompts, replies, precision: Precision, vocabulary: int | None = Non
             outputs = vocabulary if module is model.lm_head else None
             module.forward = PackedLinear(module.weight[:outputs].detach(), precision)
             layers.append(partial(module.forward, torch.ones(1, module.in_features)))
+    return model, layers
 
+
+@torch.inference_mode()
+def right_guesses(model: torch.nn.Module, prompt: list[int], reply: list[int]) -> list[bool]:
+    """Return whether the model guesses each token of a reply from the true tokens before it."""
+    logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
+    return (logits.argmax(-1) == torch.tensor(reply)).tolist()
+
+
+@torch.inference_mode()
+def measure(prompts, replies, precision: Precision, vocabulary: int | None = None) -> dict:
+    """Return the share of the replies' tokens that the drafter guesses, and its milliseconds for one."""
+    model, layers = packed_drafter(precision, vocabulary)
     is_right = []
     for prompt, reply in zip(prompts, replies, strict=True):
-        logits = model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
-        is_right += (logits.argmax(-1) == torch.tensor(reply)).tolist()
+        is_right += right_guesses(model, prompt, reply)
     one_pass = Capture(lambda: [layer() for layer in layers])
     milliseconds = [1e3 * seconds for _ in range(10) for seconds in time_tries(one_pass.replay)]
     return {"right": statistics.fmean(is_right), "tokens": len(is_right), "pass_ms": spread(milliseconds)}

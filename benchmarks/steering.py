@@ -1,8 +1,9 @@
 """Whether `auto` ever loses to plain decoding, and how well the simulator predicts it.
 
 Three engines of the default target take turns: one decodes plainly, one has the default drafter, and one has
-an untrained, useless drafter and no lookup to make up for it. Each turn is one client and then, at once,
-sixteen. Every engine runs in a process of its own, without Ray, and starts knowing nothing.
+an untrained, useless drafter and no lookup to make up for it. In each turn one client sends two
+requests, and then at once sixteen send one each. Every engine runs in a process of its own, without Ray, and
+starts knowing nothing. The share of an engine's time that went on drafting is steadier than the ratios.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -21,16 +23,26 @@ from benchmarks.turns import mixed_prompts, parser_with_prompt_files, turn_order
 from foredraft.cli.output.terminal import err, print_json
 from foredraft.cli.simulate.replica import predict
 from foredraft.cluster.config import DEFAULT_DRAFTER, DEFAULT_REVISIONS, DEFAULT_TARGET
+from foredraft.cluster.status import MeasuredCosts
 from tests.engines.lab import open_lab
 from tests.support.models import DEFAULT_SPECULATION, Pair
 
 TOKENS_BY_CONCURRENCY = {1: 96, 16: 64}
+TURN = (1, 1, 16)  # the concurrency of each of its batches
 ENGINE_ARGS = {"kv_cache_memory_bytes": "1792M", "max_num_batched_tokens": 512, "max_model_len": 1024}
 RECORD_SECONDS = 0.1  # for the record of a request's last step to reach the controller
 
 
+class Answer(NamedTuple):
+    """What an engine says of one batch."""
+
+    seconds: float
+    drafting_seconds: float
+    costs: MeasuredCosts | None
+
+
 def host_engine(drafter: str | None, lookup: object, connection: Connection) -> None:
-    """Run an engine, and answer each list of prompts with its seconds and the engine's costs, until None."""
+    """Run an engine, and answer each list of prompts with an `Answer`, until it is sent None."""
     placement = "colocated" if drafter else "plain"
     pair = Pair(DEFAULT_TARGET, drafter)
     speculation = DEFAULT_SPECULATION | {"lookup": lookup}
@@ -38,6 +50,7 @@ def host_engine(drafter: str | None, lookup: object, connection: Connection) -> 
         open_lab(None, None, threads=2) as lab,
         lab.engine(placement, pair=pair, speculation=speculation, dtype=None, **ENGINE_ARGS) as engine,
     ):
+        steps = engine.record_steps()
         connection.send("ready")
         for prompts in iter(connection.recv, None):
             tokens = TOKENS_BY_CONCURRENCY[len(prompts)]
@@ -45,7 +58,9 @@ def host_engine(drafter: str | None, lookup: object, connection: Connection) -> 
             engine.generate(prompts, max_tokens=tokens, temperature=0, ignore_eos=True, cache_salt=str(began))
             seconds = time.perf_counter() - began
             engine.run(asyncio.sleep(RECORD_SECONDS))
-            connection.send((seconds, engine.hosted.status().costs))
+            drafting_ns = sum(step.draft.end - step.draft.start for step in steps if step.draft)
+            steps.clear()
+            connection.send(Answer(seconds, drafting_ns / 1e9, engine.hosted.status().costs))
 
 
 def start_engine(drafter: str | None, lookup: object = "auto") -> Connection:
@@ -66,28 +81,39 @@ def save_useless_drafter(folder: str) -> None:
 def compare(engines: dict[str, Connection], prompts: list[list[int]], turns: int) -> dict:
     """Return the measured and the predicted tokens a second at each concurrency, and the ratios to plain."""
     seconds = defaultdict(list)  # by concurrency and engine
+    drafting_seconds = defaultdict(float)  # likewise
     sent = defaultdict(list)  # the prompts' lengths, by concurrency
     costs = {}
     for turn in range(turns):
-        for concurrency, tokens in TOKENS_BY_CONCURRENCY.items():
-            batch = [prompts[(turn * concurrency + index) % len(prompts)] for index in range(concurrency)]
+        for place, concurrency in enumerate(TURN):
+            first = len(sent[concurrency])
+            batch = [prompts[(first + index) % len(prompts)] for index in range(concurrency)]
             sent[concurrency] += map(len, batch)
-            for name in turn_order(list(engines), turn):
+            for name in turn_order(list(engines), turn + place):
                 engines[name].send(batch)
-                turn_seconds, costs[name] = engines[name].recv()
-                seconds[concurrency, name].append(turn_seconds)
-                err.print(f"{name} at {concurrency}: {concurrency * tokens / turn_seconds:.2f} tokens/s")
+                answer = engines[name].recv()
+                seconds[concurrency, name].append(answer.seconds)
+                drafting_seconds[concurrency, name] += answer.drafting_seconds
+                costs[name] = answer.costs
+                rate = concurrency * TOKENS_BY_CONCURRENCY[concurrency] / answer.seconds
+                err.print(f"{name} at {concurrency}: {rate:.2f} tokens/s")
 
     report = {}
     for concurrency, tokens in TOKENS_BY_CONCURRENCY.items():
         lengths = sent[concurrency]
         prompt_tokens = sum(lengths) // len(lengths)
-        requests = turns if concurrency == 1 else concurrency  # a crowd starts all at once in every turn
+        requests = (
+            len(lengths) if concurrency == 1 else concurrency
+        )  # a crowd starts all at once in every turn
         plain = seconds[concurrency, "plain"]
         report[f"concurrency_{concurrency}"] = {
             "measured": {name: len(lengths) * tokens / sum(seconds[concurrency, name]) for name in engines},
             "predicted": {
                 name: predict(costs[name], concurrency, requests, prompt_tokens, tokens) for name in engines
+            },
+            "drafting_share": {
+                name: drafting_seconds[concurrency, name] / sum(seconds[concurrency, name])
+                for name in engines
             },
             "auto_over_plain": ratio(seconds[concurrency, "auto"], plain),
             "useless_over_plain": ratio(seconds[concurrency, "useless"], plain),
@@ -97,7 +123,7 @@ def compare(engines: dict[str, Connection], prompts: list[list[int]], turns: int
 
 def main() -> None:
     parser = parser_with_prompt_files(__doc__)
-    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=6)
     options = parser.parse_args()
     prompts = [token_ids(chat) for chat in mixed_prompts(options.files)]
 

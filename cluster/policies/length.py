@@ -141,9 +141,9 @@ class LengthController:
         self._probe_rounds_left = 0
 
         self._times_plain = drafting.may_vary and self.lengths[0] == 0
-        first_plain_probe = _FIRST_PLAIN_PROBE if fixed is None else _FIRST_PLAIN_PROBE_IF_FIXED
+        self._first_plain_probe = _FIRST_PLAIN_PROBE if fixed is None else _FIRST_PLAIN_PROBE_IF_FIXED
         self._rounds_by_doubling: Counter[int] = Counter()
-        self._plain_probe_due = [first_plain_probe] * (doubling_of(max_batch) + 1)  # by doubling
+        self._plain_probed_at: dict[int, int] = {}  # by doubling, in its own count of rounds
 
         self._estimate_rates()
         self._columns: list[int] = self._rates.argmax(axis=1).tolist()  # each tier's choice
@@ -342,15 +342,21 @@ class LengthController:
             self._probe_rounds_left = _PROBE_ROUNDS
 
     def _take_plain_probe(self, tier: int) -> bool:
-        """Return whether plain decoding is to be timed now, and if so note when it is next due."""
+        """Return whether plain decoding is to be timed now, and if so note that it was."""
         doubling = doubling_of(self.batch)
         rounds = self._rounds_by_doubling[doubling]
-        if not self._times_plain or rounds < self._plain_probe_due[doubling] or not self._allowed[tier, 0]:
+        if not self._times_plain or self._columns[tier] == 0 or not self._allowed[tier, 0]:
             return False
-        if self._columns[tier] == 0:
+        latest = self._plain_probed_at.get(doubling)
+        if latest is None:
+            due = self._first_plain_probe
+        elif self.speedup.has_timed_plainly(self.batch):
+            due = latest + _PLAIN_PROBE_PERIOD
+        else:
+            due = latest + _PLAIN_PROBE_RETRY
+        if rounds < due:
             return False
-        is_repeat = self.speedup.has_timed_plainly(self.batch)
-        self._plain_probe_due[doubling] = rounds + (_PLAIN_PROBE_PERIOD if is_repeat else _PLAIN_PROBE_RETRY)
+        self._plain_probed_at[doubling] = rounds
         return True
 
     def _rate_variance(self, chosen: int) -> Floats:

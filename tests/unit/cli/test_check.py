@@ -284,3 +284,6 @@ def test_the_json_lists_each_engine_even_without_weights(tmp_path):
         ("Drafter", "mi355x"),
     ]
     assert all(0 < engine["full_graphs"] <= 200 for engine in report["engines"])
+    target = report["engines"][0]
+    assert (target["lookup"], target["lengths"], target["lengths_reason"]) == (True, "per request", None)
+    assert target["longest_proposal"] == 23

@@ -86,6 +86,17 @@ def test_trimming_gains_for_one_client_and_does_not_lose_after_a_jump_to_sixteen
     assert serve_trimmed(controller, batch=16, rounds=300, skill=skill) > 0.97
 
 
+@pytest.mark.parametrize(("are_timed", "probes_at"), [(True, [256, 768]), (False, [256, 320, 384])])
+def test_plain_steps_are_tried_again_soon_only_if_they_could_not_be_timed(are_timed, probes_at):
+    controller = LengthController((0, 7), 64, fixed=7)
+    lengths = []
+    for _ in range(probes_at[-1] + 8):
+        length = controller.plan[1]
+        lengths.append(length)
+        controller.observe(1, length, [length], 0.1 if length or are_timed else None)
+    assert [index for index in range(1, len(lengths)) if lengths[index] < lengths[index - 1]] == probes_at
+
+
 def idle_at_sixteen():
     """A controller that drafts for one client, and has learnt not to for sixteen."""
     drafting = Drafting(widths=ladder(23), is_trimmed=True)
