@@ -14,8 +14,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-
 from foredraft.engine.core.skipping import NO_REQUESTS
 from foredraft.engine.marks import TokenRange
 
@@ -191,6 +189,8 @@ def backlogs_for(scheduler: "Scheduler") -> Backlogs | None:
     its early tokens may belong to another request by then. A KV connector would export the prompts that it
     has put off, and the other end would take them for read.
     """
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
     config = scheduler.vllm_config
     groups = scheduler.kv_cache_config.kv_cache_groups
     keeps_blocks = all(group.manager_cls is FullAttentionManager for group in groups)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from foredraft.engine.core.backlog import backlogs_for
 from foredraft.engine.length_table import READS_PROMPTS_LATER, write_shapes
 from tests.engines.standin import GPU_DEFAULTS
 from tests.support import language
@@ -114,3 +115,38 @@ def test_requests_that_wait_for_room_in_the_cache_do_not_make_the_drafter_idle(l
         _, steps = steps_of(engine, lambda: engine.together(asked))
     assert max(step.waiting for step in steps) >= 4
     assert not any(step.skips_drafter for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("manager", "ranks", "context_ranks", "catches_up"),
+    [
+        ("FullAttentionManager", 2, 1, True),
+        ("SlidingWindowManager", 2, 1, False),
+        ("MambaManager", 2, 1, False),
+        ("FullAttentionManager", 4, 1, False),
+        ("FullAttentionManager", 2, 2, False),
+    ],
+)
+def test_a_drafter_catches_up_only_where_a_request_keeps_all_its_blocks(
+    lab, manager, ranks, context_ranks, catches_up
+):
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    groups = [
+        SimpleNamespace(manager_cls=getattr(managers, name)) for name in ("FullAttentionManager", manager)
+    ]
+    scheduler = SimpleNamespace(
+        vllm_config=SimpleNamespace(
+            parallel_config=SimpleNamespace(world_size=ranks, tensor_parallel_size=2),
+            device_config=SimpleNamespace(device_type="cuda"),
+        ),
+        kv_cache_config=SimpleNamespace(kv_cache_groups=groups, num_blocks=10),
+        dcp_world_size=context_ranks,
+        connector=None,
+        requests={},
+        hash_block_size=4,
+        max_num_scheduled_tokens=64,
+    )
+    assert (backlogs_for(scheduler) is not None) == catches_up
+    scheduler.connector = object()
+    assert backlogs_for(scheduler) is None

@@ -2,10 +2,7 @@
 
 from types import SimpleNamespace
 
-import pytest
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
-
-from foredraft.engine.core.backlog import Backlogs, backlogs_for
+from foredraft.engine.core.backlog import Backlogs
 
 BLOCK = 4
 
@@ -114,34 +111,3 @@ def test_no_more_blocks_are_remembered_than_the_cache_has_and_a_prefix_in_use_st
     assert scheduler.step(True, new=[("old", "head0000x", 8)], finished=["19"]) == {"old": (0, 8)}
     scheduler.step(True)
     assert scheduler.step(True, new=[("older", "head0001x", 8)]) == {}
-
-
-@pytest.mark.parametrize(
-    ("manager", "ranks", "context_ranks", "catches_up"),
-    [
-        (FullAttentionManager, 2, 1, True),
-        (SlidingWindowManager, 2, 1, False),
-        (MambaManager, 2, 1, False),
-        (FullAttentionManager, 4, 1, False),
-        (FullAttentionManager, 2, 2, False),
-    ],
-)
-def test_a_drafter_catches_up_only_where_a_request_keeps_all_its_blocks(
-    manager, ranks, context_ranks, catches_up
-):
-    groups = [SimpleNamespace(manager_cls=each) for each in (FullAttentionManager, manager)]
-    scheduler = SimpleNamespace(
-        vllm_config=SimpleNamespace(
-            parallel_config=SimpleNamespace(world_size=ranks, tensor_parallel_size=2),
-            device_config=SimpleNamespace(device_type="cuda"),
-        ),
-        kv_cache_config=SimpleNamespace(kv_cache_groups=groups, num_blocks=10),
-        dcp_world_size=context_ranks,
-        connector=None,
-        requests={},
-        hash_block_size=BLOCK,
-        max_num_scheduled_tokens=64,
-    )
-    assert (backlogs_for(scheduler) is not None) == catches_up
-    scheduler.connector = object()
-    assert backlogs_for(scheduler) is None
