@@ -3,12 +3,14 @@
 The default pair answers the edits with a lookup and without. One set of round costs is fitted to both runs,
 and prices the rounds of each, which takes the machine's drift out of their ratio. The same costs then price
 the cheapest rounds that give the same replies: each proposes from the better source, and only right tokens.
+That still tries only the lookup's one best match, and has the drafter read every row. Foresight would help
+the drafter alone too, so that is priced as well.
 """
 
 import argparse
 import asyncio
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -53,10 +55,13 @@ class Costs:
         terms = [(1, rows_of(step), max(step.passes - 1, 0)) for step in drafting]
         fitted, *_ = np.linalg.lstsq(terms, [milliseconds(step.draft) for step in drafting])
         self.first_pass, self.first_pass_row, self.later_pass = fitted
+        gaps = [Interval(step.draft.end, following.verify.start) for step, following in pairwise(rounds)]
+        self.between_steps = np.median([milliseconds(gap) for gap in gaps])
 
     def of(self, rows: int, passes: int) -> float:
         verifying = self.target_pass + self.further_row * max(rows - self.free_rows, 0)
-        return verifying + self.first_pass + self.first_pass_row * rows + self.later_pass * max(passes - 1, 0)
+        drafting = self.first_pass + self.first_pass_row * rows + self.later_pass * max(passes - 1, 0)
+        return verifying + drafting + self.between_steps
 
 
 def rows_of(step: Step) -> int:
@@ -97,13 +102,13 @@ def run_length(are_right: Sequence[bool]) -> int:
 
 
 def least_milliseconds(
-    prompt: list[int], reply: list[int], are_right: list[bool], costs: Costs, longest_draft: int
+    prompt: list[int], reply: list[int], are_right: list[bool], costs: Costs, longest_draft: int, widest: int
 ) -> float:
     """Return the time of the cheapest rounds that give a reply, of which the prefill gave the first token."""
     to_go = np.zeros(len(reply) + WIDEST + 1)  # from each position
     for position in reversed(range(1, len(reply))):
         drafts = min(run_length(are_right[position:]), longest_draft)
-        copies = min(right_copies(prompt + reply[:position], reply[position:]), WIDEST)
+        copies = min(right_copies(prompt + reply[:position], reply[position:]), widest)
         proposals = [(length, length) for length in range(drafts + 1)]  # each with the drafter's passes
         proposals += [(length, 1) for length in range(copies + 1)]
         to_go[position] = min(
@@ -132,10 +137,12 @@ def main() -> None:
     longest_draft = max(step.length for step in alone.rounds)
     right_drafts = []
     foreseen_ms = 0.0
+    foreseen_alone_ms = 0.0
     for prompt, reply in zip(prompts, beside.replies, strict=True):
         are_right = right_guesses(drafter, prompt, reply)
         right_drafts += are_right
-        foreseen_ms += least_milliseconds(prompt, reply, are_right, costs, longest_draft)
+        foreseen_ms += least_milliseconds(prompt, reply, are_right, costs, longest_draft, WIDEST)
+        foreseen_alone_ms += least_milliseconds(prompt, reply, are_right, costs, longest_draft, widest=0)
     print_json(
         {
             "same_text": alone.replies == beside.replies,
@@ -144,6 +151,7 @@ def main() -> None:
             "prefill_share": float(prefill_ms / (prefill_ms + beside_ms)),
             "as_run": float((prefill_ms + alone_ms) / (prefill_ms + beside_ms)),
             "with_foresight": float((prefill_ms + alone_ms) / (prefill_ms + foreseen_ms)),
+            "foresight_without_lookup": float((prefill_ms + alone_ms) / (prefill_ms + foreseen_alone_ms)),
         }
     )
 

@@ -3,7 +3,8 @@
 Three engines of the default target take turns: one decodes plainly, one has the default drafter, and one has
 an untrained, useless drafter and no lookup to make up for it. In each turn one client sends two
 requests, and then at once sixteen send one each. Every engine runs in a process of its own, without Ray, and
-starts knowing nothing. The share of an engine's time that went on drafting is steadier than the ratios.
+starts knowing nothing. The share of an engine's time that went on making proposals is steadier than the
+ratios, but leaves out the rows that verify them.
 """
 
 import asyncio

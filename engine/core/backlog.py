@@ -90,6 +90,8 @@ class Backlogs:
                 ranges[backlog.request.request_id] = read_range
                 room -= read_range.end - read_range.start
                 self._note_read(backlog.request, read_range)
+            if not room:
+                break
         self._has_just_read = bool(ranges)
         return ranges
 

@@ -141,7 +141,7 @@ class RecordingScheduler(Scheduler):
             return batch_size
         free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
         groups = self.kv_cache_config.kv_cache_groups
-        for request in islice(self.waiting, max(self.max_num_running_reqs - batch_size, 0)):
+        for request in islice(self.waiting, max(self.max_num_active_reqs - batch_size, 0)):
             free_blocks -= sum(math.ceil(request.num_tokens / group.block_size) for group in groups)
             if free_blocks < 0:
                 break

@@ -3,6 +3,7 @@
 The drafter is the target itself, so a draft is rejected only if the drafter has missed or misplaced a token.
 """
 
+import asyncio
 import random
 from types import SimpleNamespace
 
@@ -51,6 +52,19 @@ def steps_of(engine, work):
     return replies, steps
 
 
+def crowd(engine, prompts, max_tokens):
+    """Send prompts that share no blocks. The engine is held still for a moment, so that they all queue."""
+    asked = [engine.ask(prompt, max_tokens=max_tokens, cache_salt=str(random.random())) for prompt in prompts]
+
+    async def release():
+        await asyncio.sleep(1)
+        core.resume()
+
+    core = engine.processes()[0]
+    core.suspend()
+    return engine.together([*asked, release()])[:-1]
+
+
 def synced_rounds(steps):
     rounds = [each for step in steps for each in step.decoding if each.request not in step.unsynced]
     return [each for each in rounds if each.proposed]
@@ -58,7 +72,8 @@ def synced_rounds(steps):
 
 def expected_texts(engine):
     engine.set_length(0)
-    return [reply.text for reply in engine.generate(PROMPTS, **GREEDY, cache_salt=str(random.random()))]
+    replies, _ = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt=str(random.random())))
+    return [reply.text for reply in replies]
 
 
 class TestOnOneEngine:
@@ -66,13 +81,11 @@ class TestOnOneEngine:
         expected = expected_texts(engine)
         make_idle(engine)
 
-        def wake_after_a_few_rounds(step):
-            rounds.extend(step.decoding)
-            if len(rounds) >= 12:
+        def wake_once_all_decode(step):
+            if len(step.decoding) == len(PROMPTS):
                 engine.set_length(3)
 
-        rounds = []
-        observer = SimpleNamespace(on_step=wake_after_a_few_rounds, on_reply=lambda *_, **__: None)
+        observer = SimpleNamespace(on_step=wake_once_all_decode, on_reply=lambda *_, **__: None)
         engine.hosted.observers.append(observer)
         replies, steps = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="running"))
         assert [reply.text for reply in replies] == expected
@@ -85,7 +98,7 @@ class TestOnOneEngine:
     def test_a_prefix_that_was_cached_while_the_drafter_was_idle_is_read_once(self, engine):
         expected = expected_texts(engine)
         make_idle(engine)
-        engine.generate(PROMPTS, **GREEDY, cache_salt="cached")
+        steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="cached"))
         engine.set_length(3)
         first, first_steps = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="cached"))
         again, later_steps = steps_of(engine, lambda: engine.generate(PROMPTS, **GREEDY, cache_salt="cached"))
@@ -100,8 +113,8 @@ class TestOnOneEngine:
 
     def test_the_drafter_skips_the_prompts_of_a_crowd_that_is_still_waiting(self, engine):
         make_idle(engine, from_batch=3)
-        _, steps = steps_of(engine, lambda: engine.generate(PROMPTS * 3, max_tokens=2, cache_salt="crowd"))
-        before_the_crowd = [step for step in steps if step.prefill_tokens and step.waiting >= 3]
+        _, steps = steps_of(engine, lambda: crowd(engine, PROMPTS * 3, max_tokens=2))
+        before_the_crowd = [step for step in steps if step.prefill_tokens > 24 and step.waiting >= 3]
         assert any(len(step.rounds) < 3 for step in before_the_crowd)
         assert all(step.skips_drafter for step in before_the_crowd)
 
@@ -111,8 +124,7 @@ def test_requests_that_wait_for_room_in_the_cache_do_not_make_the_drafter_idle(l
     with lab.engine("colocated", **options, max_model_len=128, num_gpu_blocks_override=10) as engine:
         engine.hosted.observers.clear()
         make_idle(engine, from_batch=4)
-        asked = [engine.ask(PROMPTS[0], max_tokens=8, cache_salt=str(number)) for number in range(8)]
-        _, steps = steps_of(engine, lambda: engine.together(asked))
+        _, steps = steps_of(engine, lambda: crowd(engine, PROMPTS[:1] * 8, max_tokens=8))
     assert max(step.waiting for step in steps) >= 4
     assert not any(step.skips_drafter for step in steps)
 

@@ -97,6 +97,15 @@ def test_plain_steps_are_tried_again_soon_only_if_they_could_not_be_timed(are_ti
     assert [index for index in range(1, len(lengths)) if lengths[index] < lengths[index - 1]] == probes_at
 
 
+def serve_until(controller, batch, condition):
+    """Serve until the condition holds, and return how many rounds that took."""
+    for rounds in range(2000):
+        if condition():
+            return rounds
+        serve_trimmed(controller, batch, rounds=1, skill=4)
+    pytest.fail("it never came to that")
+
+
 def idle_at_sixteen():
     """A controller that drafts for one client, and has learnt not to for sixteen."""
     drafting = Drafting(widths=ladder(23), is_trimmed=True)
@@ -108,8 +117,9 @@ def idle_at_sixteen():
 
 def test_prompts_are_put_off_only_where_length_zero_is_chosen_and_not_where_it_is_being_timed():
     controller = idle_at_sixteen()
-    while not (controller.batch == 2 and controller.is_probing and controller.plan[2] == 0):
-        serve_trimmed(controller, batch=2, rounds=1, skill=4)
+    serve_until(
+        controller, 2, lambda: controller.batch == 2 and controller.is_probing and not controller.plan[2]
+    )
     table = mmap.mmap(-1, 1 << 18)
     Planner(controller, table, Planning(may_miss_prompts=True)).write()
     assert read_shape(table, 2) == (0, 0)
@@ -119,15 +129,10 @@ def test_prompts_are_put_off_only_where_length_zero_is_chosen_and_not_where_it_i
 def test_a_probe_pays_for_waking_the_drafter_but_not_for_a_stall():
     def rounds_until_next_probe(catching_up_seconds):
         controller = idle_at_sixteen()
-        while not controller.is_probing:
-            serve_trimmed(controller, batch=16, rounds=1, skill=4)
+        serve_until(controller, 16, lambda: controller.is_probing)
         controller.observe_catching_up(catching_up_seconds)
-        while controller.is_probing:
-            serve_trimmed(controller, batch=16, rounds=1, skill=4)
-        probe_ended = controller.rounds
-        while not controller.is_probing:
-            serve_trimmed(controller, batch=16, rounds=1, skill=4)
-        return controller.rounds - probe_ended
+        serve_until(controller, 16, lambda: not controller.is_probing)
+        return serve_until(controller, 16, lambda: controller.is_probing)
 
     assert rounds_until_next_probe(0) < rounds_until_next_probe(1000) < 1000
 
