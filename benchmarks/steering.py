@@ -4,14 +4,16 @@ Three engines of the default target take turns: one decodes plainly, one has the
 an untrained, useless drafter and no lookup to make up for it. In each turn one client sends two
 requests, and then at once sixteen send one each. Every engine runs in a process of its own, without Ray, and
 starts knowing nothing. The share of an engine's time that went on making proposals is steadier than the
-ratios, but leaves out the rows that verify them.
+ratios, but leaves out the rows that verify them. The three engines need about 21 GB of memory together.
 """
 
 import asyncio
+import contextlib
 import multiprocessing
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -64,12 +66,19 @@ def host_engine(drafter: str | None, lookup: object, connection: Connection) -> 
             connection.send(Answer(seconds, drafting_ns / 1e9, engine.hosted.status().costs))
 
 
-def start_engine(drafter: str | None, lookup: object = "auto") -> Connection:
-    """Start `host_engine` in a new process, and return the connection to it."""
+@contextlib.contextmanager
+def engine_process(drafter: str | None, lookup: object = "auto") -> Iterator[Connection]:
+    """Run `host_engine` in a new process, and yield the connection to it. It ends even if another fails."""
     ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(target=host_engine, args=(drafter, lookup, theirs)).start()
+    process = multiprocessing.get_context("spawn").Process(target=host_engine, args=(drafter, lookup, theirs))
+    process.start()
     theirs.close()
-    return ours
+    try:
+        yield ours
+    finally:
+        with contextlib.suppress(BrokenPipeError):  # it has ended already
+            ours.send(None)
+        process.join()
 
 
 def save_useless_drafter(folder: str) -> None:
@@ -103,9 +112,8 @@ def compare(engines: dict[str, Connection], prompts: list[list[int]], turns: int
     for concurrency, tokens in TOKENS_BY_CONCURRENCY.items():
         lengths = sent[concurrency]
         prompt_tokens = sum(lengths) // len(lengths)
-        requests = (
-            len(lengths) if concurrency == 1 else concurrency
-        )  # a crowd starts all at once in every turn
+        # A crowd starts all at once in every turn.
+        requests = len(lengths) if concurrency == 1 else concurrency
         plain = seconds[concurrency, "plain"]
         report[f"concurrency_{concurrency}"] = {
             "measured": {name: len(lengths) * tokens / sum(seconds[concurrency, name]) for name in engines},
@@ -128,18 +136,16 @@ def main() -> None:
     options = parser.parse_args()
     prompts = [token_ids(chat) for chat in mixed_prompts(options.files)]
 
-    with tempfile.TemporaryDirectory() as useless_drafter:
+    with tempfile.TemporaryDirectory() as useless_drafter, contextlib.ExitStack() as running:
         save_useless_drafter(useless_drafter)
         engines = {
-            "useless": start_engine(useless_drafter, lookup=False),
-            "plain": start_engine(None),
-            "auto": start_engine(DEFAULT_DRAFTER),
+            "useless": running.enter_context(engine_process(useless_drafter, lookup=False)),
+            "plain": running.enter_context(engine_process(None)),
+            "auto": running.enter_context(engine_process(DEFAULT_DRAFTER)),
         }
         for engine in engines.values():
             engine.recv()  # "ready"
         report = compare(engines, prompts, options.turns)
-        for engine in engines.values():
-            engine.send(None)
     print_json(report)
 
 

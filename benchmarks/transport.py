@@ -175,6 +175,7 @@ def measure(case: Case) -> Result:
     spawning = multiprocessing.get_context("spawn")
     drafter = spawning.Process(target=serve, args=(theirs, case.feature_width), daemon=True)
     drafter.start()
+    theirs.close()  # so that the drafter's death ends the wait for its port
     port = ours.recv()
     targets = [StandInTarget(port, case) for _ in range(case.targets)]
     warm_up(targets)
