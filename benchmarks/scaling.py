@@ -1,6 +1,7 @@
 """How long the autoscaling policy takes to decide for 1,000 replicas, from their reports.
 
-The policy is the real one. The context that Serve would give it is a stand-in, filled with random loads.
+The policy is the real one, less its reports to Ray. The context that Serve would give it is a stand-in,
+filled with random loads.
 """
 
 import random
@@ -19,6 +20,16 @@ REPORTS_PER_REPLICA = 5
 DECISIONS = 50
 NOW = 100.0  # seconds
 SLO_ATTAINMENT = 0.95
+
+
+class UnreportedPolicy(ScalingPolicy):
+    """The policy without the reports that need a cluster."""
+
+    def _record_metrics(self, context) -> None:
+        pass
+
+    def _publish(self, context, decision) -> None:
+        pass
 
 
 def stand_in_context() -> SimpleNamespace:
@@ -42,7 +53,7 @@ def stand_in_context() -> SimpleNamespace:
 def decision_ms() -> float:
     """Return the milliseconds that one decision takes."""
     context = stand_in_context()
-    policy = ScalingPolicy(SLO_ATTAINMENT)
+    policy = UnreportedPolicy(SLO_ATTAINMENT)
     began = time.perf_counter()
     replicas, _ = policy(context)
     seconds = time.perf_counter() - began

@@ -89,11 +89,12 @@ class TimedScheduler(_OurScheduler):
         self, scheduled: SchedulerOutput, result: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         batch = len(scheduled.num_scheduled_tokens)
+        requests = dict(self.requests)  # before the update drops those that end
         outputs = super().update_from_output(scheduled, result)
         is_steady = not scheduled.scheduled_new_reqs and not scheduled.finished_req_ids
         if is_steady:
             _clock.steps.append((batch, _clock.step_ns))
-            _clock.kept[batch] = _KeptStep(self, scheduled, result, dict(self.requests))
+            _clock.kept[batch] = _KeptStep(self, scheduled, result, requests)
         _clock.step_ns = 0
         return outputs
 
@@ -121,8 +122,7 @@ class TimedWorker(Worker):
         """The same for one such step, run over and over without vLLM's work in between."""
         step = _clock.kept[batch]
         scheduler = step.scheduler
-        live_requests = scheduler.requests
-        scheduler.requests = step.requests
+        scheduler.requests.update(step.requests)  # in place, since the backlogs share it
         scheduler._skip_tracker._synced.update(step.requests)
         had_empty_slots = self.model_runner._has_empty_slots
         self.model_runner._has_empty_slots = False  # a replay has no inputs in which to fill them
@@ -137,5 +137,7 @@ class TimedWorker(Worker):
             scheduler.update_from_output(step.scheduled, step.result)
         _clock.is_replaying = False
         self.model_runner._has_empty_slots = had_empty_slots
-        scheduler.requests = live_requests
+        for request_id in step.requests:
+            del scheduler.requests[request_id]
+            scheduler._backlogs._close(request_id)
         return self.take_times(batch)
