@@ -21,6 +21,7 @@ _BATCH_SPREAD = 0.6  # of a smooth curve over the batch sizes
 _LENGTH_SPREAD = 0.2  # of a smooth curve over the lengths
 _SINGLE_LENGTH_SPREAD = 0.04  # of each length by itself
 _PLAIN_DECODING_SPREAD = 0.25  # of length 0, since drafting at all has a price of its own
+_ROWS_SPREAD = 0.3  # of a smooth curve over a step's rows
 
 # How the offsets change with time.
 _DRIFT = 0.004  # of all together in one round, as contexts grow and neighbours come and go
@@ -97,7 +98,8 @@ class RoundCost:
     together, so a slow spell of the machine is not blamed on the length that was in use.
 
     Where each length has kernels or graphs of its own, it may cost unlike its neighbours. With `is_smooth`,
-    as where a step mixes lengths, it may not.
+    as where a step mixes lengths, it may not. With `goes_by_rows`, two cells are alike if their steps
+    verify about as many tokens. One more draft then seems cheap for a lone request, whatever the noise.
     """
 
     def __init__(
@@ -106,6 +108,7 @@ class RoundCost:
         max_batch: int,
         guess: FirstGuess = guess_for_gpu,
         is_smooth: bool = False,
+        goes_by_rows: bool = False,
     ) -> None:
         self.lengths = tuple(lengths)
         self.rounds = 0  # how many have been timed
@@ -117,7 +120,11 @@ class RoundCost:
         self._grid_shape = (doublings + 1, len(lengths))
 
         # Both covariances are [cells, cells].
-        self._prior = _prior_covariance(self._grid_log_batches, self._grid_lengths, is_smooth)
+        self._prior = _batch_effect(self._grid_log_batches, self._grid_lengths)
+        if goes_by_rows:
+            self._prior += _rows_effect(self._grid_log_batches, self._grid_lengths)
+        else:
+            self._prior += _length_effect(self._grid_log_batches, self._grid_lengths, is_smooth)
         self._offsets = np.zeros(len(self._prior))  # [cells]
         self._covariance = self._prior + _SCALE_SPREAD**2
         self._noise_variance = _FIRST_NOISE**2
@@ -186,14 +193,23 @@ class RoundCost:
         return np.maximum(1 - distances, 0)
 
 
-def _prior_covariance(log_batches: Floats, lengths: Floats, is_smooth: bool) -> Floats:
-    """Return how the offsets are expected to vary together, as [cells, cells].
-
-    It is the sum of two effects: that of the batch size, which all lengths share, and that of the length.
-    """
+def _batch_effect(log_batches: Floats, lengths: Floats) -> Floats:
+    """Return how the offsets are expected to vary together by the batch size, as [cells, cells]."""
     across_batches = _BATCH_SPREAD**2 * _similarity(log_batches, scale=3)  # [rows, rows]
-    batch_effect = np.kron(across_batches, np.ones((len(lengths), len(lengths))))
+    return np.asarray(np.kron(across_batches, np.ones((len(lengths), len(lengths)))))
 
+
+def _rows_effect(log_batches: Floats, lengths: Floats) -> Floats:
+    """Return how they are expected to vary together by the rows of a step, as [cells, cells].
+
+    Reading the weights counts as some rows, since a few more matter little beside it.
+    """
+    step_rows = np.outer(2**log_batches, 1 + lengths).ravel()  # [cells]
+    return _ROWS_SPREAD**2 * _similarity(np.log(_FREE_CPU_ROWS + step_rows), scale=1)
+
+
+def _length_effect(log_batches: Floats, lengths: Floats, is_smooth: bool) -> Floats:
+    """Return how they are expected to vary together by the length, as [cells, cells]."""
     is_plain = lengths == 0  # [lengths]
     if is_smooth:
         across_lengths = _LENGTH_SPREAD**2 * _similarity(np.log1p(lengths), scale=2)
@@ -203,9 +219,7 @@ def _prior_covariance(log_batches: Floats, lengths: Floats, is_smooth: bool) -> 
         across_lengths[np.ix_(is_plain, is_plain)] += _PLAIN_DECODING_SPREAD**2
     # Half of a length's effect holds at every batch size and half at nearby ones. A little holds at one only.
     carry_over = 0.5 + 0.5 * _similarity(log_batches, scale=2) + 0.05 * np.eye(len(log_batches))
-    length_effect = np.kron(carry_over, across_lengths)
-
-    return np.asarray(batch_effect + length_effect)
+    return np.asarray(np.kron(carry_over, across_lengths))
 
 
 def _similarity(values: Floats, scale: float) -> Floats:

@@ -68,7 +68,7 @@ class RoundModel:
         self.lengths = tuple(lengths)
         self.widths = tuple(sorted({*lengths, *drafting.widths}))
         self.acceptance = AcceptanceModel(lengths)
-        self.verifying = RoundCost(self.widths, max_batch, guess, is_smooth=drafting.is_trimmed)
+        self.verifying = RoundCost(self.widths, max_batch, guess, goes_by_rows=drafting.is_trimmed)
         pass_counts = [width for width in self.widths if width <= max(lengths)]
         self._drafting = RoundCost(pass_counts, max_batch, drafting.guess, is_smooth=drafting.is_trimmed)
         self._idles_at_zero = drafting.idles_at_zero
@@ -111,8 +111,12 @@ class RoundModel:
             return np.zeros(passes.shape)
         return self._drafting.seconds_at(batches, passes)
 
-    def prices(self, batches: Sequence[float], gains: Floats) -> list[Prices]:
-        """Return the prices at each batch size, at which requests are `gains` times as fast as estimated."""
+    def prices(self, batches: Sequence[float], gains: Floats | float = 1) -> list[Prices]:
+        """Return the prices at each batch size, at which requests are `gains` times as fast as estimated.
+
+        What lookups gain does not belong in `gains`. A draft that is cut must be made up for where the text
+        cannot be copied, at the drafter's pace, however fast other passages go.
+        """
         estimate = self.estimate(batches)
         rates = gains * (estimate.tokens / estimate.seconds).max(axis=1)  # [batches], in tokens a second
         verifying = np.maximum.accumulate(self.verifying.seconds(batches), axis=1)  # [batches, widths]

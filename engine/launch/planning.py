@@ -53,8 +53,7 @@ class Planner:
         widths = bytearray(controller.plan)
         lengths = bytearray(controller.plan)
         if planning.trims_on_host:
-            prices = controller.model.prices(controller.tiers, controller.lookup_gains())
-            write_prices(self._table, controller.tiers, prices)
+            write_prices(self._table, controller.tiers, controller.model.prices(controller.tiers))
 
         is_timing_plain = controller.is_probing and controller.plan[controller.batch] == 0
         if planning.looks_up and planning.trims_on_host and not is_timing_plain:
