@@ -6,6 +6,7 @@ arrays, a length is known by its *column*, which is its index among the lengths 
 
 Only the length in use gets measured, so the controller sometimes *probes* another for a few rounds. It pays
 for the time that this loses from a *credit*, which is counted in rounds and grows a little with each round.
+The chosen length has a turn between probes, since the doubt may be about that length and not the probed one.
 
 Plain decoding is what every length must beat, and other lengths say little of its time. So it is probed soon
 after the batch size first reaches each doubling, whatever the credit, and then again every so often.
@@ -17,15 +18,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.cluster.policies.acceptance import Floats
 from foredraft.cluster.policies.costs import FirstGuess, guess_for_gpu
 from foredraft.cluster.policies.rounds import Drafting, RoundModel, RoundParts
 from foredraft.cluster.policies.speedup import Speedup
+from foredraft.cluster.policies.tiers import allowed_lengths, make_tiers
 from foredraft.cluster.policies.trimming import doubling_of
-
-_LAUNCH_BOUND_ROWS = 256  # In a step of more rows, the arithmetic hides the launches that a graph would save.
 
 # A tier changes its length for this gain in rate, or for a larger one soon after its last change.
 _GAIN_TO_CHANGE = 1.01
@@ -130,8 +129,8 @@ class LengthController:
         graph_batches = graph_batches or {}
         widths = self.model.widths
         graph_limits = [graph_batches.get(width, 0) for width in widths]
-        self.tiers = _make_tiers(max_batch, graph_limits)  # the largest batch size of each
-        self._allowed_widths = _allowed_lengths(self.tiers, widths, graph_limits)  # [tiers, widths]
+        self.tiers = make_tiers(max_batch, graph_limits)  # the largest batch size of each
+        self._allowed_widths = allowed_lengths(self.tiers, widths, graph_limits)  # [tiers, widths]
         self._width_columns = [widths.index(length) for length in lengths]
         self._allowed = self._allowed_widths[:, self._width_columns]  # [tiers, lengths]
 
@@ -139,6 +138,7 @@ class LengthController:
         self._credit = _FIRST_CREDIT
         self._probed_column = 0
         self._probe_rounds_left = 0
+        self._rounds_since_probe = _PROBE_ROUNDS
 
         self._times_plain = drafting.may_vary and self.lengths[0] == 0
         self._first_plain_probe = _FIRST_PLAIN_PROBE if fixed is None else _FIRST_PLAIN_PROBE_IF_FIXED
@@ -168,6 +168,7 @@ class LengthController:
         like `rounds` at once.
         """
         self.rounds += rounds
+        self._rounds_since_probe += rounds
         self.batch = min(batch, self.max_batch)
         doubling = doubling_of(self.batch)
         self._rounds_by_doubling[doubling] += rounds
@@ -287,6 +288,7 @@ class LengthController:
         rounds_taken = self._seconds[tier, column] / self._seconds[tier, chosen]
         self._credit -= max(share_lost * rounds_taken, _LEAST_PROBE_PRICE)
         self.probe_rounds += 1
+        self._rounds_since_probe = 0
         self._probe_rounds_left = max(self._probe_rounds_left - 1, 0)
 
     def _replan(self) -> None:
@@ -331,9 +333,10 @@ class LengthController:
             return
 
         column: int | None = None
+        may_choose = self.fixed is None or self.suspended
         if self._take_plain_probe(tier):
             column = 0
-        elif self.fixed is None or self.suspended:
+        elif may_choose and self._rounds_since_probe >= _PROBE_ROUNDS:
             column = probe_column(self._rates[tier], self._rate_variance(chosen), chosen, self._credit)
         if column is None:
             self._probe_rounds_left = 0
@@ -380,24 +383,3 @@ class LengthController:
             batches_in_tier = largest_batch + 1 - len(plan)
             plan += bytes([self.lengths[column]]) * batches_in_tier
         return bytes(plan)
-
-
-def _make_tiers(max_batch: int, graph_limits: list[int]) -> list[int]:
-    """Return the largest batch size of each tier. A tier ends at every half doubling, and where graphs do."""
-    ends = {round(2 ** (half_doublings / 2)) for half_doublings in range(32)}
-    ends.update(graph_limits)
-    ends.add(max_batch)
-    return sorted(batch for batch in ends if 0 < batch <= max_batch)
-
-
-def _allowed_lengths(tiers: list[int], lengths: Sequence[int], graph_limits: list[int]) -> NDArray[np.bool_]:
-    """Return which lengths each tier may use, as [tiers, lengths].
-
-    A small step without a graph is slow, so it is allowed only in a tier where no length has one.
-    """
-    batches = np.array(tiers)[:, None]  # [tiers, 1]
-    has_graph = batches <= np.array(graph_limits)  # [tiers, lengths]
-    rows = batches * (np.array(lengths) + 1)  # [tiers, lengths]
-    needs_no_graph = rows > _LAUNCH_BOUND_ROWS  # [tiers, lengths]
-    tier_has_no_graph = ~has_graph.any(axis=1, keepdims=True)  # [tiers, 1]
-    return np.asarray(has_graph | needs_no_graph | tier_has_no_graph)

@@ -12,7 +12,7 @@ from foredraft.cluster.policies.length import LengthController
 from foredraft.cluster.policies.rounds import Drafting, RoundParts
 from foredraft.cluster.prices import Prices, is_worth_another_pass, lengths_worth_verifying
 from foredraft.engine.launch.planning import Planner, Planning
-from foredraft.engine.length_table import READS_PROMPTS_LATER, read_shape
+from foredraft.engine.length_table import READS_PROMPTS_LATER, UNSET, read_prices, read_shape
 
 WIDTHS = (0, 2, 4)
 CHANCES = np.array([[0.9, 0.9, 0.9, 0.9], [0.6, 0.5, 0.0, 0.0], [0.02, 0.9, 0.9, 0.9]])
@@ -51,7 +51,7 @@ def serve_trimmed(controller, batch, rounds, skill):
     seconds = 0
     for _ in range(rounds):
         length = controller.plan[batch]
-        prices = controller.model.prices(controller.tiers, gains=1)[controller.current_tier()]
+        prices = controller.model.prices(controller.tiers)[controller.current_tier()]
         chances = rng.beta(skill, 1, (batch, length))
         passes = min(length, 1)
         while passes < length and is_worth_another_pass(chances[:, :passes].prod(1), batch, prices):
@@ -95,6 +95,36 @@ def test_plain_steps_are_tried_again_soon_only_if_they_could_not_be_timed(are_ti
         lengths.append(length)
         controller.observe(1, length, [length], 0.1 if length or are_timed else None)
     assert [index for index in range(1, len(lengths)) if lengths[index] < lengths[index - 1]] == probes_at
+
+
+def test_a_stall_in_the_first_timed_round_does_not_leave_it_probing_plain_steps_on_end():
+    drafting = Drafting(widths=ladder(23), is_trimmed=True)
+    controller = LengthController((0, 7), 64, guess=verifying_on_cpu, drafting=drafting)
+    for accepted, seconds in ((1, 0.4), (0, 0.15)):
+        controller.observe(1, 7, [accepted], seconds, parts=RoundParts(5, 1 + accepted, [5], 5, seconds / 4))
+    assert serve_trimmed(controller, batch=1, rounds=60, skill=4) > 2
+    assert controller.probe_rounds < 15
+
+
+def test_fast_lookups_do_not_raise_the_price_of_the_drafters_drafts():
+    drafting = Drafting(widths=ladder(23), looks_up=True, is_trimmed=True)
+    controller = LengthController((0, 7), 64, guess=verifying_on_cpu, drafting=drafting)
+    table = mmap.mmap(-1, 1 << 18)
+    table.write(bytes([UNSET]) * len(table))
+
+    def price_of_a_pass():
+        Planner(controller, table, Planning(looks_up=True, trims_on_host=True)).write()
+        return read_prices(table, 1, len(controller.model.widths)).draft_pass
+
+    serve_trimmed(controller, batch=1, rounds=100, skill=4)
+    before = price_of_a_pass()
+    verifying, drafting_seconds = cpu_seconds(batch=1, width=23, passes=1)
+    for _ in range(50):
+        whole_copy = RoundParts(23, 24, [], 1, drafting_seconds, [True])
+        controller.observe(1, 7, [], verifying + drafting_seconds, parts=whole_copy)
+
+    assert controller.lookup_gains()[0] > 2
+    assert price_of_a_pass() == pytest.approx(before, rel=0.2)
 
 
 def serve_until(controller, batch, condition):
