@@ -71,10 +71,11 @@ class Proposer:
         if self._steps % _STEPS_BETWEEN_FADES == 0:
             self.tally.fade()
         self._steps += 1
+        rules = Rules(width, states.vocab_size, may_copy=self._settings.looks_up)
         self.latest = Composition(
             contexts=contexts,
-            matches=lookup.find_matches(contexts),
-            rules=Rules(width, states.vocab_size, may_copy=self._settings.looks_up),
+            matches=lookup.find_matches(contexts) if _makes_guesses(rules) else torch.zeros_like(num_sampled),
+            rules=rules,
             prices=prices,
             verdicts=tally.grade(self.tally, contexts),
         )
@@ -82,6 +83,8 @@ class Proposer:
 
     def finish(self, step: Composition, offer: Offer) -> Tensor:  # [requests, slots]
         """Return the step's proposals, given the drafter's."""
+        if not _makes_guesses(step.rules):
+            return self._propose_nothing(step)
         merged = merge.merge(self.tally, step.contexts, step.matches, offer, step.rules)
         self.chances = merged.chances if step.rules.width else None
         if self._settings.trimming is not Trimming.ON_HOST:
@@ -94,6 +97,13 @@ class Proposer:
         merged.tokens.numpy()[np.arange(self.tally.width) >= lengths[:, None]] = EMPTY
         tokens: Tensor = get_tp_group().broadcast(merged.tokens)  # the ranks' confidences may differ
         return tokens
+
+    def _propose_nothing(self, step: Composition) -> Tensor:  # [requests, slots]
+        """End a plain step at little cost, leaving no guesses for the next to grade."""
+        slots = step.contexts.slots
+        self.tally.guesses.index_fill_(0, slots, EMPTY)
+        self.chances = None
+        return slots.new_full((len(slots), self.tally.width), EMPTY)
 
     def is_worth_another_pass(self, step: Composition, so_far: Offer, length: int) -> bool:
         """On a CPU: whether a drafter that has made these drafts, of at most `length`, should go on."""
@@ -131,3 +141,8 @@ class Proposer:
         is_copied = self.tally.sources.numpy()[step.contexts.slots.numpy()] == LOOKUP
         is_served: NDArray[np.bool_] = is_copied | (step.contexts.committed.numpy() == 0)
         return is_served
+
+
+def _makes_guesses(rules: Rules) -> bool:
+    """Whether a step has guesses to grade. A lookup guesses even at width 0, to widen later steps."""
+    return rules.width > 0 or rules.may_copy

@@ -4,6 +4,7 @@ import contextlib
 import random
 import shutil
 import time
+from itertools import pairwise
 
 import pytest
 import torch
@@ -186,3 +187,19 @@ def test_on_the_stand_in_for_a_gpu_steps_widen_for_lookups_and_length_zero_is_re
     assert "lookup" in {each.get("source") for each in wide_rounds}
     ours = {wait for wait in waits if wait.startswith("foredraft")}
     assert ours <= {"foredraft.drafters.wire.steps: tolist"}
+
+
+def test_without_a_lookup_a_plain_step_leaves_no_draft_to_be_graded(lab, plain):
+    with (
+        started(lab, "colocated", "eagle3", speculation=AUTO | {"lookup": False}) as engine,
+        shuffled_lengths(engine, 0, 3),
+    ):
+        assert texts(engine) == plain
+        steps = engine.record_steps()
+        engine.generate([REPEATED[0]], max_tokens=100, temperature=0)
+    graded = {
+        (drafting.length, verifying.decoding[0].first_draft_right is not None)
+        for drafting, verifying in pairwise(steps)
+        if drafting.decoding and verifying.decoding and verifying.number == drafting.number + 1
+    }
+    assert graded == {(0, False), (3, True)}
