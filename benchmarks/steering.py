@@ -1,10 +1,11 @@
 """Whether `auto` ever loses to plain decoding, and how well the simulator predicts it.
 
-Three engines of the default target take turns: one decodes plainly, one has the default drafter, and one has
-an untrained, useless drafter and no lookup to make up for it. In each turn one client sends two
-requests, and then at once sixteen send one each. Every engine runs in a process of its own, without Ray, and
-starts knowing nothing. The share of an engine's time that went on making proposals is steadier than the
-ratios, but leaves out the rows that verify them. The three engines need about 21 GB of memory together.
+An engine of the default target that decodes plainly takes turns with one that has a drafter: first an
+untrained, useless one with no lookup to make up for it, and then the default one. In each turn one client
+sends two requests, and then at once sixteen send one each. Every engine runs in a process of its own, without
+Ray, and starts knowing nothing. The share of an engine's time that went on making proposals is steadier than
+the ratios, but leaves out the rows that verify them. Each engine needs about 8 GB of memory, so only two run
+at a time.
 """
 
 import asyncio
@@ -33,6 +34,7 @@ from tests.support.models import DEFAULT_SPECULATION, Pair
 TOKENS_BY_CONCURRENCY = {1: 96, 16: 64}
 TURN = (1, 1, 16)  # the concurrency of each of its batches
 ENGINE_ARGS = {"kv_cache_memory_bytes": "1792M", "max_num_batched_tokens": 512, "max_model_len": 1024}
+DRAFTERS = ("useless", "default")
 RECORD_SECONDS = 0.1  # for the record of a request's last step to reach the controller
 
 
@@ -68,12 +70,13 @@ def host_engine(drafter: str | None, lookup: object, connection: Connection) -> 
 
 @contextlib.contextmanager
 def engine_process(drafter: str | None, lookup: object = "auto") -> Iterator[Connection]:
-    """Run `host_engine` in a new process, and yield the connection to it. It ends even if another fails."""
+    """Run `host_engine` in a new process, and yield the connection to it once it is ready."""
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=host_engine, args=(drafter, lookup, theirs))
     process.start()
     theirs.close()
     try:
+        ours.recv()  # "ready"
         yield ours
     finally:
         with contextlib.suppress(BrokenPipeError):  # it has ended already
@@ -88,8 +91,22 @@ def save_useless_drafter(folder: str) -> None:
     AutoModelForCausalLM.from_config(shape).to(torch.bfloat16).save_pretrained(folder)
 
 
-def compare(engines: dict[str, Connection], prompts: list[list[int]], turns: int) -> dict:
-    """Return the measured and the predicted tokens a second at each concurrency, and the ratios to plain."""
+@contextlib.contextmanager
+def speculating_engine(drafter: str) -> Iterator[Connection]:
+    """Run an engine with one of the `DRAFTERS`, and yield the connection to it."""
+    if drafter == "default":
+        with engine_process(DEFAULT_DRAFTER) as engine:
+            yield engine
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        save_useless_drafter(folder)
+        with engine_process(folder, lookup=False) as engine:
+            yield engine
+
+
+def compare(plain: Connection, auto: Connection, prompts: list[list[int]], turns: int) -> dict:
+    """Return the measured and the predicted tokens a second at each concurrency, and the ratio to plain."""
+    engines = {"auto": auto, "plain": plain}
     seconds = defaultdict(list)  # by concurrency and engine
     drafting_seconds = defaultdict(float)  # likewise
     sent = defaultdict(list)  # the prompts' lengths, by concurrency
@@ -114,18 +131,13 @@ def compare(engines: dict[str, Connection], prompts: list[list[int]], turns: int
         prompt_tokens = sum(lengths) // len(lengths)
         # A crowd starts all at once in every turn.
         requests = len(lengths) if concurrency == 1 else concurrency
-        plain = seconds[concurrency, "plain"]
         report[f"concurrency_{concurrency}"] = {
             "measured": {name: len(lengths) * tokens / sum(seconds[concurrency, name]) for name in engines},
             "predicted": {
                 name: predict(costs[name], concurrency, requests, prompt_tokens, tokens) for name in engines
             },
-            "drafting_share": {
-                name: drafting_seconds[concurrency, name] / sum(seconds[concurrency, name])
-                for name in engines
-            },
-            "auto_over_plain": ratio(seconds[concurrency, "auto"], plain),
-            "useless_over_plain": ratio(seconds[concurrency, "useless"], plain),
+            "drafting_share": drafting_seconds[concurrency, "auto"] / sum(seconds[concurrency, "auto"]),
+            "auto_over_plain": ratio(seconds[concurrency, "auto"], seconds[concurrency, "plain"]),
         }
     return report
 
@@ -133,19 +145,15 @@ def compare(engines: dict[str, Connection], prompts: list[list[int]], turns: int
 def main() -> None:
     parser = parser_with_prompt_files(__doc__)
     parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--drafters", nargs="+", choices=DRAFTERS, default=DRAFTERS)
     options = parser.parse_args()
     prompts = [token_ids(chat) for chat in mixed_prompts(options.files)]
 
-    with tempfile.TemporaryDirectory() as useless_drafter, contextlib.ExitStack() as running:
-        save_useless_drafter(useless_drafter)
-        engines = {
-            "useless": running.enter_context(engine_process(useless_drafter, lookup=False)),
-            "plain": running.enter_context(engine_process(None)),
-            "auto": running.enter_context(engine_process(DEFAULT_DRAFTER)),
-        }
-        for engine in engines.values():
-            engine.recv()  # "ready"
-        report = compare(engines, prompts, options.turns)
+    report = {}
+    with engine_process(None) as plain:
+        for drafter in options.drafters:
+            with speculating_engine(drafter) as auto:
+                report[drafter] = compare(plain, auto, prompts, options.turns)
     print_json(report)
 
 
