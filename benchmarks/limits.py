@@ -125,13 +125,23 @@ def machine_limits() -> Limits:
 
 
 def main() -> None:
-    """Print the limits, and the measured and least possible times of a pass over the target's weights."""
-    limits = machine_limits()
+    """Print the limits, and the measured and least possible times of a pass over the target's weights.
+
+    The limits are measured beside every pass, and the best count. Those of one slow spell would be exceeded.
+    """
     layer = large_layer()
     layers_in_target = TARGET_WEIGHTS / (LAYER_OUTPUTS * LAYER_INPUTS)
-    passes = {}
+    bandwidths = []
+    flops = []
+    tries_by_rows = {}
     for rows in ROW_COUNTS:
-        tries = time_tries(partial(layer, torch.ones(rows, LAYER_INPUTS)))
+        bandwidths.append(peak_bandwidth(layer))
+        flops.append(peak_flops())
+        tries_by_rows[rows] = time_tries(partial(layer, torch.ones(rows, LAYER_INPUTS)))
+    limits = Limits(max(bandwidths), max(flops))
+
+    passes = {}
+    for rows, tries in tries_by_rows.items():
         milliseconds = spread([1e3 * seconds * layers_in_target for seconds in tries])
         least_ms = 1e3 * limits.pass_seconds(rows)
         passes[rows] = {
