@@ -59,7 +59,7 @@ def give_each_a_core(url: str) -> None:
 
 def main() -> None:
     parser = parser_with_prompt_files(__doc__)
-    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=12)
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     turns = [[prompt] for prompt in mixed_prompts(options.files)[: options.prompts]]
