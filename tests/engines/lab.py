@@ -20,6 +20,7 @@ import torch
 
 from foredraft.cluster.config import parse_config
 from foredraft.cluster.config.live import with_settings
+from foredraft.cluster.engine_settings import EngineSettings, Trimming
 from foredraft.cluster.prices import Prices
 from foredraft.deployments.gateway.relay import deliver
 from foredraft.deployments.messages import Call
@@ -36,7 +37,7 @@ from foredraft.telemetry.channel import ADDRESS_VARIABLE
 from foredraft.telemetry.context import start_trace
 from tests.engines.standin.platform import configuring
 from tests.support.drafting import ON_GPU, SECRET, DrafterProcess
-from tests.support.serving import read_events
+from tests.support.serving import read_events, read_trace
 from tests.support.source import ROOT
 
 # Several engines share a GPU, and float32 keeps near ties from changing a token.
@@ -133,6 +134,22 @@ class Engine:
         self.hosted.observers.append(SimpleNamespace(on_step=steps.append, on_reply=lambda *_, **__: None))
         return steps
 
+    def wait_for_records(self, replies):
+        """Wait until the steps that made these replies have been reported, which is after they were sent."""
+        for reply in replies:
+            read_trace(self.traces, reply.trace_id)
+
+    def take_over_lengths(self):
+        """Take the controller's place: it goes on measuring, but writes nothing more to the length table.
+
+        Drafts are made free, since the prices that it leaves behind would trim the lengths that a test sets.
+        """
+        steering = self.hosted.steering
+        with steering._lock:  # it may be in the middle of a step, and about to write
+            steering._planner = None
+        if EngineSettings.of(self.hosted.engine.vllm_config).trimming is Trimming.ON_HOST:
+            self.set_prices(draft_pass=0, row=0)
+
     def set_length(self, length):
         """Write one proposal length to the length table, for every batch size that the tests reach."""
         write_shapes(self.hosted._length_table, bytes([length]) * 64, bytes([length]) * 64)
@@ -149,7 +166,7 @@ def shuffled_lengths(engine, *lengths):
     """Take the controller's place, and change the length faster than the engine steps."""
     rng = random.Random(0)
     done = threading.Event()
-    engine.hosted.observers.clear()
+    engine.take_over_lengths()
     engine.set_length(lengths[-1])
 
     def shuffle():

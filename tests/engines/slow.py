@@ -19,7 +19,7 @@ class SlowWorker(Worker):
 
 
 class RowBoundWorker(SlowWorker):
-    """A worker on which every draft has a price."""
+    """A worker on which every draft has a price, which stands clear of a busy machine's noise."""
 
     def seconds(self, rows):
-        return 0.004 + 0.0007 * rows
+        return 0.008 + 0.0014 * rows

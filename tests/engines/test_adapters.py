@@ -310,6 +310,7 @@ def test_no_way_of_drafting_changes_an_adapters_tokens(lab, adapted, tiny, place
     pair = tiny if method == "draft_model" else TRAINED.get(method, Pair(TRAINED["eagle3"].target, None))
     case = adapted(pair.target)
     with started(lab, placement, ranks, pair, {"method": method}, **case.options | options) as engine:
+        engine.take_over_lengths()  # `ngram` would be trimmed by measured times
         replies = ask_all_at_once(engine, case.prompts)
     assert tokens_of(replies) == case.expected
     assert (accepted_in(replies["b"]) > 0) == (placement != "plain")
@@ -322,7 +323,13 @@ def test_proposals_that_a_confidence_head_shortens_keep_their_adapters(lab, adap
     case = adapted(pair.target)
     speculation = {"method": "dspark", "enable_adaptive_verification": True}
     with started(lab, "colocated", 1, pair, speculation, **case.options) as engine:
-        assert tokens_of(ask_all_at_once(engine, case.prompts)) == case.expected
+        engine.take_over_lengths()
+        engine.set_prices(draft_pass=0, row=0.3)
+        replies = ask_all_at_once(engine, case.prompts)
+    assert tokens_of(replies) == case.expected
+    counts = [reply.acceptance for reply in replies["b"]]
+    assert accepted_in(replies["b"]) > 0
+    assert sum(each.proposed for each in counts) < 3 * sum(each.rounds for each in counts)
 
 
 @pytest.mark.long

@@ -33,7 +33,7 @@ STAND_IN = GPU_DEFAULTS | {"max_num_seqs": 4, "compilation_config": GRAPHS, "asy
 def engine(lab, request):
     ranks, engine_args = request.param
     with lab.engine("colocated", ranks, pair=Pair(TARGET, TARGET), speculation=AUTO, **engine_args) as engine:
-        engine.hosted.observers.clear()  # the tests take the controller's place
+        engine.take_over_lengths()
         yield engine
 
 
@@ -122,7 +122,7 @@ class TestOnOneEngine:
 def test_requests_that_wait_for_room_in_the_cache_do_not_make_the_drafter_idle(lab):
     options = {"pair": Pair(TARGET, TARGET), "speculation": AUTO, "max_num_batched_tokens": 48}
     with lab.engine("colocated", **options, max_model_len=128, num_gpu_blocks_override=10) as engine:
-        engine.hosted.observers.clear()
+        engine.take_over_lengths()
         make_idle(engine, from_batch=4)
         _, steps = steps_of(engine, lambda: crowd(engine, PROMPTS[:1] * 8, max_tokens=8))
     assert max(step.waiting for step in steps) >= 4

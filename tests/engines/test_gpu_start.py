@@ -102,10 +102,11 @@ def test_it_starts_as_on_a_gpu_and_its_graphs_give_the_text_of_plain_decoding(
         if drafter:
             engine.use(drafter)
         engine.call("watch_steps")
-        replies = engine.generate(PROMPTS, **GREEDY)
+        replies = engine.generate(PROMPTS, **GREEDY)  # for which the controller may choose not to draft
         if method != "none":
             with shuffled_lengths(engine, 1, 2, 3, 4):
-                replies += engine.generate(PROMPTS, **GREEDY)
+                drafted_for = engine.generate(PROMPTS, **GREEDY)
+            replies += drafted_for
         waits = our_waits(engine.call("watch_steps"))
         after = [worker.call("report") for worker in workers]
 
@@ -117,7 +118,7 @@ def test_it_starts_as_on_a_gpu_and_its_graphs_give_the_text_of_plain_decoding(
     assert max(len(each) for each in waits) == (1 if drafter else 0), waits
     if method in (*REMOTE, "gemma4_mtp"):
         assert after[-1]["replayed"]["drafter"] > 5
-        assert sum(reply.acceptance.accepted for reply in replies) > 40
+        assert sum(reply.acceptance.accepted for reply in drafted_for) > 20
     if drafter:
         assert after[1]["captured"].keys() == {"drafter"}
         assert before[0]["first_uses"]
@@ -189,7 +190,7 @@ def test_a_target_never_waits_while_its_drafter_skips_or_is_absent_and_then_tell
     with lab.engine("plain", pair=Pair(TARGET, None)) as engine:
         (expected,) = engine.generate(["Dab"], max_tokens=500, temperature=0)
     with started(lab, "disaggregated", "draft_model", Pair(TARGET, TARGET)) as (engine, drafter):
-        engine.hosted.observers.clear()
+        engine.take_over_lengths()
         engine.run(resume())
         engine.call("watch_steps")
         engine.run(reply_with(connect))

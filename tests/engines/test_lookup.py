@@ -3,7 +3,6 @@
 import contextlib
 import random
 import shutil
-import time
 from itertools import pairwise
 
 import pytest
@@ -66,10 +65,8 @@ def test_a_repeated_prompt_is_copied_further_than_the_drafter_drafts_and_nothing
 ):
     with started(lab, placement, method, ranks, max_num_seqs=5, max_num_batched_tokens=128) as engine:
         assert texts(engine) == plain
-        engine.hosted.observers.clear()  # so that no probe comes between
-        time.sleep(0.5)
+        engine.take_over_lengths()  # so that no probe comes between
         engine.set_length(23)
-        engine.set_prices(draft_pass=0, row=0)
         repeated = rounds_of(engine, REPEATED[0])
         fresh = rounds_of(engine, FRESH[0])
         status = wait_for(lambda: engine.hosted.status().lookup_rounds and engine.hosted.status())
@@ -109,16 +106,17 @@ def test_an_int8_draft_model_stops_when_it_is_unsure_and_changes_no_token(lab, p
         engine = stack.enter_context(lab.engine(placement, speculation=DEFAULT_SPECULATION))
         if placement == "disaggregated":
             engine.use(stack.enter_context(lab.drafter(speculation=DEFAULT_SPECULATION)))
-        steps = engine.record_steps()
         for options, expected in (({"temperature": 0}, lab.expected), (lab.seeded, lab.expected_seeded)):
-            assert [r.token_ids for r in engine.generate(lab.prompts, max_tokens=40, **options)] == expected
+            replies = engine.generate(lab.prompts, max_tokens=40, **options)
+            assert [reply.token_ids for reply in replies] == expected
+        engine.wait_for_records(replies)
 
-        engine.hosted.observers.remove(engine.hosted.steering)
-        time.sleep(0.5)  # for the controller to finish with the last record, and so write no more
+        engine.take_over_lengths()
         engine.set_length(7)
         engine.set_prices(draft_pass=0.1, row=0.15)
-        steps.clear()
+        steps = engine.record_steps()
         replies = engine.generate(lab.prompts, max_tokens=40, temperature=0, cache_salt="unread")
+        engine.wait_for_records(replies)
     assert [reply.token_ids for reply in replies] == lab.expected
     assert sum(reply.acceptance.accepted for reply in replies) > 40
     assert len({step.passes for step in steps if step.decoding}) >= 3
@@ -129,7 +127,12 @@ def test_an_int8_draft_model_stops_when_it_is_unsure_and_changes_no_token(lab, p
 def test_with_the_cpus_fastest_arithmetic_plain_and_speculative_decoding_still_agree_to_the_bit(lab):
     def log_probabilities(placement, **options):
         with lab.engine(placement, dtype="auto", **options) as engine:
+            if placement != "plain":
+                engine.take_over_lengths()
+                engine.set_length(7)
             replies = engine.generate(lab.prompts, max_tokens=40, temperature=0, logprobs=1)
+        if placement != "plain":
+            assert sum(reply.acceptance.accepted for reply in replies) > 40
         return [reply.raw["choices"][0]["logprobs"]["token_logprobs"] for reply in replies]
 
     plain = log_probabilities("plain")
@@ -141,7 +144,7 @@ def test_with_the_cpus_fastest_arithmetic_plain_and_speculative_decoding_still_a
 def test_a_request_without_a_match_verifies_no_padding(lab, plain, method):
     speculation = {"method": method, "num_speculative_tokens": 15}
     with lab.engine("colocated", pair=Pair(TARGET, None), speculation=speculation) as engine:
-        engine.hosted.observers.clear()
+        engine.take_over_lengths()
         (unmatched,) = engine.generate(["Aab"], max_tokens=2, temperature=0)
         assert texts(engine) == plain
         repeated = rounds_of(engine, REPEATED[1])

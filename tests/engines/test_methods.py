@@ -146,7 +146,7 @@ def test_dsparks_confidence_head_shortens_the_same_proposals_in_both_placements(
     options = setup_of("dspark", enable_adaptive_verification=True)
 
     def run_at_one_price(engine):
-        engine.hosted.observers.clear()
+        engine.take_over_lengths()
         engine.set_prices(draft_pass=0, row=0.3)
         return run(engine)
 

@@ -64,6 +64,7 @@ def test_a_head_serves_a_target_with_another_length_number_format_and_way_of_ver
         lab.drafter(pair=pair, speculation={"method": "dspark"}) as other,
     ):
         engine.use(other)
+        engine.take_over_lengths()
         replies = engine.generate(prompts, **GREEDY)
         assert_never_dropped(engine)
         expected = drafts_for_features_in(torch.float32, other)

@@ -43,7 +43,7 @@ MIXTURES = 100
 def engine(lab, tmp_path_factory):
     pair = fuzzing.make_wordy_pair(tmp_path_factory.mktemp("wordy"))
     with lab.engine("colocated", pair=pair, **fuzzing.ENGINE_ARGS) as engine:
-        engine.hosted.observers.clear()  # else the controller may switch the drafter off
+        engine.take_over_lengths()  # else the controller may switch the drafter off
         engine.set_length(3)
         engine.expected = [reply.token_ids for reply in engine.generate(PROMPTS, **GREEDY)]
         yield engine

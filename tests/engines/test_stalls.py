@@ -170,7 +170,7 @@ def test_a_long_step_that_shows_no_work_is_moved_once_and_then_finishes_on_the_o
 
 
 def test_an_engine_that_has_nothing_to_run_answers_its_probes_which_count_for_nothing(engine):
-    engine.run(asyncio.sleep(STALL_S / 2))  # for the last records of earlier requests to arrive
+    engine.wait_for_records(engine.generate(["Hello"], max_tokens=1))  # those of earlier requests come first
     before = engine.hosted.status().committed
 
     async def scenario():

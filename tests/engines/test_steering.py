@@ -1,5 +1,6 @@
 """`num_speculative_tokens: auto` on real engines."""
 
+import contextlib
 import json
 import random
 import shutil
@@ -19,28 +20,33 @@ from tests.support.serving import read_trace, wait_for
 pytestmark = pytest.mark.engine
 
 AUTO = {"num_speculative_tokens": "auto"}
+ROW_BOUND_WORKER = "tests.engines.slow.RowBoundWorker"
 
 
 @pytest.mark.parametrize(("placement", "overlapped"), [("colocated", True), ("disaggregated", False)])
-def test_greedy_and_seeded_output_equal_plain_decoding_whatever_the_lengths(
-    lab, drafter, placement, overlapped
-):
-    with lab.engine(placement, speculation=AUTO, async_scheduling=overlapped) as engine:
-        if placement == "disaggregated":
+def test_greedy_and_seeded_output_equal_plain_decoding_whatever_the_lengths(lab, placement, overlapped):
+    with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(lab.engine(placement, speculation=AUTO, async_scheduling=overlapped))
+        drafter = None
+        if placement == "disaggregated":  # the shared drafter would stop at three drafts
+            drafter = stack.enter_context(lab.drafter(speculation=AUTO))
             engine.use(drafter)
+        spans = []
         for options, expected in (({"temperature": 0}, lab.expected), (lab.seeded, lab.expected_seeded)):
             with shuffled_lengths(engine, *range(8)):
                 replies = engine.generate(lab.prompts, max_tokens=40, **options)
             assert [reply.token_ids for reply in replies] == expected
             assert sum(reply.acceptance.accepted for reply in replies) > 20
-        spans = read_trace(engine.traces, engine.last_trace)
-        assert len({span.attributes["proposed"] for span in spans if span.name == "round"}) >= 3
+            spans += [span for reply in replies for span in read_trace(engine.traces, reply.trace_id)]
+        verified = {span.attributes["proposed"] for span in spans if span.name == "round"}
+        assert len(verified) >= 5
 
-        passes = drafter.status().passes
+        passes_before = drafter.status().passes if drafter else 0
         with shuffled_lengths(engine, 0):  # long enough for the drafter to be left out
             replies = engine.generate(lab.prompts, max_tokens=40, temperature=0)
         assert [reply.token_ids for reply in replies] == lab.expected
-        assert drafter.status().passes - passes < 25
+        if drafter:
+            assert drafter.status().passes - passes_before < 25
         with shuffled_lengths(engine, 3):
             (reply,) = engine.generate([[9, 9]], max_tokens=40, temperature=0)
         assert reply.acceptance.rate > 0.3
@@ -54,6 +60,7 @@ def traffic(engine, topic, batches):
         assert [p + r.text for p, r in zip(prompts, replies, strict=True)] == [
             language.continued(p, 100) for p in prompts
         ]
+    engine.wait_for_records(replies)
     return engine.hosted.status().model_dump()
 
 
@@ -66,13 +73,13 @@ def length_at_full_batch(status):
 @pytest.mark.alone
 def test_the_length_follows_the_traffic_and_its_costs_feed_the_simulator(lab, tmp_path):
     speculation = AUTO | {"enable_adaptive_verification": False}
-    engine_args = {"worker_cls": "tests.engines.slow.RowBoundWorker", "max_num_seqs": 4}
+    engine_args = {"worker_cls": ROW_BOUND_WORKER, "max_num_seqs": 4}
     with lab.engine("colocated", pair=TRAINED["dflash"], speculation=speculation, **engine_args) as engine:
         easy = traffic(engine, "A", batches=4)
         hard = traffic(engine, "D", batches=4)
         again = traffic(engine, "B", batches=12)
     assert easy["costs"]["survival"][0] > 0.9 > 0.35 > hard["costs"]["survival"][0]
-    assert easy["proposal_length"] >= 3 <= again["proposal_length"]
+    assert length_at_full_batch(easy) >= 3 <= length_at_full_batch(again)
     assert length_at_full_batch(hard) < length_at_full_batch(easy)
     assert (easy["alarm"], hard["alarm"]) == (None, None)
     assert easy["capacity"]["tokens_per_second"] > hard["capacity"]["tokens_per_second"]
@@ -86,7 +93,9 @@ def test_a_broken_drafter_is_turned_off_with_an_alarm_even_at_a_fixed_length(lab
     weights = load_file(broken / "model.safetensors")
     weights["d2t"] = torch.zeros_like(weights["d2t"])  # maps its drafts to the wrong tokens
     save_file(weights, broken / "model.safetensors")
-    with lab.engine("colocated", pair=Pair(TRAINED["eagle3"].target, str(broken))) as engine:
+    pair = Pair(TRAINED["eagle3"].target, str(broken))
+    # Probes are rationed by the time that they lose, which on a tiny model would be mostly noise.
+    with lab.engine("colocated", pair=pair, worker_cls=ROW_BOUND_WORKER) as engine:
         traffic(engine, "A", 1)
         assert "the drafter is broken" in wait_for(lambda: engine.hosted.status().alarm)
         status = traffic(engine, "B", 1)

@@ -48,7 +48,8 @@ class Fleet:
             "hardware": ["mi300x", "mi355x"],
             "placement": "disaggregated",
             "rehearsal": True,
-            "speculation": {"model": TRAINED["dspark"].drafter},
+            # Under `auto`, targets that share a few cores may rightly choose not to draft.
+            "speculation": {"model": TRAINED["dspark"].drafter, "num_speculative_tokens": 3},
             "target": {"tensor_parallel_size": 2, **SMALL},
             "drafter": {"hardware": "mi300x", "gpus": 0.5, "deadline_ms": 20_000, **SMALL},
             "tracing": {"directory": str(folder)},
@@ -242,8 +243,8 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
     family = [raylet, *raylet.children(recursive=True)]
     committed_before = fleet.target_on("mi300x")["committed"]
     assert asyncio.run(lose_the_node()) == [language.continued(prompt, 150) for prompt in prompts]
-    committed = fleet.target_on("mi300x")["committed"] - committed_before
-    assert committed >= 150 * len(prompts)  # the survivor finished the other's too
+    committed_for_both = committed_before + 150 * len(prompts)  # the survivor finished the other's too
+    wait_for(lambda: fleet.target_on("mi300x")["committed"] >= committed_for_both, what="the last records")
     wait_for(lambda: any("Target-mi355x" in line for line in fleet.status()["waiting"]), 90, pause=1)
 
 
