@@ -3,6 +3,9 @@
 That is every engine on a GPU. Its steps take their shape from how recent steps would have fared: they are
 made wider than the drafter's proposals while long matches are common, and the drafter's later passes are left
 out while lookups serve nearly the whole batch. The scheduler tells every rank the same shape.
+
+The controller probes only the drafter's lengths. A greater width that once seemed dear, perhaps in a slow
+spell, would never be timed again. So the next width gets a *retrial* now and then, if lookups could fill it.
 """
 
 from collections.abc import Sequence
@@ -15,6 +18,10 @@ from foredraft.cluster.policies.rounds import RoundModel
 
 _RECENT_STEPS = 8
 _GAIN_TO_RESHAPE = 1.01
+
+_RETRIAL_PERIOD = 512  # in rounds
+_RETRIAL_ROUNDS = 4  # at the least, since a retrial lasts until the next plan
+_GAIN_TO_RETRY = 1.03  # in tokens, if the wider step took no longer
 
 
 class Shape(NamedTuple):
@@ -37,6 +44,28 @@ class Prospects:
         self.survival += (np.array(survival) - self.survival) / _RECENT_STEPS
 
 
+class Retrials:
+    """The schedule by which a step is made wider than seems best, so that its time is measured anew."""
+
+    def __init__(self) -> None:
+        self._next_round = _RETRIAL_PERIOD  # in which one may begin
+        self._end_round = 0  # of the latest
+
+    def width(
+        self, model: RoundModel, prospects: Prospects, batch: int, best: int, widths: Sequence[int], now: int
+    ) -> int:
+        """Return the width for round `now`: the `best` of `widths`, or in a retrial the next after it."""
+        wider = min((width for width in widths if width > best), default=best)
+        gain = (1 + prospects.survival[:wider].sum()) / (1 + prospects.survival[:best].sum())
+        if wider <= model.lengths[-1] or gain < _GAIN_TO_RETRY:
+            return best
+        if now >= self._next_round:
+            self._next_round = now + _RETRIAL_PERIOD
+            self._end_round = now + _RETRIAL_ROUNDS
+            model.verifying.doubt(batch, wider)
+        return wider if now < self._end_round else best
+
+
 def best_shape(
     model: RoundModel, prospects: Prospects, batch: int, length: int, least_length: int, widths: Sequence[int]
 ) -> Shape:
@@ -45,15 +74,9 @@ def best_shape(
     `length` is the one that suits the drafter alone, and `least_length` only keeps its cache filled. `widths`
     are those that the step may have.
     """
-    estimate = model.estimate([batch])
-    column = model.lengths.index(length)
-    drafting = [
-        _Drafting(length, *(part[0, column] for part in (estimate.tokens, estimate.width, estimate.drafting)))
-    ]
+    drafting = [_whole_drafting(model, batch, length)]
     if length > least_length:
-        tokens = 1 + model.acceptance.survival()[:least_length].sum()
-        seconds = model.drafting_seconds([batch], np.array([[least_length]]))[0, 0]
-        drafting.append(_Drafting(least_length, tokens, least_length, seconds))
+        drafting.append(_least_drafting(model, batch, least_length))
 
     best = Shape(length, length)
     rate_to_beat = _GAIN_TO_RESHAPE * _rate(model, prospects, batch, length, drafting[0])
@@ -66,6 +89,16 @@ def best_shape(
     return best
 
 
+def gain_by_shape(model: RoundModel, prospects: Prospects, batch: int, length: int, shape: Shape) -> float:
+    """Return how many times as fast `shape` is as a step that the drafter's `length` alone has shaped."""
+    if shape == Shape(length, length):
+        return 1.0
+    whole = _whole_drafting(model, batch, length)
+    drafting = whole if shape.length == length else _least_drafting(model, batch, shape.length)
+    shaped_rate = _rate(model, prospects, batch, shape.width, drafting)
+    return shaped_rate / _rate(model, prospects, batch, length, whole)
+
+
 class _Drafting(NamedTuple):
     """A mean round of the drafter alone, at one length."""
 
@@ -73,6 +106,18 @@ class _Drafting(NamedTuple):
     tokens: float
     width: float
     seconds: float  # of its drafting
+
+
+def _whole_drafting(model: RoundModel, batch: int, length: int) -> _Drafting:
+    estimate = model.estimate([batch])
+    cell = (0, model.lengths.index(length))
+    return _Drafting(length, estimate.tokens[cell], estimate.width[cell], estimate.drafting[cell])
+
+
+def _least_drafting(model: RoundModel, batch: int, least_length: int) -> _Drafting:
+    tokens = 1 + model.acceptance.survival()[:least_length].sum()
+    seconds = model.drafting_seconds([batch], np.array([[least_length]]))[0, 0]
+    return _Drafting(least_length, tokens, least_length, seconds)
 
 
 def _rate(model: RoundModel, prospects: Prospects, batch: int, width: int, drafting: _Drafting) -> float:

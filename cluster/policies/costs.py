@@ -21,6 +21,7 @@ _BATCH_SPREAD = 0.6  # of a smooth curve over the batch sizes
 _LENGTH_SPREAD = 0.2  # of a smooth curve over the lengths
 _SINGLE_LENGTH_SPREAD = 0.04  # of each length by itself
 _PLAIN_DECODING_SPREAD = 0.25  # of length 0, since drafting at all has a price of its own
+_DOUBTED_SPREAD = 0.3  # of a cell that is to be learnt anew
 _ROWS_SPREAD = 0.3  # of a smooth curve over a step's rows
 
 # How the offsets change with time.
@@ -131,8 +132,7 @@ class RoundCost:
 
     def observe(self, batch: int, length: float, seconds: float) -> None:
         """Learn from one round's time, by one update of the filter. `length` may lie between two columns."""
-        # The round measures a blend of the cells around it.
-        weights = np.outer(self._row_weights([batch])[0], self._column_weights(length)).ravel()  # [cells]
+        weights = self._cell_weights(batch, length)  # [cells]
         error = math.log(seconds) - float(self._guess(batch, length) + weights @ self._offsets)
 
         # How each cell varies with that blend, and how large an error was to be expected.
@@ -153,6 +153,14 @@ class RoundCost:
         self.rounds += 1
         if self.rounds % _AGEING_ROUNDS == 0:
             self._covariance += _AGEING * _AGEING_ROUNDS * self._prior
+
+    def doubt(self, batch: int, length: int) -> None:
+        """Let the next rounds of this batch size and length outweigh all that was learnt of their time."""
+        weights = self._cell_weights(batch, length)  # [cells]
+        variance = float(weights @ self._covariance @ weights)
+        if variance < _DOUBTED_SPREAD**2:
+            cells = weights > 0
+            self._covariance[np.ix_(cells, cells)] += _DOUBTED_SPREAD**2 - variance
 
     def seconds(self, batches: Sequence[float]) -> Floats:
         """Return the expected time of a round, as [batches, lengths]."""
@@ -179,6 +187,10 @@ class RoundCost:
         # Var(a - b) = Var(a) + Var(b) - 2 Cov(a, b), which rounding can take just below 0.
         variance: Floats = at_batch.diagonal() + at_batch[column, column] - 2 * at_batch[column]
         return np.maximum(variance, 0)
+
+    def _cell_weights(self, batch: int, length: float) -> Floats:
+        """Return a round as a blend of the cells around it, as [cells]."""
+        return np.outer(self._row_weights([batch])[0], self._column_weights(length)).ravel()
 
     def _column_weights(self, length: float) -> Floats:
         """Return a length as a blend of the two nearest columns of the grid, as [lengths]."""

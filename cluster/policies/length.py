@@ -116,6 +116,7 @@ class LengthController:
         self.max_batch = max_batch
         self.fixed = fixed
         self.suspended = False  # Set this while the drafter is broken, to propose nothing but probes.
+        self.gain_by_reshaping = 1.0  # Set this to what making room for lookups gains, which a probe loses.
         self.model = RoundModel(lengths, max_batch, guess, drafting)
         self.acceptance = self.model.acceptance
         self.cost = self.model.verifying
@@ -179,8 +180,7 @@ class LengthController:
         was_probing = self.is_probing
         if length in self.lengths:  # lookups may have had the drafter stop short of any
             self.model.observe_acceptance(batch, length, accepted, rounds, parts)
-            is_only_lookups = length == 0 and parts is not None and parts.width > 0
-            self._update_credit(None if is_only_lookups else self.lengths.index(length))
+            self._update_credit(None if self._is_for_lookups(length, parts) else self.lengths.index(length))
         is_new = self._rounds_by_doubling[doubling] < _WARM_UP_ROUNDS
         if was_probing or is_new or self.rounds % _REPLAN_ROUNDS == 0:
             self._replan()
@@ -276,6 +276,11 @@ class LengthController:
             seconds_without_lookup=tokens * estimate.seconds[0, column] / estimate.tokens[0, column],
         )
 
+    def _is_for_lookups(self, length: int, parts: RoundParts | None) -> bool:
+        """Return whether a round made room for lookups, and so was no probe of the drafter's `length`."""
+        is_widened = parts is not None and parts.width > length
+        return is_widened and (length == 0 or self.gain_by_reshaping > 1)
+
     def _update_credit(self, column: int | None) -> None:
         """Earn a round's credit. If the round at this column was a probe, pay for the time that it lost."""
         self._credit = min(self._credit + _CREDIT_PER_ROUND, _MOST_CREDIT)
@@ -284,7 +289,8 @@ class LengthController:
         if column is None or column != self._probed_column or column == chosen:
             return
         rates = self._rates[tier]
-        share_lost = 1 - rates[column] / rates[chosen] if rates[chosen] else 0
+        usual_rate = self.gain_by_reshaping * rates[chosen]
+        share_lost = 1 - rates[column] / usual_rate if usual_rate else 0
         rounds_taken = self._seconds[tier, column] / self._seconds[tier, chosen]
         self._credit -= max(share_lost * rounds_taken, _LEAST_PROBE_PRICE)
         self.probe_rounds += 1

@@ -7,7 +7,7 @@ more.
 import mmap
 from dataclasses import dataclass
 
-from foredraft.cluster.policies.copying import Prospects, best_shape
+from foredraft.cluster.policies.copying import Prospects, Retrials, best_shape, gain_by_shape
 from foredraft.cluster.policies.length import LengthController
 from foredraft.engine.length_table import (
     READS_EVERY_STEP,
@@ -38,6 +38,7 @@ class Planner:
         self._controller = controller
         self._table = table
         self._planning = planning
+        self._retrials = Retrials()
         self._written_for: tuple[int, int] | None = None  # the controller's plan, and the tier in use
 
     def write_if_changed(self) -> None:
@@ -79,18 +80,19 @@ class Planner:
 
     def _reshape_current_tier(self, widths: bytearray, lengths: bytearray) -> None:
         controller = self._controller
-        planned = controller.plan[controller.batch]
-        shape = best_shape(
-            controller.model,
-            self.prospects,
-            controller.batch,
-            planned,
-            self._planning.least_length,
-            controller.allowed_widths(),
+        model = controller.model
+        latest_batch = controller.batch
+        planned = controller.plan[latest_batch]
+        allowed = controller.allowed_widths()
+        shape = best_shape(model, self.prospects, latest_batch, planned, self._planning.least_length, allowed)
+        controller.gain_by_reshaping = gain_by_shape(model, self.prospects, latest_batch, planned, shape)
+        width = self._retrials.width(
+            model, self.prospects, latest_batch, shape.width, allowed, now=controller.rounds
         )
+
         tier = controller.current_tier()
         first_batch = controller.tiers[tier - 1] + 1 if tier else 1
         only_fills_cache = planned > 0 and shape.length == 0
         for batch in range(first_batch, controller.tiers[tier] + 1):
-            widths[batch] = shape.width
+            widths[batch] = width
             lengths[batch] = READS_EVERY_STEP if only_fills_cache else shape.length
