@@ -45,6 +45,10 @@ def rounds_of(engine, prompt):
     return [span.attributes for span in spans if span.name == "round"][:-1]
 
 
+def widest_proposal(engine):
+    return max(each["proposed"] for each in rounds_of(engine, REPEATED[0]))
+
+
 @contextlib.contextmanager
 def started(lab, placement, method, ranks=1, speculation=AUTO, **engine_args):
     options = {"pair": TRAINED[method], "speculation": {"method": method, **speculation}}
@@ -178,7 +182,7 @@ def test_on_the_stand_in_for_a_gpu_steps_widen_for_lookups_and_length_zero_is_re
     with started(lab, placement, method, speculation=speculation, **engine_args) as engine:
         assert engine.hosted.engine.vllm_config.speculative_config.enable_adaptive_verification == is_adaptive
         assert texts(engine) == plain
-        wait_for(lambda: max(each["proposed"] for each in rounds_of(engine, REPEATED[0])) > 7, pause=0)
+        wait_for(lambda: widest_proposal(engine) > 7, 180, "a wide step, or a width's retrial", pause=0)
 
         engine.call("watch_steps")
         with shuffled_lengths(engine, 0):

@@ -32,7 +32,6 @@ class StandInWorker(CpuWorker):
 
     fuses_draft_steps = True  # into one graph, as TRITON_ATTN lets vLLM do
     determine_available_memory = gpu_worker.Worker.determine_available_memory
-    compile_or_warm_up_model = gpu_worker.Worker.compile_or_warm_up_model
 
     def __init__(self, *args, **kwargs):
         self._for_good = contextlib.ExitStack()
@@ -58,6 +57,15 @@ class StandInWorker(CpuWorker):
         self.init_snapshot = MemorySnapshot(device=self.device)
         self.init_free_memory = self.init_snapshot.free_memory
         self.requested_memory = gpu_worker.request_memory(self.init_snapshot, self.cache_config)
+
+    def compile_or_warm_up_model(self):
+        result = gpu_worker.Worker.compile_or_warm_up_model(self)
+        verification = self.model_runner.adaptive_verification
+        if verification is not None:
+            # vLLM has just timed a few steps, and would keep the machine's noise in them for good.
+            rows = [(count, 10 + 0.15 * count) for count in range(1, 65)]  # made-up milliseconds
+            verification.set_cost_curves(draft_curve=[(1, 1.0)], verify_curve=rows)
+        return result
 
     def execute_model(self, scheduled):
         marks = marks_of(scheduled)
