@@ -31,6 +31,13 @@ class Shape(NamedTuple):
     length: int  # the most that the drafter makes
 
 
+class ShapeChoice(NamedTuple):
+    """The best shape for a step, and what it is worth."""
+
+    shape: Shape
+    gain: float  # how many times as fast it is as a step that the drafter's length alone has shaped
+
+
 class Prospects:
     """What lookups of any length were expected to gain in recent steps."""
 
@@ -68,8 +75,8 @@ class Retrials:
 
 def best_shape(
     model: RoundModel, prospects: Prospects, batch: int, length: int, least_length: int, widths: Sequence[int]
-) -> Shape:
-    """Return the shape that commits the most tokens a second at this batch size.
+) -> ShapeChoice:
+    """Return the shape that commits the most tokens a second at this batch size, with its gain.
 
     `length` is the one that suits the drafter alone, and `least_length` only keeps its cache filled. `widths`
     are those that the step may have.
@@ -78,25 +85,16 @@ def best_shape(
     if length > least_length:
         drafting.append(_least_drafting(model, batch, least_length))
 
-    best = Shape(length, length)
-    rate_to_beat = _GAIN_TO_RESHAPE * _rate(model, prospects, batch, length, drafting[0])
+    unshaped_rate = _rate(model, prospects, batch, length, drafting[0])
+    best = ShapeChoice(Shape(length, length), gain=1.0)
+    rate_to_beat = _GAIN_TO_RESHAPE * unshaped_rate
     for option in drafting:
         for width in widths:
             rate = _rate(model, prospects, batch, width, option) if width >= length else 0
             if rate > rate_to_beat:
-                best = Shape(width, option.length)
+                best = ShapeChoice(Shape(width, option.length), gain=rate / unshaped_rate)
                 rate_to_beat = rate
     return best
-
-
-def gain_by_shape(model: RoundModel, prospects: Prospects, batch: int, length: int, shape: Shape) -> float:
-    """Return how many times as fast `shape` is as a step that the drafter's `length` alone has shaped."""
-    if shape == Shape(length, length):
-        return 1.0
-    whole = _whole_drafting(model, batch, length)
-    drafting = whole if shape.length == length else _least_drafting(model, batch, shape.length)
-    shaped_rate = _rate(model, prospects, batch, shape.width, drafting)
-    return shaped_rate / _rate(model, prospects, batch, length, whole)
 
 
 class _Drafting(NamedTuple):

@@ -21,13 +21,13 @@ _BATCH_SPREAD = 0.6  # of a smooth curve over the batch sizes
 _LENGTH_SPREAD = 0.2  # of a smooth curve over the lengths
 _SINGLE_LENGTH_SPREAD = 0.04  # of each length by itself
 _PLAIN_DECODING_SPREAD = 0.25  # of length 0, since drafting at all has a price of its own
-_DOUBTED_SPREAD = 0.3  # of a cell that is to be learnt anew
 _ROWS_SPREAD = 0.3  # of a smooth curve over a step's rows
 
 # How the offsets change with time.
 _DRIFT = 0.004  # of all together in one round, as contexts grow and neighbours come and go
 _AGEING = 4e-6  # the share of the prior's covariance that each round brings back
 _AGEING_ROUNDS = 32  # that is added this often, in one go
+_DOUBTED_SPREAD = 0.3  # of a cell that is to be learnt anew
 
 # The noise: the standard deviation of one round's log seconds about the true cost. It is learnt too.
 _FIRST_NOISE = 0.06

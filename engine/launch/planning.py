@@ -7,7 +7,7 @@ more.
 import mmap
 from dataclasses import dataclass
 
-from foredraft.cluster.policies.copying import Prospects, Retrials, best_shape, gain_by_shape
+from foredraft.cluster.policies.copying import Prospects, Retrials, best_shape
 from foredraft.cluster.policies.length import LengthController
 from foredraft.engine.length_table import (
     READS_EVERY_STEP,
@@ -84,8 +84,9 @@ class Planner:
         latest_batch = controller.batch
         planned = controller.plan[latest_batch]
         allowed = controller.allowed_widths()
-        shape = best_shape(model, self.prospects, latest_batch, planned, self._planning.least_length, allowed)
-        controller.gain_by_reshaping = gain_by_shape(model, self.prospects, latest_batch, planned, shape)
+        least_length = self._planning.least_length
+        shape, gain = best_shape(model, self.prospects, latest_batch, planned, least_length, allowed)
+        controller.gain_by_reshaping = gain
         width = self._retrials.width(
             model, self.prospects, latest_batch, shape.width, allowed, now=controller.rounds
         )

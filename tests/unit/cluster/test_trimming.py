@@ -191,4 +191,4 @@ def test_steps_widen_for_lookups_and_drop_later_passes_once_lookups_serve_the_ba
     prospects = Prospects(15)
     for _ in range(50):
         prospects.observe(share, share * 0.95 ** np.arange(1, 16))
-    assert best_shape(gpu_model, prospects, 2, 3, least_length, widths=ladder(15)) == shape
+    assert best_shape(gpu_model, prospects, 2, 3, least_length, widths=ladder(15)).shape == shape
