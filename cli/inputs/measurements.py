@@ -1,16 +1,13 @@
-"""Read the simulator's inputs: sweeps and arrivals. docs/steering.md gives their columns."""
+"""Read sweeps of the proposal length. docs/steering.md gives their columns."""
 
 import re
-from datetime import UTC, datetime
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-import numpy as np
-
+from foredraft.cli.inputs.arrivals import read_arrivals as read_arrivals
 from foredraft.cli.inputs.files import FileError, reading
 from foredraft.cli.inputs.tables import Row, read_rows
 from foredraft.cluster.simulation.sweeps import Point, Sweep
-from foredraft.cluster.simulation.traffic import Arrivals
 
 # Each column, with its other spellings.
 _SWEEP_COLUMNS = {
@@ -31,15 +28,6 @@ _MAX_PROPOSAL_LENGTH = 255
 # A comma also separates shares, where it cannot be a decimal mark: in `0.9, 0.8` and in `0.9,0.8`.
 _SHARE_SEPARATOR = re.compile(r"[\s;|]+|,\s|,(?=\d\.)")
 _ROUNDING_RISE = 0.011  # shares that were rounded to two places may rise by this much
-
-_ARRIVAL_COLUMNS = {
-    "timestamp": ("time", "arrival", "seconds"),
-    "ContextTokens": ("prompt_tokens", "input_tokens"),
-    "GeneratedTokens": ("output_tokens", "completion_tokens"),
-}
-_PLAIN_SECONDS = re.compile(r"\+?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")  # never with a thousands mark
-_SECONDS_A_DAY = 86_400
-_MAX_DAYS = 2
 
 
 def read_sweeps(path: Path) -> list[Sweep]:
@@ -94,44 +82,3 @@ def _point(row: Row, length: int) -> Point:
         raise row.error(f"per_position should be {length} falling shares from 0 to 1, not {cell!r}")
     never_rising = tuple(accumulate(shares, min))
     return Point(tokens_per_second, never_rising)
-
-
-def read_arrivals(path: Path) -> Arrivals:
-    """Read a CSV file that has a row for each request, in any order."""
-    with reading(path) as text:
-        rows = read_rows(text, _ARRIVAL_COLUMNS, needed=list(_ARRIVAL_COLUMNS))
-        requests = sorted(
-            (_seconds(row), row.integer("ContextTokens"), row.integer("GeneratedTokens")) for row in rows
-        )
-        if len({seconds for seconds, _, _ in requests}) < 2:
-            raise FileError("needs arrivals at two different times at least")
-
-        seconds, prompt_tokens, output_tokens = np.array(requests).T  # each [requests]
-        days = (seconds[-1] - seconds[0]) / _SECONDS_A_DAY
-        if days > _MAX_DAYS:
-            raise FileError(
-                f"spans {days:,.0f} days, and at most {_MAX_DAYS} are simulated; give numeric timestamps in "
-                "seconds"
-            )
-    return Arrivals(seconds - seconds[0], prompt_tokens, output_tokens)
-
-
-def _seconds(row: Row) -> float:
-    """Return the row's timestamp in seconds. It is a number, or a date and time that begins with the year."""
-    text = row.text("timestamp")
-    if _PLAIN_SECONDS.fullmatch(text):
-        decimal = text.replace(",", ".")
-        if re.search(r"\.\d{3}$", decimal):
-            decimal += "0"  # these three digits are milliseconds, and a fourth keeps them from being a group
-        return row.parse("timestamp", decimal)
-
-    with_dashes = re.sub(r"^(\d{4})[/.](\d\d)[/.]", r"\1-\2-", text)
-    try:
-        when = datetime.fromisoformat(with_dashes)
-    except ValueError:
-        raise row.error(
-            f"timestamp is {text!r}; write seconds, or a time like 2023-11-16 18:15:46.68"
-        ) from None
-    if when.tzinfo is None:
-        when = when.replace(tzinfo=UTC)
-    return when.timestamp()

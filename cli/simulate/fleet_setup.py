@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.cli.inputs.measurements import read_arrivals, read_sweeps
+from foredraft.cli.inputs.arrivals import read_arrivals
+from foredraft.cli.inputs.measurements import read_sweeps
 from foredraft.cli.output.terminal import fail
 from foredraft.cluster.config import Slo
 from foredraft.cluster.simulation import comparison
