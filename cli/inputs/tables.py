@@ -7,7 +7,7 @@ bars. Case, spaces and punctuation in a column's name do not matter, and unknown
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from foredraft.cli.inputs.files import FileError
@@ -49,11 +49,13 @@ class Row:
         return FileError(f"line {self.line}: {message}")
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int  # from 1
-    delimiter: str
-    names: list[str]  # of the column in each place, or empty where it is unknown
+class MissingColumnsError(FileError):
+    """No line is the header. `columns` are those that the nearest one lacks."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        quoted = " or ".join(f"`{name}`" for name in columns)
+        super().__init__(f"has no column named {quoted}")
+        self.columns = columns
 
 
 class _ColumnNames:
@@ -69,36 +71,53 @@ class _ColumnNames:
         return [self._by_spelling.get(_normalise(cell), "") for cell in cells]
 
 
+@dataclass(frozen=True)
+class TableHeader:
+    """The line that names a table's columns, which says how to read the lines below it."""
+
+    line: int  # from 1
+    delimiter: str
+    names: list[str]  # of the column in each place, or empty where it is unknown
+    _column_names: _ColumnNames
+
+    def rows(self, lines: Iterable[str], first_line: int) -> Iterator[Row]:
+        """Yield the rows in some lines below the header, without the empty ones."""
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        for raw_cells in reader:
+            line = first_line + reader.line_num - 1
+            cells = [cell.replace("\r\n", "\n").strip() for cell in raw_cells]
+            if any(cells[len(self.names) :]):
+                raise FileError(
+                    f"line {line} has more cells than the header; quote any cell that holds "
+                    f"{self.delimiter!r}"
+                )
+            by_column = {name: cell for name, cell in zip(self.names, cells, strict=False) if name and cell}
+            repeats_header = self._column_names.of(cells) == self.names
+            if by_column and not repeats_header:
+                yield Row(by_column, line, decimal_comma=self.delimiter != ",")
+
+
 def read_rows(text: str, columns: Mapping[str, Sequence[str]], needed: Sequence[str]) -> Iterator[Row]:
-    """Yield the rows below the header, without the empty ones.
-
-    `columns` gives the name of each column to read, with its other spellings. The header is the first line
-    that has all those in `needed`.
-    """
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a prompt may be longer than the default
+    """Yield the rows below the header, without the empty ones. The arguments are those of `find_header`."""
+    allow_cells_of(len(text))
     lines = io.StringIO(text, newline="").readlines()
+    header = find_header(lines, columns, needed)
+    yield from header.rows(lines[header.line :], first_line=header.line + 1)
+
+
+def allow_cells_of(characters: int) -> None:
+    """Raise the `csv` module's limit on a cell, since a prompt may be longer than its default."""
+    csv.field_size_limit(max(csv.field_size_limit(), characters))
+
+
+def find_header(
+    lines: Sequence[str], columns: Mapping[str, Sequence[str]], needed: Sequence[str]
+) -> TableHeader:
+    """Return the first line that has all the columns in `needed`, or raise `MissingColumnsError`.
+
+    `columns` gives the name of each column to read, with its other spellings.
+    """
     column_names = _ColumnNames(columns)
-    header = _find_header(lines, column_names, needed)
-    for name in columns:
-        if header.names.count(name) > 1:
-            raise FileError(f"has two columns for `{name}`")
-
-    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True)
-    for raw_cells in reader:
-        line = header.line + reader.line_num
-        cells = [cell.replace("\r\n", "\n").strip() for cell in raw_cells]
-        if any(cells[len(header.names) :]):
-            raise FileError(
-                f"line {line} has more cells than the header; quote any cell that holds {header.delimiter!r}"
-            )
-        by_column = {name: cell for name, cell in zip(header.names, cells, strict=False) if name and cell}
-        repeats_header = column_names.of(cells) == header.names
-        if by_column and not repeats_header:
-            yield Row(by_column, line, decimal_comma=header.delimiter != ",")
-
-
-def _find_header(lines: list[str], column_names: _ColumnNames, needed: Sequence[str]) -> _Header:
-    """Return the first line that has every needed column, or raise with what the nearest one lacks."""
     fewest_missing = list(needed)
     for number, line in enumerate(lines[:_MAX_TITLE_LINES], 1):
         splits = {delimiter: _split(line, delimiter) for delimiter in _DELIMITERS}
@@ -107,10 +126,16 @@ def _find_header(lines: list[str], column_names: _ColumnNames, needed: Sequence[
             names = column_names.of(splits[delimiter])
             missing = [name for name in needed if name not in names]
             if not missing:
-                return _Header(number, delimiter, names)
+                _refuse_repeats(names)
+                return TableHeader(number, delimiter, names, column_names)
             fewest_missing = min(fewest_missing, missing, key=len)
-    quoted = " or ".join(f"`{name}`" for name in fewest_missing)
-    raise FileError(f"has no column named {quoted}")
+    raise MissingColumnsError(fewest_missing)
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    for name in names:
+        if name and names.count(name) > 1:
+            raise FileError(f"has two columns for `{name}`")
 
 
 def _split(line: str, delimiter: str) -> list[str]:
