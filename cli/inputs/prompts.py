@@ -1,74 +1,93 @@
-"""Read prompt files: JSON Lines, a JSON array, CSV or plain text.
+"""Read prompt files: JSON Lines, a JSON array, CSV or plain text, each of which may be in gzip.
 
-In JSON, a prompt is a string, a list of chat messages, or an object that has one of those under `messages`,
-`prompt` or `turns`. A CSV file needs a `prompt` column. Plain text has one prompt a line.
+`prompt_records` finds the prompt in a JSON value. A CSV file needs a `prompt` column. Plain text has one
+prompt a line.
 """
 
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TypeGuard
 
 from pydantic import JsonValue
 
 from foredraft.cli.inputs.files import FileError, reading
+from foredraft.cli.inputs.prompt_records import Conversation as Conversation
+from foredraft.cli.inputs.prompt_records import is_conversation, prompts_in, user_says
 from foredraft.cli.inputs.tables import read_rows
-
-Conversation = list[dict[str, JsonValue]]  # chat messages, which go to the server as they are
+from foredraft.cli.output.terminal import err, printable
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_PROMPT_KEYS = ("messages", "prompt", "turns")  # the first that an object fills is its prompt
+_START_OF_JSON = re.compile(r'\s*(\{|\[\s*\{\s*")')  # an object, or an array of them
 _START_OF_VALUE = re.compile(r"[^ \t\n\r]")  # anything but JSON's white space
-_QUOTED_CHARACTERS = 60  # of a bad value, in its error
 
 
 def built_in_prompts() -> list[Conversation]:
     """Return the prompts that commands use when they are given none."""
     text = resources.files(__package__).joinpath("prompts.jsonl").read_text("utf-8")
-    return list(_from_json(text))
+    return [prompt for prompt in _from_json(text) if prompt]
 
 
-def read_prompts(path: Path) -> list[Conversation]:
-    """Read a file in the format that its suffix names. Unless it is `.txt`, a first `{` also means JSON."""
-    suffix = path.suffix.lower()
+def read_prompts(path: Path, keep_replies: bool = False) -> list[Conversation]:
+    """Read a file in the format that its suffix names. Unless that is `.txt`, it may also look like JSON.
+
+    The assistant's reply at the end of `messages` is dropped, unless `keep_replies` says that the server is
+    to continue it. Recorded conversations without a prompt are left out, and counted on standard error.
+    """
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with reading(path) as text:
-        looks_like_json = suffix != ".txt" and text.lstrip().startswith("{")
+        looks_like_json = suffix != ".txt" and _START_OF_JSON.match(text)
+        found: Sequence[Conversation | None]
         if suffix in _JSON_SUFFIXES or looks_like_json:
-            prompts = list(_from_json(text))
+            found = list(_from_json(text, keep_replies))
         elif suffix in _TABLE_SUFFIXES:
-            prompts = _from_table(text)
+            found = _from_table(text)
         else:
-            prompts = _from_lines(text)
+            found = _from_lines(text)
+        prompts = [prompt for prompt in found if prompt]
         if not prompts:
-            raise FileError("holds no prompts")
+            cause = ": no conversation has text from `human` or `user`" if found else ""
+            raise FileError(f"holds no prompts{cause}")
+
+    left_out = len(found) - len(prompts)
+    if left_out:
+        note = (
+            f"{path}: left out {left_out:,} of {len(found):,} conversations, for having no text from a user"
+        )
+        err.print(printable(note), soft_wrap=True)
     return prompts
 
 
 def _from_table(text: str) -> list[Conversation]:
     rows = read_rows(text, columns={"prompt": ()}, needed=["prompt"])
-    return [_user_says(row.text("prompt")) for row in rows]
+    return [user_says(row.text("prompt")) for row in rows]
 
 
 def _from_lines(text: str) -> list[Conversation]:
     # Not `splitlines`, which also breaks at characters that a prompt may hold, such as U+2028.
     lines = io.StringIO(text, newline=None)
-    return [_user_says(line.strip()) for line in lines if line.strip()]
+    return [user_says(line.strip()) for line in lines if line.strip()]
 
 
-def _from_json(text: str) -> Iterator[Conversation]:
+def _from_json(text: str, keep_replies: bool = False) -> Iterator[Conversation | None]:
+    """Yield each prompt, and None for each recorded conversation that has none."""
     for offset, value in _json_values(text):
         entries = [value]
-        if isinstance(value, list) and not _is_conversation(value):
+        if isinstance(value, list) and not is_conversation(value):
             entries = value  # an array holds several prompts, unless it is the messages of one
-        try:
-            yield from map(_conversation, entries)
-        except FileError as error:
-            line = text.count("\n", 0, offset) + 1
-            raise FileError(f"line {line}: {error}") from None
+        for number, entry in enumerate(entries, 1):
+            try:
+                prompts = prompts_in(entry, keep_replies)
+            except FileError as error:
+                line = text.count("\n", 0, offset) + 1
+                place = f"line {line}" if len(entries) == 1 else f"entry {number} of the array at line {line}"
+                raise FileError(f"{place}: {error}") from None
+            if not prompts:
+                yield None
+            yield from prompts
 
 
 def _json_values(text: str) -> Iterator[tuple[int, JsonValue]]:
@@ -82,36 +101,3 @@ def _json_values(text: str) -> Iterator[tuple[int, JsonValue]]:
             raise FileError(f"line {error.lineno} is not JSON: {error.msg}") from None
         yield start.start(), value
         start = _START_OF_VALUE.search(text, end)
-
-
-def _conversation(entry: JsonValue) -> Conversation:
-    prompt = _prompt_in(entry) if isinstance(entry, dict) else entry
-    if isinstance(prompt, str) and prompt.strip():
-        return _user_says(prompt)
-    if _is_conversation(prompt):
-        return prompt
-    found = json.dumps(prompt)[:_QUOTED_CHARACTERS]
-    raise FileError(f"expected text, or messages that each have a `role`, found {found}")
-
-
-def _prompt_in(entry: dict[str, JsonValue]) -> JsonValue:
-    """Return the value under the object's prompt key, in any case. Of several `turns`, it is the first."""
-    fields = {key.strip().lower(): value for key, value in entry.items()}
-    for key in _PROMPT_KEYS:
-        value = fields.get(key)
-        if not value:
-            continue
-        if key == "turns" and isinstance(value, list):
-            return value[0]
-        return value
-    raise FileError(f"expected a non-empty `prompt`, `messages` or `turns`, found {sorted(entry)}")
-
-
-def _is_conversation(value: object) -> TypeGuard[Conversation]:
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(message, dict) and "role" in message for message in value)
-
-
-def _user_says(text: str) -> Conversation:
-    return [{"role": "user", "content": text}]
