@@ -24,6 +24,7 @@ Document = dict[str, Any]  # a YAML mapping, unchecked
 DEFAULT_APP_NAME = "default"  # Serve's
 _IMPORT_PATHS = ("foredraft:build", "foredraft.build", "foredraft:app", "foredraft.app")
 _DOOR_IMPORT_PATHS = ("foredraft:gateway", "foredraft.gateway")
+_LIST_KINDS = ("List", "RayServiceList")
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def read_config_file(path: Path) -> ConfigFile:
     """Return what a file holds, or raise `DeployError`. Its applications are not yet validated."""
     try:
         with reading(path) as text:
-            documents = _parse_yaml(text, str(path))
+            documents = _without_lists(_parse_yaml(text, str(path)))
     except FileError as error:
         raise DeployError(str(error)) from None
 
@@ -139,6 +140,19 @@ def _parse_yaml(text: str, source: str) -> list[Any]:
         return [document for document in yaml.safe_load_all(text) if document is not None]
     except yaml.YAMLError as error:
         raise DeployError(f"{source} is not YAML: {error}") from None
+
+
+def _without_lists(documents: list[Any]) -> list[Any]:
+    """Return the documents with each list of Kubernetes objects, as `kubectl get` prints one, unpacked."""
+    unpacked = []
+    for document in documents:
+        is_list = isinstance(document, dict) and document.get("kind") in _LIST_KINDS
+        items = document.get("items") if is_list else None
+        if items and isinstance(items, list):
+            unpacked.extend(items)
+        else:
+            unpacked.append(document)
+    return unpacked
 
 
 def _serve_config_of(service: Document, path: Path) -> Document:

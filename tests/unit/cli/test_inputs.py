@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import yaml
 
-from foredraft.cli.inputs.configs import read_config
+from foredraft.cli.inputs.arrivals import read_arrivals
+from foredraft.cli.inputs.configs import read_config, read_config_file
 from foredraft.cli.inputs.files import FileError
-from foredraft.cli.inputs.measurements import read_arrivals, read_sweeps
+from foredraft.cli.inputs.measurements import read_sweeps
 from foredraft.cli.inputs.prompts import built_in_prompts, read_prompts
 from foredraft.cli.inputs.status import read_costs
 from foredraft.cli.output.terminal import printable
@@ -165,6 +167,18 @@ def test_a_bad_measurement_file_is_refused_with_the_cause(save, read, text, mess
 def test_a_config_reads_the_same_in_each_encoding(save, encoding):
     config = read_config(save("config.yaml", "model: org/café\n", encoding, newline="\r\n"))
     assert config.model == "org/café"
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, json.dumps])
+@pytest.mark.parametrize("kind", ["List", "RayServiceList"])
+def test_a_ray_service_is_found_in_a_list_of_objects(save, kind, dump):
+    serve_config = "applications: [{import_path: 'foredraft:build', args: {model: org/m}}]"
+    objects = [{"kind": "ConfigMap"}, {"kind": "RayService", "spec": {"serveConfigV2": serve_config}}]
+    path = save(
+        "all.yaml", dump({"apiVersion": "v1", "kind": kind, "items": objects}) + "\n---\nkind: Secret"
+    )
+    assert read_config(path).model == "org/m"
+    assert read_config_file(path).manifests == (*objects, {"kind": "Secret"})
 
 
 def test_a_config_in_a_legacy_encoding_is_refused_with_its_line(save):
