@@ -6,7 +6,7 @@ either a live cluster's or described on the command line, and prints the result.
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +21,7 @@ from foredraft.cluster.errors import DeployError, suggest
 from foredraft.cluster.placement.hardware import CPU, NAMED, Hardware, Node
 
 if TYPE_CHECKING:
+    from foredraft.cluster.placement.memory import MemorySplit
     from foredraft.cluster.placement.pools import DeploymentSpec
     from foredraft.deployments.startup.planning import Plan
 
@@ -161,8 +162,12 @@ def _deployment_as_json(plan: "Plan", spec: "DeploymentSpec") -> dict[str, objec
         "min_replicas": spec.pool.min_replicas,
         "max_replicas": spec.pool.max_replicas,
         "room": plan.placement.room[spec.name],
-        "memory_per_gpu": asdict(memory) if memory else None,
+        "memory_per_gpu": _memory_as_json(memory) if memory else None,
     }
+
+
+def _memory_as_json(memory: "MemorySplit") -> dict[str, int]:
+    return {"weight_bytes": memory.weight_bytes, "kv_bytes": memory.kv_bytes, "kv_tokens": memory.kv_tokens}
 
 
 def _print_plan(plan: "Plan", nodes: list[Node]) -> None:

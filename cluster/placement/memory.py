@@ -1,8 +1,10 @@
 """How a GPU's memory divides between weights and the KV cache. These are estimates for planning."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from foredraft.cluster.placement.paging import PagedCache
 
 _GIB = 1 << 30
 _HALF_BYTES = 2  # of a 16-bit float
@@ -16,7 +18,7 @@ BACKLOG_PASSES = 4  # how many passes' worth of features may wait in a drafter's
 
 @dataclass(frozen=True)
 class ModelSize:
-    """The dimensions of a model that decide how much memory it needs."""
+    """The main dimensions of a model. `layers.py` reads what each of its layers really keeps."""
 
     weight_bytes: int
     layers: int
@@ -77,7 +79,19 @@ class MemorySplit:
 
     weight_bytes: int
     kv_bytes: int  # negative, by what is lacking, if the weights or a cache of a fixed size do not fit
-    kv_tokens: int
+    kv_tokens: int  # the size that vLLM logs, which is that of one data-parallel engine's cache
+    cache: PagedCache | None = field(default=None, repr=False, compare=False)  # every plan gives one
+
+    def requests_that_fit(self, tokens: int) -> int:
+        """Return how many requests of `tokens`, prompt and reply together, the whole replica holds at once.
+
+        It counts only the cache, and neither `max_num_seqs` nor `max_model_len`.
+        """
+        if tokens < 1:
+            raise ValueError(f"a request has at least 1 token, not {tokens}")
+        if self.cache is None:
+            return self.kv_tokens // tokens
+        return self.cache.requests_that_fit(tokens)
 
 
 @dataclass(frozen=True)
@@ -108,6 +122,19 @@ def cache_budget(
     return int(gpu_bytes * utilisation) - weight_bytes - reserved
 
 
+def cache_room(
+    gpu_bytes: float, weight_bytes: int, utilisation: float, fixed_bytes: int, reserved: int
+) -> int:
+    """Return the size of one GPU's KV cache, which is negative by what is lacking if it does not fit.
+
+    `fixed_bytes` is a fixed size for the cache, or 0 for all that is left. It ignores `utilisation`.
+    """
+    if not fixed_bytes:
+        return cache_budget(gpu_bytes, weight_bytes, utilisation=utilisation, reserved=reserved)
+    available = cache_budget(gpu_bytes, weight_bytes, utilisation=1, reserved=reserved)
+    return fixed_bytes if fixed_bytes <= available else available - fixed_bytes
+
+
 def divide(
     models: list[ModelSize],
     gpu_bytes: float,
@@ -118,13 +145,10 @@ def divide(
 ) -> MemorySplit:
     """Divide one GPU between the weights and the KV caches of the models that a replica runs on `ranks`.
 
-    `kv_bytes` is a fixed size for the cache, or 0 for all that is left. A fixed size ignores `utilisation`.
+    It takes every layer as 16-bit full attention, and remains for programs that call it. Plans use
+    `engine/launch/target_memory.py`. `kv_bytes` is a fixed size for the cache, or 0 for all that is left.
     """
     weight_bytes = sum(model.weight_bytes for model in models) // ranks
-    if kv_bytes:
-        available = cache_budget(gpu_bytes, weight_bytes, utilisation=1, reserved=reserved)
-        cache_bytes = kv_bytes if kv_bytes <= available else available - kv_bytes
-    else:
-        cache_bytes = cache_budget(gpu_bytes, weight_bytes, utilisation=utilisation, reserved=reserved)
+    cache_bytes = cache_room(gpu_bytes, weight_bytes, utilisation, kv_bytes, reserved)
     token_bytes = sum(model.token_bytes(ranks) for model in models)
     return MemorySplit(weight_bytes, cache_bytes, kv_tokens=max(cache_bytes, 0) // token_bytes)

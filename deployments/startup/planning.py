@@ -9,7 +9,7 @@ from foredraft.cluster.config.section import human_number
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.gateways import GatewayBounds, application_bounds
 from foredraft.cluster.placement.hardware import Node
-from foredraft.cluster.placement.memory import UTILISATION, MemorySplit, ModelSize, divide
+from foredraft.cluster.placement.memory import MemorySplit
 from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
 from foredraft.cluster.placement.seating import Placement, place
 from foredraft.drafters.checkpoints.pair import Pair
@@ -17,6 +17,9 @@ from foredraft.drafters.checkpoints.review import Review, method_and_placement
 from foredraft.drafters.checkpoints.sizes import drafter_size
 from foredraft.drafters.methods.checks import heads_over_ranks
 from foredraft.engine.launch.memory import MORE_ROOM, drafter_memory
+from foredraft.engine.launch.options import drafter_options
+from foredraft.engine.launch.target_memory import shortens_its_context, target_context, target_memory
+from foredraft.engine.launch.uncounted import uncounted_in_drafter, uncounted_in_target
 
 _GIB = 2**30
 
@@ -72,54 +75,57 @@ def _plan_memory(plan: Plan, pair: Pair, spec: DeploymentSpec) -> None:
     if gpu_bytes is None:
         plan.notes.append(f"{spec.name}: memory is not checked on {spec.hardware.name}.")
         return
-    sizes = _read_sizes(plan, pair, spec)
-    if sizes is None:
+    if not _can_read_sizes(plan, pair, spec):
         return
-
-    if spec.is_drafter:
-        memory = drafter_memory(pair, gpu_bytes)
-        context = 0  # a drafter takes what fits
-    else:
-        memory = _target_memory(pair.config, sizes, gpu_bytes)
-        context = sizes[0].context
+    try:
+        if spec.is_drafter:
+            memory = drafter_memory(pair, gpu_bytes)
+            uncounted = uncounted_in_drafter(pair, drafter_options(pair, on_cpu=False))
+        else:
+            memory = target_memory(pair, gpu_bytes)
+            uncounted = uncounted_in_target(pair)
+    except (KeyError, TypeError) as error:  # each architecture has keys and types of its own
+        plan.notes.append(
+            f"{spec.name}: memory is not checked, since a config.json is unfamiliar: {error!r}."
+        )
+        return
     if memory is None:
         return
-    if "max_model_len" in spec.pool.engine_args:
-        context = human_number(spec.pool.engine_args["max_model_len"])
 
     plan.memory[spec.name] = memory
+    if uncounted:
+        plan.notes.append(f"{spec.name}: the memory figures take no account of {', '.join(uncounted)}.")
+    if memory.cache is not None and memory.cache.engines > 1:
+        plan.notes.append(
+            f"{spec.name}: each of its {memory.cache.engines} engines has a cache of this size."
+        )
+    context = _needed_context(pair, spec)
     problem = _memory_problem(spec, memory, context, own_bytes=gpu_bytes * min(spec.gpus, 1))
     if problem is not None:
         plan.problems.append(problem)
 
 
-def _read_sizes(plan: Plan, pair: Pair, spec: DeploymentSpec) -> list[ModelSize] | None:
-    """The sizes of the models that a replica loads, or None, with a note for each that cannot be read."""
+def _can_read_sizes(plan: Plan, pair: Pair, spec: DeploymentSpec) -> bool:
+    """Whether the size of every model that a replica loads is known. Each that is not gets a note."""
     if spec.is_drafter:
         by_location = {pair.drafter.location: drafter_size(pair)}
     else:
         by_location = {each.location: each.size() for each in pair.loaded_by(is_drafter=False)}
 
-    sizes: list[ModelSize] = []
-    for location, size in by_location.items():
-        if size is not None:
-            sizes.append(size)
-            continue
+    unread = [location for location, size in by_location.items() if size is None]
+    for location in unread:
         note = f"Cannot read the size of {location}, so its memory is not checked."
         if note not in plan.notes:
             plan.notes.append(note)
-    return sizes if len(sizes) == len(by_location) else None
+    return not unread
 
 
-def _target_memory(config: Config, models: list[ModelSize], gpu_bytes: int) -> MemorySplit:
-    arguments = config.target.engine_args
-    return divide(
-        models,
-        gpu_bytes,
-        ranks=config.target.tensor_parallel_size,
-        utilisation=float(arguments.get("gpu_memory_utilization", UTILISATION)),
-        kv_bytes=human_number(arguments.get("kv_cache_memory_bytes")),
-    )
+def _needed_context(pair: Pair, spec: DeploymentSpec) -> int:
+    """The length of the request that a replica's cache must hold, for the replica to start."""
+    options = spec.pool.engine_args
+    if spec.is_drafter or shortens_its_context(options):  # these take what fits, unless they are told
+        return human_number(options.get("max_model_len")) or 1
+    return target_context(pair)
 
 
 def _memory_problem(spec: DeploymentSpec, memory: MemorySplit, context: int, own_bytes: float) -> str | None:
@@ -130,9 +136,10 @@ def _memory_problem(spec: DeploymentSpec, memory: MemorySplit, context: int, own
             f"{spec.name}: {memory.weight_bytes / _GIB:.1f} GiB of weights a GPU leave no room for "
             f"the KV cache in {own_bytes / _GIB:.1f} GiB of {spec.hardware.name}; {fix}"
         )
-    if memory.kv_tokens < context:
+    if not memory.requests_that_fit(context):
+        longest = memory.cache.longest_request(context) if memory.cache else memory.kv_tokens
         return (
-            f"{spec.name}: the KV cache holds {memory.kv_tokens:,} tokens, less than one request of "
+            f"{spec.name}: the KV cache holds {longest:,} tokens, less than one request of "
             f"{context:,}; lower max_model_len, or {fix}"
         )
     return None

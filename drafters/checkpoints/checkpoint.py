@@ -21,7 +21,7 @@ from foredraft.drafters.checkpoints.headers import (
     INDEX_FILE,
     SINGLE_FILE,
     StoredTensor,
-    bits_when_loaded,
+    loaded_bytes,
     read_header,
 )
 from foredraft.drafters.checkpoints.hub import HubRepository
@@ -151,6 +151,13 @@ class Checkpoint:
         raise UnreadError(f"{self.name} does not state its {keys[0]}")
 
     @cached_property
+    def quantisation(self) -> dict[str, Any]:
+        """How it was quantised, which ModelOpt may keep in a file of its own. It is empty if it was not."""
+        with contextlib.suppress(UnreadError, DeployError):
+            return self.setting("quantization_config") or self._read_json("hf_quant_config.json") or {}
+        return {}
+
+    @cached_property
     def vocabulary(self) -> dict[str, int]:
         """Each ordinary token's id. Added tokens are left out, since fine-tuning renames them."""
         tokenizer = self._read_json("tokenizer.json")
@@ -203,15 +210,20 @@ class Checkpoint:
                     elements[tensor.dtype] += tensor.elements
         return elements
 
-    def weight_bytes(self, wanted: Callable[[str], bool] = _any_tensor) -> int:
+    def weight_bytes(self, wanted: Callable[[str], bool] = _any_tensor, float_bytes: int = 2) -> int:
         """Return the GPU memory that the `wanted` tensors take, or 0 if the headers cannot be read."""
         elements = self.weights_by_dtype(wanted)
-        return sum(count * bits_when_loaded(dtype) // 8 for dtype, count in elements.items())
+        return sum(loaded_bytes(dtype, count, float_bytes) for dtype, count in elements.items())
 
-    def size(self) -> ModelSize | None:
+    def pickle_bytes(self, float_bytes: int = 2) -> int:
+        """Return the same for its pickle, which is taken to hold 16-bit floats, or 0 if none is here."""
+        path = self.local_pickle()
+        return path.stat().st_size * float_bytes // 2 if path else 0
+
+    def size(self, float_bytes: int = 2) -> ModelSize | None:
         """Return what planning needs to know of its memory, or None if that cannot be learnt."""
         try:
-            weight_bytes = self.weight_bytes() or self._pickle_bytes()
+            weight_bytes = self.weight_bytes(float_bytes=float_bytes) or self.pickle_bytes(float_bytes)
             if not weight_bytes:
                 return None
             return ModelSize.from_config(self.text, weight_bytes)
@@ -297,10 +309,6 @@ class Checkpoint:
             if absent:
                 raise self.error(f"its index lists {min(absent)}, which no file holds; download it again")
         return tensors
-
-    def _pickle_bytes(self) -> int:
-        path = self.local_pickle()
-        return path.stat().st_size if path else 0
 
     def _fill_page_cache(self) -> None:
         chunk = bytearray(_READ_AHEAD_CHUNK_BYTES)

@@ -44,6 +44,13 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def loaded_bytes(dtype: str, elements: int, float_bytes: int) -> int:
+    """Return what so many elements take on a GPU whose engine computes in floats of `float_bytes`."""
+    if dtype in ("F32", "F16", "BF16"):
+        return elements * float_bytes
+    return elements * bits_when_loaded(dtype) // 8
+
+
 def bits_when_loaded(dtype: str) -> int:
     """Return the bits that one element takes on a GPU, where vLLM loads float32 weights as 16 bits."""
     if dtype == "F32":

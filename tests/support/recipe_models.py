@@ -24,6 +24,7 @@ _GEMMA4_31B = {
         "num_attention_heads": 32,
         "num_key_value_heads": 16,
         "head_dim": 256,
+        "sliding_window": 1024,
         "max_position_embeddings": 262_144,
     },
 }

@@ -72,9 +72,11 @@ def test_plan_divides_each_gpus_memory(plan):
 
     usable_gib = 0.9 * 192
     overhead_gib = 3
-    assert target["kv_bytes"] / GIB == pytest.approx(usable_gib - 100 - overhead_gib)
+    lookup_gib = 1024 * 2048 * 4 / GIB  # requests, the context of a model that states none, a token's id
+    assert target["kv_bytes"] / GIB == pytest.approx(usable_gib - 100 - overhead_gib - lookup_gib)
     token_bytes = 80 * 2 * 128 * 2 * 2  # layers, KV heads of a rank, head size, key and value, bfloat16
-    assert target["kv_tokens"] == target["kv_bytes"] // token_bytes
+    assert target["kv_tokens"] == target["kv_bytes"] // (16 * token_bytes) * 16  # in whole blocks
+    assert list(target) == ["weight_bytes", "kv_bytes", "kv_tokens"]
 
     logits = 2 * 1024 * VOCABULARY * 2
     token_counts = 1024 * VOCABULARY * 4

@@ -11,6 +11,8 @@ import pytest
 import yaml
 
 from foredraft.cli.inputs.configs import read_config
+from foredraft.cli.plan import parse_nodes
+from foredraft.deployments.startup.planning import make_plan
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.checkpoints.review import review
 from foredraft.engine.launch.options import drafter_options, target_options
@@ -50,6 +52,14 @@ def test_it_passes_the_review_with_nothing_skipped(recipe, stand_ins):
     assert findings.problems == []
     assert findings.skipped == {}  # as checks are for a checkpoint that has no stand-in
     assert findings.advice == []
+
+
+@each_recipe
+def test_it_plans(recipe, stand_ins):
+    plan = make_plan(read_config(recipe), parse_nodes("mi300x:8,mi355x:8"), stand_ins)
+    assert plan.problems == []
+    assert plan.notes == []
+    assert list(plan.memory) == [spec.name for spec in plan.specs]
 
 
 @pytest.mark.engine
