@@ -1,8 +1,8 @@
 """`foredraft sweep`: measure methods and proposal lengths beside plain decoding, and recommend the fastest.
 
 `settings` lists what to try. `measuring` has `deploying` start each setting in turn, puts load on it, and has
-`comparing` check its output. `store` keeps each result, so that a sweep can resume. `report` and `page` then
-present them all.
+`comparing` check its output. `store` keeps each result, so that a sweep can resume. `report` compares them,
+with the intervals of `uncertainty`. `verdict` says whether there is a winner, and `page` draws it all.
 """
 
 from pathlib import Path
@@ -29,9 +29,11 @@ from foredraft.cli.output.terminal import (
 from foredraft.cli.sweep.deploying import ray_deployer
 from foredraft.cli.sweep.measuring import Experiment
 from foredraft.cli.sweep.page import sweep_page
-from foredraft.cli.sweep.report import HEADINGS, SweepReport
-from foredraft.cli.sweep.settings import Setting, list_settings, without_secrets
+from foredraft.cli.sweep.report import HEADINGS, INTERVAL_NOTE, SweepReport
+from foredraft.cli.sweep.settings import PLAIN, Setting, list_settings, without_secrets
 from foredraft.cli.sweep.store import Result, Store
+from foredraft.cli.sweep.uncertainty import CONFIDENCE
+from foredraft.cli.sweep.verdict import STANDING_HEADINGS, judge
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.errors import ForedraftError
@@ -51,7 +53,7 @@ def sweep(
     ] = None,
     requests: Annotated[
         int | None,
-        Option("--requests", "-n", min=1, help="Default: every prompt, and twice the concurrency."),
+        Option("--requests", "-n", min=1, help="Default: every prompt, and at least 3 for each client."),
     ] = None,
     max_tokens: Annotated[int, Option(min=2)] = 128,
     output: Annotated[
@@ -79,11 +81,13 @@ def sweep(
             requests=requests,
             max_tokens=max_tokens,
         )
-        results = _run_with_progress(experiment, output, address)
+        store = Store(output)
+        results = _run_with_progress(experiment, store, address)
     except (DeployError, FileError, ForedraftError, ConnectionError) as error:
         fail(error)
 
-    _present(SweepReport(parsed_config.model, results), parsed_config, output, as_json=as_json)
+    repeats = [repeat for result in results if result.setting == PLAIN for repeat in store.repeats_of(result)]
+    _present(SweepReport(parsed_config.model, results, repeats), parsed_config, output, as_json=as_json)
     _fail_if_output_changed(results)
 
 
@@ -97,7 +101,7 @@ def _read_workloads(paths: list[Path]) -> dict[str, list[Conversation]]:
     return {as_typed(str(path)): read_prompts(path) for path in paths}
 
 
-def _run_with_progress(experiment: Experiment, output: Path, address: str | None) -> list[Result]:
+def _run_with_progress(experiment: Experiment, store: Store, address: str | None) -> list[Result]:
     """Run the experiment under a progress bar. Without a terminal, print a line for each step."""
     progress = Progress(
         BarColumn(20),
@@ -115,28 +119,34 @@ def _run_with_progress(experiment: Experiment, output: Path, address: str | None
             if not err.is_terminal:
                 err.print(printable(step), soft_wrap=True)
 
-        results = experiment.run(Store(output), show_progress, deploy)
+        results = experiment.run(store, show_progress, deploy)
         progress.update(bar, description="done", completed=len(results))
     return results
 
 
 def _present(report: SweepReport, config: Config, output: Path, as_json: bool) -> None:
-    """Write the CSV file and the page, and print the results with the config of the fastest setting."""
-    fastest, speed_up = report.best()
-    verdict = f"The fastest is {fastest}, at {speed_up:.2f}x on average."
-    serve_config = _serve_config(fastest, config)
+    """Write the CSV file and the page, and print the results with the config of the chosen setting."""
+    verdict = judge(report)
+    serve_config = _serve_config(verdict.chosen, config)
     serve_config_text = yaml.safe_dump(serve_config, sort_keys=False)
 
     csv_path = output / "sweeps.csv"
     page_path = output / "report.html"
     report.write_csv(csv_path)
-    sweep_page(report, verdict, serve_config_text).save(page_path)
+    sweep_page(report, verdict.reason, serve_config_text, verdict.table()).save(page_path)
 
     if as_json:
-        print_json({"results": report.rows(), "speed_up": speed_up, "config": serve_config})
+        print_json(
+            {"results": report.rows(), "confidence": CONFIDENCE, **verdict.as_json(), "config": serve_config}
+        )
     else:
         print_table(HEADINGS, report.table())
-        conclusion = f"\nWrote {csv_path} and {page_path}.\n{verdict} To use it:\n\n{serve_config_text}"
+        out.print()
+        print_table(STANDING_HEADINGS, verdict.table())
+        conclusion = (
+            f"\n{INTERVAL_NOTE}\nWrote {csv_path} and {page_path}.\n\n"
+            f"{verdict.reason} To use it:\n\n{serve_config_text}"
+        )
         out.print(printable(conclusion), soft_wrap=True)
 
 

@@ -1,8 +1,9 @@
 """Measure every setting of a sweep on every workload at every concurrency, unless the result is stored."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 from typing import TYPE_CHECKING
 
 from foredraft.cli.inputs.prompts import Conversation
@@ -12,6 +13,7 @@ from foredraft.cli.sweep.comparing import Mismatches, compare_outputs
 from foredraft.cli.sweep.deploying import Deploy, deploy_on_ray
 from foredraft.cli.sweep.settings import PLAIN, Setting
 from foredraft.cli.sweep.store import Result, Store, fingerprint
+from foredraft.cli.sweep.uncertainty import blocks_of, throughput_margin
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.status import Status, TargetStatus
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from foredraft.client import AsyncClient
 
 _WARM_UP_TOKENS = 8
+_REQUESTS_PER_CLIENT = 3  # at least, by default: with only two blocks an interval is three times as wide
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Experiment:
     settings: list[Setting]  # plain decoding first, since the others are compared with it
     workloads: Mapping[str, list[Conversation]]  # prompts, by the workload's name
     concurrencies: list[int]
-    requests: int | None  # in each trial; None for the load generator's default
+    requests: int | None  # in each trial; None for every prompt, and enough for an interval
     max_tokens: int
 
     @property
@@ -55,13 +58,15 @@ class Experiment:
     ) -> list[Result]:
         """Return the result of every trial. A setting is deployed only if `store` lacks one of its results.
 
-        `on_progress` is told what is being done, and how many trials are complete.
+        `on_progress` is told what is being done, and how many trials are complete. At the end, plain
+        decoding is measured again on a new replica, and those repeats go only to `store`.
         """
         results: list[Result] = []
+        has_measured = False
         for setting in self.settings:
             config = setting.for_one_replica(self.config)
             pending = []
-            for trial in self._trials(setting, config):
+            for trial in self._trials(setting, config, store):
                 stored = store.find(setting, trial.workload, trial.concurrency, trial.fingerprint)
                 if stored is None:
                     pending.append(trial)
@@ -75,15 +80,39 @@ class Experiment:
                 for trial in pending:
                     on_progress(f"{setting}, {trial.workload}, concurrency {trial.concurrency}", len(results))
                     plain = _plain_result(trial, results)
-                    result = deployed.runner.run(_run_trial(deployed.client, trial, plain))
+                    result = deployed.runner.run(_run_trial(deployed.client, config, trial, plain))
                     store.add(result)
                     results.append(result)
+            has_measured = True
+
+        repeats = self._trials_to_repeat(store, results, has_measured)
+        if repeats:
+            on_progress(f"measuring {PLAIN} again", len(results))
+            config = PLAIN.for_one_replica(self.config)
+            with deploy(config) as deployed:
+                for trial in repeats:
+                    plain = _plain_result(trial, results)
+                    store.add(deployed.runner.run(_run_trial(deployed.client, config, trial, plain)))
         return results
 
-    def _trials(self, setting: Setting, config: Config) -> Iterator[Trial]:
-        for workload, workload_prompts in self.workloads.items():
+    def _trials_to_repeat(self, store: Store, results: list[Result], has_measured: bool) -> list[Trial]:
+        """Return the trials of plain decoding that have no repeat since the other settings were measured.
+
+        One with too few blocks, or an earlier release's, is left out: it would have no interval anyway.
+        """
+        trials = []
+        for trial in self._trials(PLAIN, PLAIN.for_one_replica(self.config), store):
+            plain = _plain_result(trial, results)
+            if plain is None or throughput_margin(plain.blocks or []) is None:
+                continue
+            if has_measured or not store.repeats_of(plain):
+                trials.append(trial)
+        return trials
+
+    def _trials(self, setting: Setting, config: Config, store: Store) -> Iterator[Trial]:
+        for workload in self.workloads:
             for concurrency in self.concurrencies:
-                prompts = choose_prompts(workload_prompts, concurrency, self.requests)
+                prompts = self._prompts(workload, concurrency, store)
                 yield Trial(
                     setting=setting,
                     workload=workload,
@@ -92,6 +121,17 @@ class Experiment:
                     max_tokens=self.max_tokens,
                     fingerprint=fingerprint(config, prompts, self.max_tokens),
                 )
+
+    def _prompts(self, workload: str, concurrency: int, store: Store) -> list[Conversation]:
+        """Return a prompt for each request. A sweep that an earlier release began keeps its fewer."""
+        prompts = self.workloads[workload]
+        earlier_prompts = choose_prompts(prompts, concurrency, self.requests)
+        mark = fingerprint(PLAIN.for_one_replica(self.config), earlier_prompts, self.max_tokens)
+        plain = store.find(PLAIN, workload, concurrency, mark)
+        if plain is not None and not plain.blocks:
+            return earlier_prompts
+        requests = self.requests or max(len(prompts), _REQUESTS_PER_CLIENT * concurrency)
+        return choose_prompts(prompts, concurrency, requests)
 
 
 def _plain_result(trial: Trial, results: list[Result]) -> Result | None:
@@ -106,7 +146,7 @@ def _plain_result(trial: Trial, results: list[Result]) -> Result | None:
     return None
 
 
-async def _run_trial(client: "AsyncClient", trial: Trial, plain: Result | None) -> Result:
+async def _run_trial(client: "AsyncClient", config: Config, trial: Trial, plain: Result | None) -> Result:
     """Measure a deployed setting, and compare its replies with those of `plain`."""
     await _warm_up(client, trial)
     measurement = await measure(ClientSender(client, trial.max_tokens), trial.prompts, trial.concurrency)
@@ -126,6 +166,11 @@ async def _run_trial(client: "AsyncClient", trial: Trial, plain: Result | None) 
             client, trial.prompts, outputs=outputs, plain_outputs=plain.outputs, on_cpu=rounds_alike
         )
 
+    if plain is not None and plain.prompt_tokens:
+        prompt_tokens = plain.prompt_tokens
+    else:
+        prompt_tokens = await _mean_prompt_tokens(client, trial.prompts)
+
     acceptance = measurement.acceptance
     return Result(
         may_use_bfloat16=True,
@@ -143,7 +188,23 @@ async def _run_trial(client: "AsyncClient", trial: Trial, plain: Result | None) 
         near_ties=mismatches.near_ties,
         differences=mismatches.differences,
         broken=any(target.alarm for target in status.targets if isinstance(target, TargetStatus)),
+        blocks=blocks_of(measurement.samples, trial.concurrency),
+        gpus=0 if hardware == "cpu" else config.target.ranks,
+        placement=config.placement,
+        prompt_tokens=prompt_tokens,
+        output_tokens=fmean(sample.tokens for sample in measurement.samples),
     )
+
+
+async def _mean_prompt_tokens(client: "AsyncClient", prompts: list[Conversation]) -> float:
+    """Return the mean length of the prompts in their chat template, which a stream's chunks do not tell."""
+    texts = [json.dumps(prompt) for prompt in prompts]
+    lengths: dict[str, int] = {}
+    for text, prompt in zip(texts, prompts, strict=True):
+        if text not in lengths:
+            reply = await client.chat(prompt, max_tokens=1)
+            lengths[text] = reply.prompt_tokens
+    return fmean(lengths[text] for text in texts)
 
 
 async def _warm_up(client: "AsyncClient", trial: Trial) -> None:

@@ -13,6 +13,7 @@ import msgspec
 from foredraft.cli.inputs.files import FileError
 from foredraft.cli.inputs.prompts import Conversation
 from foredraft.cli.sweep.settings import Setting
+from foredraft.cli.sweep.uncertainty import Block
 from foredraft.cluster.config import Config
 
 _FINGERPRINT_DIGITS = 16
@@ -37,6 +38,12 @@ class Result(msgspec.Struct):
     broken: bool = False  # the target found the drafter broken, and so mostly decoded without it
     version: int = 1
     may_use_bfloat16: bool | msgspec.UnsetType = msgspec.UNSET  # on a CPU, which the first release never did
+    # Earlier releases stored none of the rest.
+    blocks: list[Block] | msgspec.UnsetType = msgspec.UNSET
+    gpus: int | msgspec.UnsetType = msgspec.UNSET  # of one target replica; 0 on a CPU
+    placement: str | msgspec.UnsetType = msgspec.UNSET
+    prompt_tokens: float | msgspec.UnsetType = msgspec.UNSET  # the mean over the requests, as is the next
+    output_tokens: float | msgspec.UnsetType = msgspec.UNSET
 
     @property
     def accepted(self) -> int:
@@ -84,17 +91,26 @@ class Store:
 
     def find(self, setting: Setting, workload: str, concurrency: int, fingerprint: str) -> Result | None:
         """Return the stored result of this measurement, if there is one."""
-        wanted = (setting, workload, concurrency, fingerprint)
-        for result in self._results:
-            if (result.setting, result.workload, result.concurrency, result.fingerprint) == wanted:
-                return result
-        return None
+        matches = self._matches(setting, workload, concurrency, fingerprint)
+        return matches[0] if matches else None
+
+    def repeats_of(self, result: Result) -> list[Result]:
+        """Return the later results of the same measurement."""
+        return self._matches(result.setting, result.workload, result.concurrency, result.fingerprint)[1:]
 
     def add(self, result: Result) -> None:
         """Append a result to the file."""
         with self._path.open("ab") as file:
             file.write(msgspec.json.encode(result) + b"\n")
         self._results.append(result)
+
+    def _matches(self, setting: Setting, workload: str, concurrency: int, fingerprint: str) -> list[Result]:
+        wanted = (setting, workload, concurrency, fingerprint)
+        return [
+            result
+            for result in self._results
+            if (result.setting, result.workload, result.concurrency, result.fingerprint) == wanted
+        ]
 
     def _load(self) -> list[Result]:
         """Read the file, or create it. A last line that an interrupted sweep left unfinished is cut off."""

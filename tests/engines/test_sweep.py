@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -62,6 +63,8 @@ class StandInForRay:
 
 def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny, tmp_path, monkeypatch):
     """One test, because each run goes on from the results of the last."""
+    from transformers import AutoTokenizer
+
     stand_in = StandInForRay(lab, tiny)
     monkeypatch.setattr(sweep, "ray_deployer", lambda address: contextlib.nullcontext(stand_in.deploy))
     config = tmp_path / "config.yaml"
@@ -83,7 +86,9 @@ def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny
 
     resumed = run_sweep("1,2")
     assert resumed.exit_code == 0
-    assert stand_in.started == ["auto", 1, 2]
+    assert stand_in.started == ["auto", 1, 2, "auto"]
+    assert run_sweep("1,2").exit_code == 0
+    assert len(stand_in.started) == 4  # nothing was missing
     assert "hush" not in resumed.stdout
     report = json.loads(resumed.stdout[resumed.stdout.index("{\n") :])  # after what the engines printed
     rows = report["results"]
@@ -100,6 +105,16 @@ def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny
     recommended = parse_config(report["config"]["applications"][0]["args"])
     assert recommended.speculation.num_speculative_tokens != BROKEN_DRAFTER
 
+    for row in rows:
+        assert row["tok_s_low"] < row["tok_s"] < row["tok_s_high"]
+        assert (row["gpus"], row["placement"], row["output_tokens"]) == (0, "colocated", 24)
+    for row in rows[2:]:
+        assert row["speed_up_low"] < row["tok_s"] / row["baseline_tok_s"] < row["speed_up_high"]
+    tokenizer = AutoTokenizer.from_pretrained(tiny.target)
+    chats = [[{"role": "user", "content": word}] for word in ("One", "Two", "Three")]
+    templated = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    assert {row["prompt_tokens"] for row in rows} == {round(fmean(map(len, templated)), 1)}
+
     alone, _ = read_sweeps(tmp_path / "sweeps.csv")
     assert alone.concurrency == 1
     assert set(alone.points) == {0, 1, 2}
@@ -109,8 +124,10 @@ def test_a_sweep_resumes_checks_outputs_and_writes_what_simulate_reads(lab, tiny
     with_wrong_target = run_sweep(f"1,{WRONG_TARGET}")
     assert with_wrong_target.exit_code == 1
     assert "greedy output differs from plain decoding's" in with_wrong_target.stderr
+    assert stand_in.started[4:] == [WRONG_TARGET, "auto"]
     page = rendered(tmp_path / "report.html")
     assert page.count('class="plot-container') == 3
+    assert page.count('class="yerror"') == 4  # two lengths, at two concurrencies
     assert "<b>mine" not in page
 
 
