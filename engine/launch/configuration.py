@@ -27,6 +27,7 @@ from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.methods import longest_proposal
 from foredraft.engine.launch.adapter_files import check_adapter_files
 from foredraft.engine.launch.arguments import parse_arguments
+from foredraft.engine.launch.compile_key import AdditionalConfig
 from foredraft.engine.launch.fitting import (
     may_time_plain_steps,
     may_widen,
@@ -150,6 +151,8 @@ def _engine_config(
     engine_arguments.slots = slots
     engine_arguments.verifies_adaptively = verifies_adaptively
     config: VllmConfig = engine_arguments.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER)
+    assert isinstance(config.additional_config, dict)
+    config.additional_config = AdditionalConfig(config.additional_config)
     speculation = config.speculative_config
     if pair.separate and speculation is not None and speculation.uses_aux_hidden_states:
         _pass_on_drafter_settings(pair, speculation)
