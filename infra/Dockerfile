@@ -11,11 +11,17 @@ ARG REPLACE=""
 COPY pyproject.toml constraints.txt ./
 COPY infra/install_in_image.py infra/
 RUN python3 infra/install_in_image.py . --also pytest --replace $REPLACE && rm -rf /root/.cache/pip
+# Else each new pod compiles whatever the image has no bytecode for. Some packages hold files that do not compile.
+RUN python3 -m compileall -qq -j 0 $(python3 -c "import site; print(*site.getsitepackages())") || true
 
 COPY . .
 RUN python3 -m pip install --no-cache-dir --no-deps .
 
 ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+# Mount a folder of the node on /root/.cache. vLLM's caches and the checkpoints are there by default.
+ENV TRITON_CACHE_DIR=/root/.cache/triton \
+    TORCHINDUCTOR_CACHE_DIR=/root/.cache/torchinductor \
+    NUMBA_CACHE_DIR=/root/.cache/numba
 WORKDIR /srv
 ENTRYPOINT []
 CMD ["bash"]

@@ -89,6 +89,13 @@ spec:
           terminationGracePeriodSeconds: 1230  # over the time to drain, below
           tolerations:
           - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+          initContainers:
+          - name: keep-aiter-builds
+            image: *image
+            command: [python3, /opt/foredraft/infra/keep_aiter_builds.py, /root/.cache/aiter, /run/aiter/jit]
+            volumeMounts:
+            - &node-cache {name: models, mountPath: /root/.cache}
+            - &aiter {name: aiter, mountPath: /run/aiter}
           containers:
           # It has no `command`, so `ray start` is the process that gets SIGTERM.
           - name: ray-worker
@@ -102,6 +109,8 @@ spec:
             - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "1200"}
             # How long the targets stay loaded without a head.
             - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "600"}
+            # Set this only together with the init container, which fills the folder.
+            - {name: AITER_JIT_DIR, value: /run/aiter/jit}
             ports:
             - {name: serve, containerPort: 8000}
             - {name: metrics, containerPort: 8080}
@@ -118,12 +127,15 @@ spec:
               failureThreshold: 12
             volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
-            - {name: models, mountPath: /root/.cache}
+            - *node-cache
+            - *aiter
           volumes:
           - name: shared-memory  # for Ray's object store, and between a replica's ranks
             emptyDir: {medium: Memory, sizeLimit: 64Gi}
-          - name: models
+          - name: models  # the checkpoints, and all that is compiled for them
             hostPath: {path: /var/cache/foredraft, type: DirectoryOrCreate}
+          - name: aiter
+            emptyDir: {}
     - groupName: mi355x
       replicas: 0
       minReplicas: 0

@@ -2,8 +2,11 @@
 
 import json
 import os
+import re
+import runpy
 import shutil
 import subprocess
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -72,6 +75,51 @@ def test_nothing_in_kubernetes_cuts_a_drain_short():
     assert SERVICE["rayClusterDeletionDelaySeconds"] > drain_s
     _, hook = HEAD["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
     assert (ROOT / hook.removeprefix("/opt/foredraft/")).is_file()
+
+
+def is_on_the_node(pod, container, path):
+    on_node = {volume["name"] for volume in pod["volumes"] if "hostPath" in volume}
+    mounts = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in on_node]
+    return any(Path(path).is_relative_to(mount) for mount in mounts)
+
+
+@pytest.mark.parametrize("pod", WORKERS)
+def test_what_a_worker_compiles_outlives_its_pod(pod):
+    (worker,) = pod["containers"]
+    caches = dict(re.findall(r"(\w+)_CACHE_DIR=(\S+)", (INFRA / "Dockerfile").read_text()))
+    assert caches.keys() == {"TRITON", "TORCHINDUCTOR", "NUMBA"}
+    assert all(is_on_the_node(pod, worker, path) for path in [*caches.values(), "/root/.cache/vllm"])
+
+    (init,) = pod["initContainers"]
+    _, script, kept, jit_dir = init["command"]
+    assert (ROOT / script.removeprefix("/opt/foredraft/")).is_file()
+    assert init["image"] == worker["image"]
+    assert all(mount in worker["volumeMounts"] for mount in init["volumeMounts"])
+    assert is_on_the_node(pod, init, kept)
+    assert jit_dir == variables(pod)["AITER_JIT_DIR"]
+    assert str(Path(jit_dir).parent) in [mount["mountPath"] for mount in init["volumeMounts"]]
+    assert not is_on_the_node(pod, init, jit_dir)  # two images may run on a node during an upgrade
+
+
+def test_a_pod_finds_aiters_modules_of_its_own_image_and_none_of_another(tmp_path, monkeypatch):
+    prepare = runpy.run_path(str(INFRA / "keep_aiter_builds.py"))["prepare"]
+    package = tmp_path / "image/aiter"
+    (package / "jit").mkdir(parents=True)
+    (package / "__init__.py").write_text("raise RuntimeError('no GPU')")
+    (package / "jit/shipped.so").write_text("old")
+    monkeypatch.syspath_prepend(package.parent)
+
+    def modules_of(pod):
+        prepare(tmp_path / "node", tmp_path / pod)
+        return {path.name: path.read_text() for path in (tmp_path / pod).glob("*.so")}
+
+    assert modules_of("first") == {"shipped.so": "old"}
+    (tmp_path / "first/built.so").write_text("built")
+    assert modules_of("second") == {"shipped.so": "old", "built.so": "built"}
+    assert not (tmp_path / "second/build").resolve().is_relative_to(tmp_path / "node")  # where the locks are
+
+    (package / "jit/shipped.so").write_text("newer")
+    assert modules_of("upgraded") == {"shipped.so": "newer"}
 
 
 def test_the_head_keeps_its_state_in_the_redis_of_the_same_file():
