@@ -70,7 +70,10 @@ def bench(
     fields |= _parse_extra_body(as_typed(extra_body))
 
     try:
-        workloads = [read_prompts(path) for path in prompts] if prompts else [built_in_prompts()]
+        continues = bool(fields.get("continue_final_message"))
+        workloads = [read_prompts(path, keep_replies=continues) for path in prompts or ()] or [
+            built_in_prompts()
+        ]
         sender = HttpSender(url, fields, api_key=api_key, timeout=timeout)
         results = asyncio.run(_measure_each(sender, interleave(workloads), concurrencies, requests))
     except (FileError, ServerError) as error:
