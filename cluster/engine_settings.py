@@ -1,8 +1,9 @@
 """The settings that a replica hands to the parts of Foredraft that run inside vLLM.
 
 They travel as the section `foredraft` of vLLM's `additional_config`, which vLLM copies to the engine core
-and to every worker. That section is part of the key of vLLM's compilation cache, so its keys and values stay
-as they are when a field here is renamed. For the same reason, give a new field a default.
+and to every worker. Most of that section is part of the key of vLLM's compilation cache
+(`engine/launch/compile_key.py`), so its keys and values stay as they are when a field here is renamed. For
+the same reason, give a new field a default.
 """
 
 from collections.abc import Sequence

@@ -12,6 +12,7 @@ _COUNT_BYTES = 4  # of a 32-bit integer
 
 UTILISATION = 0.9  # the part of a GPU, or of a share of one, that vLLM may use
 RESERVED_BYTES = 3 * _GIB  # for the runtime, graphs, and a target's activations
+MOST_LOOKUP_TOKENS = 1 << 27  # of all requests, that a lookup keeps on a GPU; they take 512 MiB
 DRIVER_BYTES = 1 * _GIB  # the part of that reserve which PyTorch's allocator does not see
 BACKLOG_PASSES = 4  # how many passes' worth of features may wait in a drafter's memory
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from foredraft.cluster.config.section import human_number
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.layers import layer_types
-from foredraft.cluster.placement.memory import RESERVED_BYTES, UTILISATION, MemorySplit, cache_room
+from foredraft.cluster.placement.memory import (
+    MOST_LOOKUP_TOKENS,
+    RESERVED_BYTES,
+    UTILISATION,
+    MemorySplit,
+    cache_room,
+)
 from foredraft.cluster.placement.paging import CachedLayer, Keeps, PagedCache, Stepping, group_layers
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair
@@ -27,7 +33,6 @@ _ASYNC_DEPTH = 2
 UNSTATED_CONTEXT = 2048
 
 _TOKEN_ID_BYTES = 4
-_MOST_LOOKUP_TOKENS = 1 << 27  # beyond which `engine/worker/runner.py` leaves them in the host's memory
 _PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
 
 
@@ -160,5 +165,5 @@ def _request_token_bytes(pair: Pair, is_last: bool) -> int:
     requests = human_number(pair.config.target.engine_args.get("max_num_seqs")) or _REQUESTS
     tokens = requests * target_context(pair)
     is_search = longest_proposal(pair) > 0 and not has_model(pair)
-    looks_up = is_last and why_no_lookup(pair) is None and tokens <= _MOST_LOOKUP_TOKENS
+    looks_up = is_last and why_no_lookup(pair) is None and tokens <= MOST_LOOKUP_TOKENS
     return tokens * _TOKEN_ID_BYTES if is_search or looks_up else 0

@@ -25,6 +25,7 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator import StandaloneARSpeculator
 
 from foredraft.cluster.engine_settings import DrafterSkips, EngineSettings, Trimming
+from foredraft.cluster.placement.memory import MOST_LOOKUP_TOKENS
 from foredraft.drafters.hosting.confidence import ConfidentSpeculator, StoppingSpeculator, can_stop_early
 from foredraft.drafters.hosting.padding import SafelyPaddedSpeculator
 from foredraft.drafters.hosting.subclassing import rebuild_speculator
@@ -44,8 +45,6 @@ if TYPE_CHECKING:
     from vllm.sequence import IntermediateTensors
     from vllm.v1.worker.gpu.async_utils import AsyncOutput
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
-
-_MOST_TOKENS_ON_DEVICE = 1 << 27  # which take 512 MiB
 
 
 class TargetRunner(GPUModelRunner):
@@ -81,7 +80,7 @@ class TargetRunner(GPUModelRunner):
         """
         assert self.speculative_config is not None
         is_there = self._on_cpu or self.speculative_config.speculator_config.prefer_dense_token_history
-        if not is_there and self.max_num_reqs * self.max_model_len <= _MOST_TOKENS_ON_DEVICE:
+        if not is_there and self.max_num_reqs * self.max_model_len <= MOST_LOOKUP_TOKENS:
             shape = (self.max_num_reqs, self.max_model_len)
             self.req_states.all_token_ids = StagedWriteTensor(shape, dtype=torch.int32, device=self.device)
 
