@@ -45,7 +45,7 @@ endif
 # Even collecting the tests of these folders is slow, since they import vLLM and the SDKs.
 NEED_ENGINES := engines elastic served
 test-quick: install
-	$(BIN)/pytest -m "not engine and not long" --numprocesses 2 --dist loadfile $(NEED_ENGINES:%=--ignore tests/%) $(ARGS)
+	$(BIN)/pytest -m "not engine and not long and not simulation" --numprocesses 2 --dist loadfile $(NEED_ENGINES:%=--ignore tests/%) $(ARGS)
 
 # In the environment that has the GPU's vLLM, such as the image of infra/Dockerfile, and not in .venv.
 test-gpu:

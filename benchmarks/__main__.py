@@ -18,7 +18,7 @@ BY_DEFAULT = (
     *("limits", "peer", "lookup", "foresight", "steering", "speed", "drafts", "overlap", "bare", "gpu_start"),
     *("gateway", "step_loop", "transport", "scaling", "traces", "eight_bit"),
 )
-ONLY_IF_NAMED = ("release", "gpu_kernels")
+ONLY_IF_NAMED = ("release", "gpu_kernels", "fleet", "admission")
 PEER_OPTIONS = ("--peer", "--edit-peer", "--crowd-peer", "--crowd-edit-peer")
 
 

@@ -10,12 +10,13 @@ from foredraft.cli.check import check
 from foredraft.cli.output.terminal import Program
 from foredraft.cli.plan import plan
 from foredraft.cli.simulate import simulate
+from foredraft.cli.size import size
 from foredraft.cli.status import status
 from foredraft.cli.sweep import sweep
 from foredraft.cli.trace import trace
 
 app = Program(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (check, plan, apply, status, trace, bench, sweep):
+for command in (check, plan, size, apply, status, trace, bench, sweep):
     app.command()(command)
 app.add_typer(simulate, name="simulate")
 

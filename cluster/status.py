@@ -39,6 +39,7 @@ class MeasuredCosts(StatusModel):
     prefill_token_seconds: float
     # [batches, lengths]: what a request commits in `round_seconds`, with trimming and lookups.
     round_tokens: list[list[float]] | None = None
+    largest_batch: int | None = None  # that has been timed; the costs of larger ones are extrapolated
 
 
 class SteeringStatus(StatusModel):
@@ -179,6 +180,9 @@ class ScalingStatus(StatusModel):
 
     replicas: int
     reason: str
+    # What keeps the pool from its SLO, if scaling cannot mend it: `bounds`, `prompts` or `latency`.
+    shortfall: str | None = None
+    shortfall_reason: str | None = None
 
 
 class RoutingStatus(StatusModel):

@@ -13,14 +13,15 @@ Configs from `serve build` name `ScalingPolicy` by this import path, so it must 
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from ray.util.metrics import Counter, Gauge
 
-from foredraft.cluster.config import Slo
+from foredraft.cluster.config import Pool, Slo
 from foredraft.cluster.policies.capacity import Load
-from foredraft.cluster.policies.scaling import Scaling, ScalingState, decide
+from foredraft.cluster.policies.scaling import Patience, Scaling, ScalingState, decide
 from foredraft.cluster.status import ScalingStatus
 from foredraft.deployments.background_store import put_soon
 from foredraft.deployments.ray_internals import add_to_counter, store_get
@@ -32,9 +33,12 @@ if TYPE_CHECKING:
 REPORT_SECONDS = 2  # between a replica's reports
 ATTAINMENT_REPORT = "attainment"  # the name under which a target reports `slo.attainment`, beside its `Load`
 STALLED_REPORT = "stalled"  # the same for whether it is stalled, as 0 or 1
+_HOLD_REPORT = "max_hold_s"  # which is negative if that key is not set
+_DELAY_REPORT = "downscale_delay_s"
 _STALE_SECONDS = 30  # after which a report is ignored
 _DECISION_SECONDS = 1  # Serve asks ten times a second, and nothing new is known most times
 _LOAD_FIELDS = [field.name for field in fields(Load)]
+_OPTIONAL_FIELDS = {"too_long": 0.0, "too_slow": 0.0, "reach": 1.0}  # which earlier releases do not report
 
 logger = logging.getLogger("ray.serve")
 _reading_guard = Guard(logger, "Could not read a scaling decision")
@@ -76,21 +80,40 @@ def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
         if not is_fresh or replica in stalled:
             continue
         values = []
-        for column in columns:
+        for name, column in zip(_LOAD_FIELDS, columns, strict=True):
             series = column.get(replica)
-            values.append(series[-1].value if series else math.nan)
+            values.append(series[-1].value if series else _OPTIONAL_FIELDS.get(name, math.nan))
         if min(values) >= 0 and math.isfinite(sum(values)):
             loads.append(Load(*values))
     return loads
 
 
-def _reported_attainment(context: "AutoscalingContext") -> float:
-    """Return the attainment in the latest report that has a valid one, or else the default."""
-    all_series = (context.raw_metrics or {}).get(ATTAINMENT_REPORT, {}).values()
-    latest_reports = [series[-1] for series in all_series if series and 0 < series[-1].value < 1]
+def pool_report(pool: Pool) -> dict[str, float]:
+    """Return what a replica reports of its pool's settings. A policy's own arguments cannot change live."""
+    max_hold = -1 if pool.max_hold_s is None else pool.max_hold_s
+    return {_HOLD_REPORT: max_hold, _DELAY_REPORT: pool.downscale_delay_s}
+
+
+def _latest_report(
+    context: "AutoscalingContext", name: str, is_valid: Callable[[float], bool]
+) -> float | None:
+    """Return a setting from the latest report that has a valid one."""
+    all_series = (context.raw_metrics or {}).get(name, {}).values()
+    latest_reports = [series[-1] for series in all_series if series and is_valid(series[-1].value)]
     if not latest_reports:
-        return Slo().attainment
+        return None
     return max(latest_reports, key=lambda report: report.timestamp).value
+
+
+def _reported_attainment(context: "AutoscalingContext") -> float:
+    return _latest_report(context, ATTAINMENT_REPORT, lambda value: 0 < value < 1) or Slo().attainment
+
+
+def _patience(context: "AutoscalingContext") -> Patience:
+    max_hold = _latest_report(context, _HOLD_REPORT, math.isfinite)
+    is_set = max_hold is not None and max_hold >= 0
+    delay = _latest_report(context, _DELAY_REPORT, lambda value: 0 <= value < math.inf)
+    return Patience(delay or 0, max_hold if is_set else None)
 
 
 class _ScalingMetrics:
@@ -158,6 +181,7 @@ class ScalingPolicy:
                 now=now,
                 memory=self._decision.memory,
                 stalled=len(_stalled_replicas(context, now)),
+                patience=_patience(context),
             )
         except Exception as error:
             self._deciding_guard.count_failure(error)
@@ -172,11 +196,18 @@ class ScalingPolicy:
     def _publish(self, context: "AutoscalingContext", decision: Scaling) -> None:
         """Store a decision that differs from the last, and log it if its count does."""
         count_changed = decision.replicas != self._decision.replicas
-        if not count_changed and decision.reason == self._decision.reason:
+        shortfall = decision.memory.shortfall
+        is_news = decision.reason != self._decision.reason or shortfall != self._decision.memory.shortfall
+        if not count_changed and not is_news:
             return
         with self._reporting_guard:
             deployment = context.deployment_name
             if count_changed:
                 logger.info("%s wants %d replicas: %s.", deployment, decision.replicas, decision.reason)
-            record = ScalingStatus(replicas=decision.replicas, reason=decision.reason)
+            record = ScalingStatus(
+                replicas=decision.replicas,
+                reason=decision.reason,
+                shortfall=shortfall.cause if shortfall else None,
+                shortfall_reason=shortfall.explanation if shortfall else None,
+            )
             put_soon(_decision_key(context.app_name, deployment), record.model_dump_json().encode())

@@ -20,6 +20,7 @@ from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import DrafterMeter
 from foredraft.cluster.status import DrafterInfo
 from foredraft.deployments import ray_internals
+from foredraft.deployments.autoscaling import pool_report
 from foredraft.deployments.changing.differences import Difference, compare
 from foredraft.deployments.drafter_health import HangDetector
 from foredraft.deployments.launch import Launch
@@ -60,7 +61,8 @@ class Drafter:
 
         self._hang_detector = HangDetector(self._thread)
         self._startup_seconds = time.monotonic() - began
-        self._meter = DrafterMeter(self._launch.config.drafter.utilisation, time.monotonic())
+        self._pool = self._launch.config.drafter
+        self._meter = DrafterMeter(self._pool.utilisation, time.monotonic())
 
     def _run(self, started: "Future[DraftServer]") -> None:
         """Load the model and serve until stopped. The model is built and used on this one thread."""
@@ -99,6 +101,7 @@ class Drafter:
         config = self._built_with.with_settings(settings).config
         self._meter.utilisation = config.drafter.utilisation
         self._limits = config.limits
+        self._pool = config.drafter
         if describes_the_drafter(settings):
             self._outdated_by = compare(self._launch.config, config).drafters
         ray_internals.follow_autoscaling_config()
@@ -125,7 +128,7 @@ class Drafter:
             memory_share=max(share_of_blocks, share_of_slots),
             targets=len(status.targets),
         )
-        return asdict(load) | {"startup_seconds": self._startup_seconds}
+        return asdict(load) | {"startup_seconds": self._startup_seconds} | pool_report(self._pool)
 
     async def check_health(self) -> None:
         """Raise if the server has ended, hangs or is outdated, so that Serve replaces the replica."""

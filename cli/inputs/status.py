@@ -12,44 +12,64 @@ from foredraft.cluster.status import MeasuredCosts
 _NOT_A_STATUS = "expected the output of `foredraft status --json`"
 
 
-class _Target(BaseModel):
+class CostedTarget(BaseModel):
+    """A target in a status. One that has timed no round has no costs."""
+
     costs: MeasuredCosts | None = None
+    hardware: str | None = None
+    gpus: float | None = None
 
 
-class _Status(BaseModel):
-    """The one part of a status that is needed, so that a file may leave out all the rest."""
+class CostedStatus(BaseModel):
+    """The parts of a status that say what a target's work costs. A file may leave out all but the costs."""
 
-    targets: list[_Target]
+    targets: list[CostedTarget]
+    drafters: list[CostedTarget] = []
+    model: str | None = None
+    method: str | None = None
+    placement: str | None = None
+    rehearsal: bool = False
 
 
 class _DoorStatus(BaseModel):
-    applications: dict[str, _Status]
+    applications: dict[str, CostedStatus]
 
 
 def read_costs(path: Path, app: str | None = None) -> MeasuredCosts:
     """Return the costs of the first target that has measured any. `app` chooses among a door's models."""
+    return next(target.costs for target in read_status(path, app).targets if target.costs is not None)
+
+
+def read_status(path: Path, app: str | None = None) -> CostedStatus:
+    """Return a status in which some target has measured its costs."""
     with reading(path) as text:
         try:
             fields = json.loads(text)
-            is_a_doors = isinstance(fields, dict) and "applications" in fields
-            status = _DoorStatus.model_validate(fields) if is_a_doors else _Status.model_validate(fields)
         except json.JSONDecodeError as error:
             raise FileError(f"{_NOT_A_STATUS}, but line {error.lineno} is not JSON: {error.msg}") from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(str(part) for part in first["loc"]) or "the file"
-            raise FileError(f"{_NOT_A_STATUS}, but {place} is wrong: {first['msg']}") from None
-        if isinstance(status, _DoorStatus):
-            status = _choose(status.applications, app)
-        measured = [target.costs for target in status.targets if target.costs is not None]
-        if not measured:
-            raise FileError("no target in it has timed a round; send some requests first")
-        if not _is_usable(measured[0]):
-            raise FileError(f"{_NOT_A_STATUS}, but its `costs` lack a finite time for each batch and length")
-    return measured[0]
+        return parse_status(fields, app)
 
 
-def _choose(applications: dict[str, _Status], app: str | None) -> _Status:
+def parse_status(fields: object, app: str | None = None) -> CostedStatus:
+    """Return the same for a status that has been decoded. Raises `FileError`."""
+    try:
+        is_a_doors = isinstance(fields, dict) and "applications" in fields
+        status = _DoorStatus.model_validate(fields) if is_a_doors else CostedStatus.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"]) or "the file"
+        raise FileError(f"{_NOT_A_STATUS}, but {place} is wrong: {first['msg']}") from None
+    if isinstance(status, _DoorStatus):
+        status = _choose(status.applications, app)
+    measured = [target.costs for target in status.targets if target.costs is not None]
+    if not measured:
+        raise FileError("no target in it has timed a round; send some requests first")
+    if not all(map(_is_usable, measured)):
+        raise FileError(f"{_NOT_A_STATUS}, but its `costs` lack a finite time for each batch and length")
+    return status
+
+
+def _choose(applications: dict[str, CostedStatus], app: str | None) -> CostedStatus:
     if not applications:
         raise FileError("no application was running behind this door")
     if app is None and len(applications) == 1:

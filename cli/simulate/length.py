@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 def length(
-    sweeps: Annotated[Path, Argument(help="A CSV of sweeps, such as `foredraft sweep` writes.")],
+    sweeps: Annotated[
+        Path | None, Argument(help="A CSV of sweeps, as `foredraft sweep` writes. Default: published ones.")
+    ] = None,
     rounds: Annotated[int, Option(min=1, max=1_000_000)] = 5000,
     batch: Annotated[
         int, Option(min=1, max=1024, help="Requests a round, where the file does not say.")
@@ -27,11 +29,11 @@ def length(
     as_json: JsonFlag = False,
 ) -> None:
     """Run the length controller on each sweep, against the best fixed length in hindsight."""
-    from foredraft.cli.inputs.measurements import read_sweeps
+    from foredraft.cli.simulate.sweep_choice import credit_for, sweeps_in
     from foredraft.cluster.simulation.lengths import simulate_length
 
     try:
-        all_sweeps = read_sweeps(sweeps)
+        all_sweeps = sweeps_in(sweeps)
     except FileError as error:
         fail(error)
     runs = [
@@ -39,7 +41,7 @@ def length(
         for sweep in track(all_sweeps, "sweeps")
     ]
 
-    report = _report(runs, _assumptions(rounds, batch, noise))
+    report = _report(runs, credit_for(sweeps) + _assumptions(rounds, batch, noise))
     report.show(as_json)
     if html:
         _page(report, runs).save(html)

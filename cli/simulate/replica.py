@@ -14,9 +14,15 @@ from foredraft.cli.output.terminal import JsonFlag, fail
 from foredraft.cli.simulate.report import HtmlOption, SeedOption, SimulationReport
 from foredraft.cluster.status import MeasuredCosts
 
+_EXAMPLE = Path(__file__).with_name("example-status.json")
+_ABOUT_THE_EXAMPLE = "The status is an example, of SmolLM2-1.7B with a 135M drafter on two CPU cores."
+
 
 def replica(
-    status: Annotated[Path, Argument(help="What `foredraft status --json` printed after some traffic.")],
+    status: Annotated[
+        Path | None,
+        Argument(help="What `foredraft status --json` printed after some traffic. Default: an example."),
+    ] = None,
     concurrency: Annotated[int, Option("--concurrency", "-c", min=1)] = 1,
     requests: Annotated[int, Option("--requests", "-n", min=1, max=1_000_000)] = 256,
     prompt_tokens: Annotated[int, Option(min=1)] = 100,
@@ -28,7 +34,7 @@ def replica(
 ) -> None:
     """Predict one target's throughput from the costs that it has measured."""
     try:
-        costs = read_costs(status, app)
+        costs = read_costs(status or _EXAMPLE, app)
     except FileError as error:
         fail(error)
     predict_at = partial(
@@ -40,6 +46,7 @@ def replica(
     report = SimulationReport(
         verdict=f"{throughputs[concurrency]:,.2f} output tokens a second",
         assumptions=[
+            *([] if status else [_ABOUT_THE_EXAMPLE]),
             f"{requests} requests of {prompt_tokens} + {output_tokens} tokens, {concurrency} at a time, with "
             "no prefix cached.",
             "Round times, prefill speed and per-position acceptance are those that the first target "

@@ -14,6 +14,9 @@ HtmlOption = Annotated[Path | None, Option("--html", help="Also write plots to t
 NoiseOption = Annotated[
     float, Option(min=0, max=0.5, help="Standard deviation of a round's time, as a share.")
 ]
+SweepWordsOption = Annotated[
+    str | None, Option("--sweep", help="Words of the sweep that gives the costs. Default: the median.")
+]
 SeedOption = Annotated[int, Option(min=0)]
 
 _PREFACE = "Simulated, not measured. It assumes:"

@@ -29,7 +29,7 @@ def status(
 ) -> None:
     """Show a running application: its replicas, where they are, and what they wait for."""
     try:
-        answer = _fetch(address, app, api_key)
+        answer = fetch_status(address, app, api_key)
     except ForedraftError as error:
         fail(f"no Foredraft status at {address}: {error}")
 
@@ -49,7 +49,8 @@ def status(
         print_status(parsed)
 
 
-def _fetch(address: str, app: str | None, api_key: str | None) -> Mapping[str, object]:
+def fetch_status(address: str, app: str | None, api_key: str | None) -> Mapping[str, object]:
+    """Return the status of a running application, unchecked. Raises `ForedraftError`."""
     from foredraft.client import Client
 
     with Client(address, app, api_key=api_key, timeout=_TIMEOUT_SECONDS) as client:

@@ -63,6 +63,13 @@ _ALARM_ADVICE = {  # by a part of the alarm
     SILENT_ALARM: "Its process may be frozen, or its node cut off. If another target answers, this one gets "
     "no new requests, and those that it has move after `limits.stall_s`.",
 }
+_SHORTFALL_ADVICE = {
+    "bounds": "Raise `target.max_replicas`, or loosen `slo`. `foredraft size` says how many it would take.",
+    "prompts": "More replicas cannot help those, so the pool is sized for the other requests. Raise "
+    "`slo.ttft_ms`, or `target.tensor_parallel_size` to read a prompt faster.",
+    "latency": "More replicas cannot help, so none is started for these misses. Raise `slo.tpot_ms`, or use "
+    "faster hardware.",
+}
 _STALE_ADVICE = "Requests are still routed, by what was last known. The gateway's log has more."
 _WAITING_ADVICE = (
     "Ray has found no node with that much free. Add a node, or ask for less. `foredraft plan CONFIG` shows "
@@ -86,7 +93,7 @@ def readiness(status: Status) -> str:
 
 
 def problems(status: Status) -> Iterator[Remark]:
-    """Describe each failure, each alarm, each pool that has replicas without a node, and what is stale."""
+    """Describe each failure, each alarm, each pool that lacks a node or misses its SLO, and what is stale."""
     for failure in status.failures:
         yield Remark(f"FAILED: {failure}", _FAILURE_ADVICE)
     for alarm in status.alarms:  # each starts with the id of its target
@@ -94,6 +101,10 @@ def problems(status: Status) -> Iterator[Remark]:
         yield Remark(f"ALARM on target {alarm}.", advice)
     for waiting in status.waiting:  # each starts with the name of its pool
         yield Remark(f"WAITING in the pool {waiting}.", _WAITING_ADVICE)
+    for pool, decision in status.scaling.items():
+        if decision.shortfall is not None:
+            advice = _SHORTFALL_ADVICE.get(decision.shortfall, "")
+            yield Remark(f"SLO MISSED in the pool {pool}: {decision.shortfall_reason}.", advice)
     for stale in status.stale:
         yield Remark(f"STALE: {stale}.", _STALE_ADVICE)
     for warning in status.warnings:

@@ -122,3 +122,10 @@ def parse_config(args: Mapping[str, object] | Config | None) -> Config:
 def is_of_this_release(config: Config) -> bool:
     """Return whether a running deployment's config has every section, which an earlier release's has not."""
     return vars(config).keys() >= Config.model_fields.keys()
+
+
+def takes_every_setting(config: Config) -> bool:
+    """Return whether a running deployment's config has every key too. Its replicas refuse any other."""
+    sections = [section for section in vars(config).values() if isinstance(section, Section)]
+    has_keys = all(vars(section).keys() >= type(section).model_fields.keys() for section in sections)
+    return has_keys and is_of_this_release(config)

@@ -15,7 +15,7 @@ Settings = dict[str, dict[str, object]]  # by section, and then by key
 NAMED_IN_USER_CONFIG = "@user_config"
 
 _WHOLE_SECTIONS = ("gateway", "slo", "limits", "tracing")
-_SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s")
+_SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s", "max_hold_s")
 
 
 def has_replaceable_drafter(config: Config) -> bool:

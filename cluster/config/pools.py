@@ -39,6 +39,8 @@ class Pool(Section):
     # How long the scaling policy must keep asking for a change before Serve makes it.
     upscale_delay_s: NonNegativeFloat = 5
     downscale_delay_s: NonNegativeFloat = 60
+    # The longest that the pool waits for a peak, or any traffic, to come back. None means 15 start-ups.
+    max_hold_s: NonNegativeFloat | None = None
     cpus: PositiveInt | None = None  # the cores that Ray reserves for each replica
     engine_args: dict[str, Any] = Field(default={})  # options of `vllm serve`, whose parser checks them
     env: dict[str, str] = Field(default={}, repr=False)  # kept out of logs, since it may hold secrets

@@ -23,6 +23,10 @@ class Limits(Section):
     stall_s: PositiveFloat = 60  # how long a target may have work and take no step
     stream_messages_per_second: PositiveFloat | None = None
 
+    def room(self, places: int) -> int:
+        """Return how many sequences an application takes, if its targets' batches hold `places`."""
+        return max(places + self.max_queued_requests, 1)
+
 
 class Slo(Section):
     """The `slo` section: the service-level objective that autoscaling aims for."""

@@ -26,7 +26,7 @@ _ALLOWED_SLOWDOWN = 1.5  # over a lone request's latency, when even that misses 
 _PROMPT_SPREAD = 2  # the mean square of prompts' lengths, over their squared mean
 _MOST_PREFILL_SHARE = 0.999  # of the time; at 1 the wait for a prefill would be infinite
 
-_DRAIN_SECONDS = 30  # in which a queue should be gone
+DRAIN_SECONDS = 30  # in which a queue should be gone
 _LEAST_BUSY_LOAD = 1e-3  # A replica that has a request never reports that it is idle.
 
 _Totals = TypeVar("_Totals")
@@ -44,13 +44,22 @@ class Traffic:
     prefills: float = 0
     prefill_tokens: float = 0  # those that were computed, and not found in the cache
     prefill_seconds: float = 0
+    too_long: float = 0  # those of `missed` whose own prompt takes longer than the SLO allows
+    refused: float = 0  # those of `arrived` that the gateway turned away
 
-    def finish(self, output_tokens: int, missed: bool) -> None:
+    def finish(self, output_tokens: int, missed: bool, is_too_long: bool = False) -> None:
         """Count a request that has finished."""
         self.finished += 1
         self.output_tokens += output_tokens
         if missed:
             self.missed += 1
+            if is_too_long:
+                self.too_long += 1
+
+    def arrive(self, refused: int = 0) -> None:
+        """Count a request, and those that the gateway has turned away since it sent the last."""
+        self.arrived += 1 + refused
+        self.refused += refused
 
     def plus(self, other: "Traffic", times: float = 1) -> "Traffic":
         """Return these counts plus `times` the other's."""
@@ -63,6 +72,8 @@ class Traffic:
             prefills=self.prefills + times * other.prefills,
             prefill_tokens=self.prefill_tokens + times * other.prefill_tokens,
             prefill_seconds=self.prefill_seconds + times * other.prefill_seconds,
+            too_long=self.too_long + times * other.too_long,
+            refused=self.refused + times * other.refused,
         )
 
     def since(self, earlier: "Traffic") -> "Traffic":
@@ -79,6 +90,7 @@ class Capacity:
     # What rules out a larger batch: `tpot`, `ttft`, or `batch` for the engine's own limit. It is
     # `unreachable` if even a lone request misses the SLO, and `unmeasured` before the first request.
     limit: str
+    reach: float = 1  # how many times as much it could commit with a full batch, whatever the SLO
 
 
 def capacity(
@@ -118,7 +130,8 @@ def capacity(
         limit = "tpot"
     else:
         limit = "ttft"
-    return Capacity(float(throughput[best]), int(batches[best]), limit)
+    reach = float(throughput.max() / throughput[best])
+    return Capacity(float(throughput[best]), int(batches[best]), limit, reach)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,10 +144,17 @@ class Load:
     offered: float = 0  # by arrivals; it leads `served`, which cannot pass what the replica manages
     served: float = 0
     queued: float = 0  # what it would take to drain the queue in good time
-    finished: float = 0  # requests a second
-    missed: float = 0  # requests a second that finished outside the SLO
+    finished: float = 0  # requests a second, with those that the gateway refused
+    missed: float = 0  # those of them that missed the SLO, though more replicas might have met it
     startup_seconds: float = 0  # how long this replica took to start
     most_useful: float = 0  # its share of the replicas that could be used at all; 0 for no limit
+    too_long: float = 0  # requests a second that missed the SLO by their own prompts
+    too_slow: float = 0  # those that missed it since even a lone request does
+    reach: float = 1  # the most that `served` could be, with a full batch
+
+    @property
+    def demand(self) -> float:
+        return max(self.offered, self.served)
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +214,12 @@ class LoadMeter:
         self._engines = engines
         self._window = _Window(now, Traffic())
         self._typical = Traffic()  # of about the last few hundred requests, however long ago those were
+        self._full_since: float | None = None  # of the present time in which requests wait for a place
+        self._known_pace: tuple[int, Floats] | None = None  # with the controller's rounds at the time
+
+    def is_too_long(self, prompt_tokens: int) -> bool:
+        """Return whether a prompt would miss the SLO even on an idle replica."""
+        return bool(self.speed and prompt_tokens * self.speed.prefill_token_seconds > self.slo.ttft_ms / 1e3)
 
     def measure(self, now: float, ongoing: int, waiting: int) -> Load | None:
         """Return the load, given the requests that the replica has and those of them that are queued.
@@ -201,6 +227,10 @@ class LoadMeter:
         It is None while there are requests, but nothing is known yet of what they cost.
         """
         self._take_reading(now)
+        if not waiting or ongoing <= self._controller.max_batch * self._engines:
+            self._full_since = None
+        elif self._full_since is None:
+            self._full_since = now
         if not self._controller.cost.rounds and not self.total.prefills:
             return None if ongoing else Load()
 
@@ -214,12 +244,13 @@ class LoadMeter:
             tokens_per_second=engine.tokens_per_second * self._engines,
             batch=engine.batch * self._engines,
             limit=engine.limit,
+            reach=engine.reach,
         )
         self.speed = self._fit_speed(pace, ongoing, output_tokens)
 
         recent = self._window.newest.since(self._window.oldest)
         self.demand = max(recent.arrived * output_tokens, recent.committed) / self._window.seconds
-        return self._load(recent, output_tokens, ongoing=ongoing, waiting=waiting)
+        return self._load(recent, output_tokens, self._least_served(now, ongoing), waiting)
 
     def _take_reading(self, now: float) -> None:
         reading = replace(self.total)
@@ -229,11 +260,15 @@ class LoadMeter:
         self._window.add(now, reading)
 
     def _mean_output_tokens(self, ongoing: int) -> float:
-        """Return the length of a mean reply. Until one has finished, it is that of the replies so far."""
+        """Return the length of a mean reply.
+
+        The first replies to finish are the short ones. So at first those under way count too, as half done.
+        """
         typical = self._typical
-        if typical.finished:
-            return max(typical.output_tokens / typical.finished, 1)
-        return max(typical.committed / max(ongoing, 1), 1)
+        length = typical.output_tokens / typical.finished if typical.finished else 0
+        if self.total.finished < _TYPICAL_REQUESTS:
+            length = max(length, self.total.committed / max(self.total.finished + ongoing / 2, 1))
+        return max(length, 1)
 
     def _pace(self, batches: Floats, prefill_seconds: float) -> Floats:
         """Return a request's pace at each batch size, under the lengths that the controller has chosen."""
@@ -241,6 +276,12 @@ class LoadMeter:
         if not controller.cost.rounds:
             # Every reply so far was one token long, so the prefills are all that counts.
             return np.full_like(batches, prefill_seconds / 100 + 1e-9)
+        if self._known_pace is None or self._known_pace[0] != controller.rounds:
+            self._known_pace = (controller.rounds, self._estimate_pace(batches))
+        return self._known_pace[1]
+
+    def _estimate_pace(self, batches: Floats) -> Floats:
+        controller = self._controller
         estimate = controller.model.estimate(controller.tiers)
         paces = estimate.seconds / estimate.tokens / controller.lookup_gains()[:, None]  # [tiers, lengths]
         by_tier = paces[np.arange(len(paces)), controller.chosen()]  # [tiers]
@@ -261,20 +302,32 @@ class LoadMeter:
             max_batch=max_batch * self._engines,
         )
 
-    def _load(self, recent: Traffic, output_tokens: float, *, ongoing: int, waiting: int) -> Load:
+    def _least_served(self, now: float, ongoing: int) -> float:
+        """Return the load that the replica has for certain, however much its capacity is overrated.
+
+        That happens when other work takes its processor, since the cost model discounts very slow rounds.
+        """
+        if self._full_since is not None:
+            return max(min((now - self._full_since) / WINDOW_SECONDS, 1), _LEAST_BUSY_LOAD)
+        return _LEAST_BUSY_LOAD if ongoing else 0.0
+
+    def _load(self, recent: Traffic, output_tokens: float, least_served: float, waiting: int) -> Load:
         """Return the window's traffic as shares of the capacity."""
         seconds = self._window.seconds
         full_rate = self.capacity.tokens_per_second
-        least_served = _LEAST_BUSY_LOAD if ongoing else 0.0
-        # If even a lone request misses the SLO, more replicas would not help, so misses are not reported.
-        missed = 0 if self.capacity.limit == "unreachable" else recent.missed
-        return Load(
+        load = Load(
             offered=recent.arrived * output_tokens / seconds / full_rate,
             served=max(recent.committed / seconds / full_rate, least_served),
-            queued=waiting * output_tokens / _DRAIN_SECONDS / full_rate,
-            finished=recent.finished / seconds,
-            missed=missed / seconds,
+            queued=waiting * output_tokens / DRAIN_SECONDS / full_rate,
+            finished=(recent.finished + recent.refused) / seconds,
+            missed=(recent.missed - recent.too_long + recent.refused) / seconds,
+            too_long=recent.too_long / seconds,
+            reach=self.capacity.reach,
         )
+        if self.speed is not None and self.speed.token_seconds > self.slo.tpot_ms / 1e3:
+            # Neither misses nor hits then say what load is too much, so the capacity has to stand.
+            return replace(load, missed=0, too_slow=load.finished - load.too_long, reach=1)
+        return load
 
 
 class DrafterMeter:

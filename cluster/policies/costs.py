@@ -113,6 +113,7 @@ class RoundCost:
     ) -> None:
         self.lengths = tuple(lengths)
         self.rounds = 0  # how many have been timed
+        self.largest_batch = 0  # of those
         self._guess = guess
 
         doublings = math.ceil(math.log2(max(max_batch, 2)))
@@ -150,6 +151,7 @@ class RoundCost:
         noise_factor = (1 - _NOISE_LEARNING_RATE) + _NOISE_LEARNING_RATE * error**2 / error_variance
         self._noise_variance = max(self._noise_variance * noise_factor, _LEAST_NOISE**2)
 
+        self.largest_batch = max(self.largest_batch, batch)
         self.rounds += 1
         if self.rounds % _AGEING_ROUNDS == 0:
             self._covariance += _AGEING * _AGEING_ROUNDS * self._prior

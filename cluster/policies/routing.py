@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 from foredraft.cluster.policies.capacity import Speed
 
-_CANDIDATES = 8  # the replicas that are compared for one request
+CANDIDATES = 8  # the replicas that are compared for one request
 _CACHED_SLOWDOWN = 1.1  # A conversation stays with its cache if that is at most this much slower.
 _STALE_SECONDS = 10  # without a request, after which a replica's own speed is no longer trusted
 # Each request slows the pace by at least this share, so that replicas on which requests seem free take turns.
-_SLOWDOWN_PER_REQUEST = 0.002
+SLOWDOWN_PER_REQUEST = 0.002
 # Until a replica has been measured, all are taken to have this speed, and only their backlogs differ.
 _UNMEASURED_SPEED = Speed(
     token_seconds=0.02,
@@ -75,7 +75,7 @@ def expected_seconds(backlog: Backlog, speed: Speed, prompt_tokens: float, outpu
         # A full batch frees all of its places once in a mean reply, so the wait can be counted in tokens.
         output_tokens += overflow / speed.max_batch * speed.output_tokens
     pace = speed.token_seconds + speed.token_seconds_per_request * batch_mates
-    pace *= 1 + _SLOWDOWN_PER_REQUEST * batch_mates
+    pace *= 1 + SLOWDOWN_PER_REQUEST * batch_mates
     prefill_seconds = (backlog.prompt_tokens + prompt_tokens) * speed.prefill_token_seconds
     return prefill_seconds + pace * output_tokens
 
@@ -116,10 +116,10 @@ def candidates(names: Sequence[str], draw: float) -> Sequence[str]:
 
     The best of a few is nearly the best of all, and costs the same to find in a fleet of any size.
     """
-    if len(names) <= _CANDIDATES:
+    if len(names) <= CANDIDATES:
         return names
     first = int(draw * len(names)) - len(names)  # A negative index lets the run wrap round the end.
-    return [names[index] for index in range(first, first + _CANDIDATES)]
+    return [names[index] for index in range(first, first + CANDIDATES)]
 
 
 def route(

@@ -1,7 +1,7 @@
-"""An autoscaled pool of simulated targets, under Foredraft's scaling policy or under Serve's default.
+"""A pool of simulated targets, under Foredraft's scaling policy, under Serve's default, or of a fixed size.
 
-Two processes share the clock. One routes each request as it arrives, as the gateway does. The other wakes
-every tick, as Serve's controller does, to gather the replicas' reports and resize the pool.
+Two processes share the clock. One admits and routes each request as it arrives, as the gateway does. The
+other wakes every tick, as Serve's controller does, to gather the replicas' reports and resize the pool.
 """
 
 import gc
@@ -16,20 +16,18 @@ import numpy as np
 import simpy
 from simpy.events import ProcessGenerator
 
-from foredraft.cluster.config import Slo
-from foredraft.cluster.policies.capacity import Load, LoadMeter
-from foredraft.cluster.policies.length import LengthController
-from foredraft.cluster.policies.rounds import Drafting
+from foredraft.cluster.config import Limits, Slo
+from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.routing import Backlog, candidates, route, usual_speed
-from foredraft.cluster.policies.scaling import ScalingState, decide
-from foredraft.cluster.simulation.replica import Costs, Replica, Request
-from foredraft.cluster.simulation.serve import Delays, RequestCount
+from foredraft.cluster.policies.scaling import Patience, ScalingState, decide
+from foredraft.cluster.policies.shortfall import Shortfall
+from foredraft.cluster.simulation.metered import MeteredReplica
+from foredraft.cluster.simulation.replica import Costs, Request
+from foredraft.cluster.simulation.serve import Delays, RequestCount, damped
 from foredraft.cluster.simulation.sweeps import Point
 
 TICK_SECONDS = 2  # between reports, as in a deployment
-_MIN_REPLICAS = 1
-_LEAST_TIME_FACTOR = 0.01  # so that noise cannot make a round's time negative
-# Under Serve's policy only the router needs the replicas' measurements, and speeds change slowly.
+# Under the other policies only the router needs the replicas' measurements, and speeds change slowly.
 _TICKS_BETWEEN_SPEEDS = 8
 
 
@@ -48,6 +46,14 @@ class Scenario:
     downscale_delay: float
     noise: float  # the relative standard deviation of a round's time, as a replica measures it
     seed: int
+    min_replicas: int = 1
+    max_hold: float | None = None
+    scaling_factor: float = 1  # the share of each change that Serve's default policy asks for
+    limits: Limits = field(default_factory=Limits)  # the gateway's queue, and its wait for a target
+
+    def fixed_at(self, replicas: int) -> "Scenario":
+        """Return this scenario with a pool of one size, which runs from the start."""
+        return replace(self, first_replicas=replicas, min_replicas=replicas, max_replicas=replicas)
 
 
 class FleetSample(NamedTuple):
@@ -55,7 +61,7 @@ class FleetSample(NamedTuple):
 
     seconds: float
     replicas: int  # including those that are starting or draining
-    finished: int  # requests so far
+    finished: int  # requests so far, with those that were refused
     missed: int  # those of them that missed the SLO
 
 
@@ -64,101 +70,47 @@ class FleetRun:
     """What a pool cost and how well it served, under one scaling policy."""
 
     gpu_hours: float = 0  # including those of replicas that were starting or draining
-    slo_attainment: float = 0
-    target_ongoing_requests: float | None = None  # the setting of Serve's policy, or None under Foredraft's
+    slo_attainment: float = 0  # of all requests; a refused one has missed
+    target_ongoing_requests: float | None = None  # the setting of Serve's policy, or None under another
     timeline: list[FleetSample] = field(default_factory=list)
+    refused: int = 0
+    shortfall: Shortfall | None = None  # what Foredraft's policy last said keeps the pool from its SLO
+
+    @property
+    def most_replicas(self) -> int:
+        return max(sample.replicas for sample in self.timeline)
 
 
 def simulate_fleet(
     scenario: Scenario, requests: list[Request], request_count: float | None = None
 ) -> FleetRun:
-    """Serve the requests on an autoscaled pool.
+    """Serve the requests on a pool.
 
     The pool scales by Foredraft's policy. Given a `request_count`, it scales by Serve's default policy with
     that as its `target_ongoing_requests`.
     """
-    fleet = _Fleet(scenario, request_count)
+    fleet = Fleet(scenario, request_count)
     gc.freeze()  # The collector would otherwise scan every request again and again.
     return fleet.serve(requests)
 
 
-@dataclass(slots=True)
-class _Tally:
-    """The requests that the whole pool has finished, and those of them that missed the SLO."""
+class Fleet:
+    """One run of the simulation: the replicas, their gateway and their autoscaler."""
 
-    finished: int = 0
-    missed: int = 0
+    replica_class = MeteredReplica
 
-
-class _MeteredReplica(Replica):
-    """A simulated target that measures itself as a real one does, from sampled and noisy rounds."""
-
-    def __init__(self, clock: simpy.Environment, scenario: Scenario, tally: _Tally) -> None:
-        super().__init__(clock, scenario.costs, on_finish=self._count_finished)
-        self._scenario = scenario
-        self._tally = tally
-        easy, _ = scenario.workloads
-        self._length = len(easy.survival)
-        self._controller = LengthController(
-            (0, self._length), scenario.costs.max_batch, fixed=self._length, drafting=Drafting(may_vary=False)
-        )
-        self.meter = LoadMeter(self._controller, scenario.slo, clock.now)
-
-    def measure(self, rng: np.random.Generator) -> Load | None:
-        """Return this tick's report, and update the speed that the router sees."""
-        costs = self._scenario.costs
-        if self.decoding:
-            self._observe_rounds(rng)
-        total = self.meter.total
-        total.committed = self.committed
-        total.prefills = self.prefills
-        total.prefill_tokens = self.prefill_tokens
-        total.prefill_seconds = self.prefill_tokens * costs.prefill_token_seconds
-
-        ongoing = self.backlog.requests
-        load = self.meter.measure(self._clock.now, ongoing, waiting=max(ongoing - costs.max_batch, 0))
-        self.backlog.speed = self.meter.speed
-        if load is None:
-            return None
-        return replace(load, startup_seconds=self._scenario.startup_seconds)
-
-    def _observe_rounds(self, rng: np.random.Generator) -> None:
-        """Show the controller one tick's worth of rounds of the present batch."""
-        scenario = self._scenario
-        batch = len(self.decoding)
-        round_seconds = scenario.costs.round_seconds(batch)
-        rounds = max(round(TICK_SECONDS / round_seconds / 2), 1)  # Prefills are given half of the tick.
-
-        easy, hard = scenario.workloads
-        hard_requests = sum(request.workload for request in self.decoding)
-        easy_accepted = easy.sample(rng, (batch - hard_requests) * rounds)
-        hard_accepted = hard.sample(rng, hard_requests * rounds)
-        accepted = np.concatenate([easy_accepted, hard_accepted]).tolist()
-
-        # The mean of several rounds' times is less noisy than one.
-        time_factor = max(rng.normal(1, scenario.noise / rounds**0.5), _LEAST_TIME_FACTOR)
-        self._controller.observe(batch, self._length, accepted, round_seconds * time_factor, rounds)
-
-    def _count_finished(self, _replica: Replica, request: Request) -> None:
-        ttft = request.first_token - request.arrived
-        decoding_seconds = request.finished - request.first_token
-        missed = not self._scenario.slo.is_met(ttft, decoding_seconds, request.output_tokens)
-        self.meter.total.finish(request.output_tokens, missed)
-        self._tally.finished += 1
-        if missed:
-            self._tally.missed += 1
-
-
-class _Fleet:
-    """One run of the simulation: the replicas, their router and their autoscaler."""
-
-    def __init__(self, scenario: Scenario, request_count: float | None) -> None:
+    def __init__(self, scenario: Scenario, request_count: float | None = None) -> None:
         self._scenario = scenario
         self._clock = simpy.Environment()
         self._run = FleetRun(target_ongoing_requests=request_count)
-        self._tally = _Tally()
         self._routing_rng = random.Random(scenario.seed)
         self._measuring_rng = np.random.default_rng(scenario.seed)
+
+        self._finished = 0
+        self._missed = 0
+        self._admitted = 0  # the requests that are in the gateway now
+        self._untold_refusals = 0  # which go to a target with the next request
+        self._without_target: deque[Request] = deque()  # those that wait for a pool at zero
 
         self._serve_policy = RequestCount(request_count) if request_count else None
         self._scaling_state = ScalingState()
@@ -166,76 +118,120 @@ class _Fleet:
 
         self._replica_numbers = itertools.count()
         self._starting: deque[float] = deque()  # the time at which each will be ready
-        self._running: dict[str, _MeteredReplica] = {}
+        self._running: dict[str, MeteredReplica] = {}
         self._backlogs: dict[str, Backlog] = {}  # of the running replicas
-        self._draining: list[_MeteredReplica] = []
+        self._draining: list[MeteredReplica] = []
         for _ in range(scenario.first_replicas):
             self._add_replica()
         self._refresh_router()
 
     def serve(self, requests: list[Request]) -> FleetRun:
-        """Run until every request has finished."""
-        self._clock.process(self._route_arrivals(requests))
+        """Run until every request has finished or been refused."""
+        self._clock.process(self._admit_arrivals(requests))
         autoscaler = self._clock.process(self._autoscale(len(requests)))
         self._clock.run(until=autoscaler)
-        self._run.slo_attainment = 1 - self._tally.missed / self._tally.finished
+        self._run.slo_attainment = 1 - self._missed / self._finished
+        self._run.shortfall = self._scaling_state.shortfall
         return self._run
 
-    def _route_arrivals(self, requests: list[Request]) -> ProcessGenerator:
+    def _admit_arrivals(self, requests: list[Request]) -> ProcessGenerator:
+        scenario = self._scenario
         for request in requests:
             yield self._clock.timeout(max(request.arrived - self._clock.now, 0))
-            chosen = route(
-                backlogs=self._backlogs,
-                names=candidates(self._shuffled_names, self._routing_rng.random()),
-                usual=self._usual_speed,
-                prompt_tokens=request.prompt_tokens,
-                max_tokens=math.inf,
-                cached={},
-            )
-            replica = self._running[chosen.replica]
-            replica.meter.total.arrived += 1
-            replica.submit(request)
+            places = len(self._running) * scenario.costs.max_batch
+            if self._admitted >= scenario.limits.room(places):
+                self._untold_refusals += bool(self._running)
+                self._count_refused()
+                continue
+            self._admitted += 1
+            if self._running:
+                self._route(request)
+            else:
+                self._without_target.append(request)
+
+    def _route(self, request: Request) -> None:
+        chosen = route(
+            backlogs=self._backlogs,
+            names=candidates(self._shuffled_names, self._routing_rng.random()),
+            usual=self._usual_speed,
+            prompt_tokens=request.prompt_tokens,
+            max_tokens=math.inf,
+            cached={},
+        )
+        replica = self._running[chosen.replica]
+        replica.meter.total.arrive(self._untold_refusals)
+        self._untold_refusals = 0
+        replica.submit(request)
+
+    def _serve_those_without_target(self) -> None:
+        """Refuse the requests that have waited too long for a target, and route the others if one is up."""
+        waiting = self._without_target
+        while waiting and self._clock.now - waiting[0].arrived > self._scenario.limits.target_wait_s:
+            waiting.popleft()
+            self._admitted -= 1
+            self._count_refused()
+        while waiting and self._running:
+            self._route(waiting.popleft())
+
+    def _count_refused(self) -> None:
+        self._run.refused += 1
+        self._finished += 1
+        self._missed += 1
+
+    def _count_finished(self, missed: bool) -> None:
+        self._admitted -= 1
+        self._finished += 1
+        self._missed += missed
 
     def _autoscale(self, total_requests: int) -> ProcessGenerator:
-        while self._tally.finished < total_requests:
+        scenario = self._scenario
+        while self._finished < total_requests:
             yield self._clock.timeout(TICK_SECONDS)
             self._draining = [replica for replica in self._draining if replica.backlog.requests]
             wanted = len(self._running) + len(self._starting)
             self._record_tick(paid_replicas=wanted + len(self._draining))
 
-            if self._serve_policy is None:
-                desired = self._ask_our_policy(wanted)
+            desired = self._ask_policy(wanted)
+            if self._without_target:  # Serve wakes a pool at zero at once, whatever its policy.
+                replicas = max(wanted, 1)
             else:
-                desired = self._ask_serve_policy(self._serve_policy)
-            replicas = self._delays.apply(desired, wanted, self._clock.now)
-            replicas = min(max(replicas, _MIN_REPLICAS), self._scenario.max_replicas)
+                replicas = self._delays.apply(desired, wanted, self._clock.now)
+            replicas = min(max(replicas, scenario.min_replicas), scenario.max_replicas)
             self._resize(wanted, replicas)
             self._refresh_router()
+            self._serve_those_without_target()
 
     def _record_tick(self, paid_replicas: int) -> None:
         self._run.gpu_hours += paid_replicas * self._scenario.gpus * TICK_SECONDS / 3600
-        sample = FleetSample(self._clock.now, paid_replicas, self._tally.finished, self._tally.missed)
-        self._run.timeline.append(sample)
+        self._run.timeline.append(FleetSample(self._clock.now, paid_replicas, self._finished, self._missed))
+
+    def _ask_policy(self, wanted: int) -> int:
+        scenario = self._scenario
+        if self._serve_policy is None and scenario.min_replicas < scenario.max_replicas:
+            return self._ask_our_policy(wanted)
+        earlier_ticks = len(self._run.timeline) - 1
+        if earlier_ticks % _TICKS_BETWEEN_SPEEDS == 0:
+            self._measure_replicas()
+        if self._serve_policy is None:
+            return wanted
+        ongoing = sum(backlog.requests for backlog in self._backlogs.values())
+        desired = self._serve_policy.fraction(ongoing, self._clock.now)
+        return damped(desired, len(self._running), scenario.scaling_factor)
 
     def _ask_our_policy(self, wanted: int) -> int:
+        scenario = self._scenario
         scaling = decide(
             loads=self._measure_replicas(),
             running=len(self._running),
             wanted=wanted,
-            bounds=(_MIN_REPLICAS, self._scenario.max_replicas),
-            attainment=self._scenario.slo.attainment,
+            bounds=(scenario.min_replicas, scenario.max_replicas),
+            attainment=scenario.slo.attainment,
             now=self._clock.now,
             memory=self._scaling_state,
+            patience=Patience(scenario.downscale_delay, scenario.max_hold),
         )
         self._scaling_state = scaling.memory
         return scaling.replicas
-
-    def _ask_serve_policy(self, policy: RequestCount) -> int:
-        earlier_ticks = len(self._run.timeline) - 1
-        if earlier_ticks % _TICKS_BETWEEN_SPEEDS == 0:
-            self._measure_replicas()
-        ongoing = sum(backlog.requests for backlog in self._backlogs.values())
-        return policy.desired(ongoing, self._clock.now)
 
     def _measure_replicas(self) -> list[Load]:
         """Have every running replica measure itself, and return the reports of those that have one."""
@@ -255,7 +251,7 @@ class _Fleet:
 
     def _add_replica(self) -> None:
         name = str(next(self._replica_numbers))
-        replica = _MeteredReplica(self._clock, self._scenario, self._tally)
+        replica = self.replica_class(self._clock, self._scenario, self._count_finished)
         self._running[name] = replica
         self._backlogs[name] = replica.backlog
 

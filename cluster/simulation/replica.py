@@ -4,16 +4,20 @@ All decoding requests advance a round together, and each knows ahead how many ro
 jumps from one arrival or finish to the next, and never steps through single rounds.
 """
 
-import heapq
+import bisect
 import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import simpy
 from simpy.events import ProcessGenerator
 
+from foredraft.cluster.config import Slo
 from foredraft.cluster.policies.routing import Backlog
+
+_last_round_of = attrgetter("last_round")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,12 @@ class Request:
     first_token: float = 0  # the time of that
     finished: float = 0  # the time of its last token
 
+    def meets(self, slo: Slo) -> bool:
+        """Return whether it was served within the SLO, once it has finished."""
+        return slo.is_met(
+            self.first_token - self.arrived, self.finished - self.first_token, self.output_tokens
+        )
+
 
 def _tokens_per_round(request: Request) -> float:
     return (request.output_tokens - 1) / max(request.rounds, 1)
@@ -52,7 +62,7 @@ class Replica:
     ) -> None:
         self.backlog = Backlog()
         self.waiting: deque[Request] = deque()
-        self.decoding: list[Request] = []  # a heap, whose top is the next to finish
+        self.decoding: list[Request] = []  # in order, from the next to finish
         # Running totals.
         self.prefills = 0
         self.prefill_tokens = 0
@@ -78,8 +88,8 @@ class Replica:
     def _serve(self) -> ProcessGenerator:
         """Prefill whenever a request waits and the batch has room, and otherwise decode."""
         while True:
-            if self.waiting and len(self.decoding) < self._costs.max_batch:
-                request = self.waiting.popleft()
+            request = self._admit()
+            if request is not None:
                 yield self._clock.timeout(request.prompt_tokens * self._costs.prefill_token_seconds)
                 self._start_decoding(request)
             elif self.decoding:
@@ -87,13 +97,19 @@ class Replica:
             else:
                 yield from self._wait_for_arrival()
             while self.decoding and self.decoding[0].last_round <= self._round:
-                self._finish(heapq.heappop(self.decoding))
+                self._finish(self.decoding.pop(0))
+
+    def _admit(self) -> Request | None:
+        """Take the request to prefill now, if there is one: the first to have come, as in vLLM."""
+        if self.waiting and len(self.decoding) < self._costs.max_batch:
+            return self.waiting.popleft()
+        return None
 
     def _start_decoding(self, request: Request) -> None:
         """Add a request to the batch. Its prefill has just given its first token."""
         request.first_token = self._clock.now
         request.last_round = self._round + request.rounds
-        heapq.heappush(self.decoding, request)
+        bisect.insort(self.decoding, request, key=_last_round_of)
         self._batch_tokens_per_round += _tokens_per_round(request)
         self.backlog.prompt_tokens -= request.prompt_tokens
         self.prefills += 1

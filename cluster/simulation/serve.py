@@ -28,7 +28,15 @@ class Delays:
         if now - self._asked_since < self._delays[direction]:
             return wanted
         self._direction = None
-        return desired
+        return desired if wanted == 1 else max(desired, 1)  # Only a pool of one goes to zero.
+
+
+def damped(desired: float, running: int, factor: float) -> int:
+    """Return the replicas that Serve asks for if its `upscaling_factor` and `downscaling_factor` are this."""
+    if not running:
+        return math.ceil(desired)
+    replicas = math.ceil(running + factor * (desired - running))
+    return running - 1 if math.ceil(desired) < running == replicas else replicas
 
 
 class RequestCount:
@@ -41,9 +49,13 @@ class RequestCount:
 
     def desired(self, ongoing: int, now: float) -> int:
         """Record the pool's ongoing requests, and return the replicas that their recent mean needs."""
+        return math.ceil(self.fraction(ongoing, now))
+
+    def fraction(self, ongoing: int, now: float) -> float:
+        """Do the same, without rounding up."""
         self._times.append(now)
         self._counts.append(ongoing)
         while now - self._times[0] > _LOOK_BACK_SECONDS:
             self._times.popleft()
             self._counts.popleft()
-        return math.ceil(fmean(self._counts) / self._requests_per_replica)
+        return fmean(self._counts) / self._requests_per_replica

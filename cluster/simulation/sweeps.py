@@ -1,6 +1,6 @@
 """A sweep: the throughput and acceptance of a target and its drafter, at several proposal lengths."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ class Point:
 
     tokens_per_second: float  # of all requests together
     survival: tuple[float, ...] = ()  # the share of rounds that accept each position
+    ttft_seconds: float | None = field(default=None, compare=False)  # of a typical request, if the file says
 
     @property
     def tokens(self) -> float:
@@ -30,12 +31,27 @@ class Point:
 
 
 @dataclass(frozen=True)
+class Conditions:
+    """What a sweep ran, and on what. Whatever its file does not say is empty, or None."""
+
+    model: str = ""
+    method: str = ""
+    workload: str = ""
+    gpu: str = ""
+    gpus: int | None = None  # of one target replica
+    placement: str = ""
+    prompt_tokens: float | None = None  # of a mean request
+    output_tokens: float | None = None
+
+
+@dataclass(frozen=True)
 class Sweep:
     """The measurements of one target and drafter on one workload."""
 
     name: str
     points: dict[int, Point]  # by proposal length, with plain decoding as 0
     concurrency: int | None = None  # the batch size that it ran at, if the file says
+    conditions: Conditions = field(default_factory=Conditions, compare=False)
 
     @property
     def best(self) -> int:

@@ -55,11 +55,18 @@ def make_requests(
     """
     rng = np.random.default_rng(seed)
     times, originals = _copy_arrivals(arrivals.seconds, scale, rng)
+    copies = Arrivals(times, arrivals.prompt_tokens[originals], arrivals.output_tokens[originals])
+    return as_requests(copies, workloads, hard_share(times, period), rng)
 
-    # Every array from here on is [requests].
-    prompt_tokens = np.maximum(arrivals.prompt_tokens[originals], 1)
-    output_tokens = np.maximum(arrivals.output_tokens[originals], 1)
-    is_hard = rng.random(len(times)) < hard_share(times, period)
+
+def as_requests(
+    arrivals: Arrivals, workloads: tuple[Point, Point], hard_chance: Floats | float, rng: np.random.Generator
+) -> list[Request]:
+    """Return one request for each arrival, at its own time. Each has its own chance of being hard."""
+    # Every array here is [requests].
+    prompt_tokens = np.maximum(arrivals.prompt_tokens, 1)
+    output_tokens = np.maximum(arrivals.output_tokens, 1)
+    is_hard = rng.random(len(arrivals.seconds)) < hard_chance
     easy, hard = workloads
     decoded_tokens = output_tokens - 1  # The prefill gives the first.
     rounds_if_easy = rounds_needed(decoded_tokens, easy, rng)
@@ -69,7 +76,7 @@ def make_requests(
     # There may be millions, so `map` makes them from one list for each field, in the fields' order.
     requests = map(
         Request,
-        times.tolist(),
+        arrivals.seconds.tolist(),
         prompt_tokens.astype(int).tolist(),
         output_tokens.astype(int).tolist(),
         rounds.astype(int).tolist(),

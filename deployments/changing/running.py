@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import cast
 
 from foredraft.cluster.config import Config
-from foredraft.cluster.config.application import is_of_this_release
+from foredraft.cluster.config.application import takes_every_setting
 from foredraft.cluster.config.live import with_settings
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.pools import DeploymentSpec
@@ -96,7 +96,7 @@ def read_application(name: str) -> RunningApplication | None:
 
     if not _is_foredrafts(deployments):
         raise DeployError(f"the running application {name} is not Foredraft's; choose another name")
-    if not is_of_this_release(cast(Config, deployments[GATEWAY].init_args[0])):
+    if not takes_every_setting(cast(Config, deployments[GATEWAY].init_args[0])):
         raise DeployError(
             f"{name} runs an earlier release of Foredraft, whose replicas cannot work with new ones; "
             "delete it, and apply the config again"

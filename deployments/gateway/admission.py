@@ -71,7 +71,7 @@ class Admission:
 
     def room(self, places: int) -> int:
         """Return how many sequences the application takes, if its targets' batches hold `places`."""
-        return max(places + self.limits.max_queued_requests, 1)
+        return self.limits.room(places)
 
     def enter(self, sequences: int, places: int, retry_seconds: int) -> None:
         """Take a request, which must later `leave`, or raise `RefusalError`."""

@@ -18,7 +18,7 @@ from foredraft.cluster.config.live import Settings
 from foredraft.cluster.config.model_names import served_names
 from foredraft.cluster.status import DrafterInfo, TargetReport
 from foredraft.deployments import ray_internals
-from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS, STALLED_REPORT
+from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS, STALLED_REPORT, pool_report
 from foredraft.deployments.broadcast import ask_replicas
 from foredraft.deployments.exposition import Exposition, expose
 from foredraft.deployments.launch import Launch
@@ -172,6 +172,7 @@ class Target:
         report = {
             ATTAINMENT_REPORT: self._launch.config.slo.attainment,
             STALLED_REPORT: float(self._hosted.is_stalled),
+            **pool_report(self._launch.config.target),
         }
         load = self._hosted.measure()
         if load is None:

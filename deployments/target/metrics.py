@@ -150,7 +150,9 @@ class TargetMetrics:
         if step.draft:
             self._histograms["draft"].observe((step.draft.end - step.draft.start) / _NANOSECONDS_PER_SECOND)
 
-    def on_reply(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
+    def on_reply(
+        self, ttft: float, decoding: float, tokens: int, sequences: int, prefill_tokens: int = 0
+    ) -> None:
         """Observe a reply's time to its first token, and its time for each later token of a sequence."""
         self._histograms["ttft"].observe(ttft)
         later_tokens = tokens - sequences

@@ -23,8 +23,13 @@ class Observer(Protocol):
 
     def on_step(self, step: Step) -> None: ...
 
-    def on_reply(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
-        """Take a reply's seconds until and after its first token, and its tokens over all its sequences."""
+    def on_reply(
+        self, ttft: float, decoding: float, tokens: int, sequences: int, prefill_tokens: int = 0
+    ) -> None:
+        """Take a reply's seconds until and after its first token, and its tokens over all its sequences.
+
+        `prefill_tokens` is the number of its prompt's tokens that were not in the cache.
+        """
 
 
 @dataclass(eq=False)
@@ -78,7 +83,7 @@ class RequestTimer:
         decoding = _seconds_between(first_token_ns, now_ns)
         for observer in self._observers:
             with self._guard:
-                observer.on_reply(ttft, decoding, tokens, len(trace.choices))
+                observer.on_reply(ttft, decoding, tokens, len(trace.choices), trace.longest_prefill)
 
     def _note_first_tokens(self, step: Step) -> None:
         for record in step.rounds:

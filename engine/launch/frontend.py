@@ -166,6 +166,9 @@ class TracedEngine(AsyncLLM):
                 await self.grammar_trials.check(grammar, "structured_outputs")
             async with aclosing(super().generate(prompt, sampling_params, request_id, **options)) as results:
                 async for result in results:
+                    if result.finished:
+                        prefill = len(result.prompt_token_ids or ()) - (result.num_cached_tokens or 0)
+                        serving.trace.longest_prefill = max(serving.trace.longest_prefill, prefill)
                     for output in result.outputs:
                         self._record_output(output, choices[output.index], serving)
                         if grammar is not None and _ends_with_a_rejected_token(output):

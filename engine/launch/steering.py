@@ -164,15 +164,19 @@ class Steering:
         total.prefill_seconds += seconds
 
     def arrive(self, requests: int) -> None:
-        """Count requests that have arrived."""
+        """Count a request that has arrived. The rest of `requests` are those that the gateway refused."""
         with self._lock:
-            self._meter.total.arrived += requests
+            self._meter.total.arrive(refused=requests - 1)
 
-    def on_reply(self, ttft: float, decoding: float, tokens: int, sequences: int) -> None:
+    def on_reply(
+        self, ttft: float, decoding: float, tokens: int, sequences: int, prefill_tokens: int = 0
+    ) -> None:
         """Count a finished reply, given the seconds until its first token and those after it."""
         with self._lock:
             met_slo = self._slo.is_met(ttft, decoding, tokens // sequences)
-            self._meter.total.finish(tokens, missed=not met_slo)
+            self._meter.total.finish(
+                tokens, missed=not met_slo, is_too_long=self._meter.is_too_long(prefill_tokens)
+            )
 
     def measure(self, ongoing: int, startup_seconds: float) -> Load | None:
         """The load to tell the autoscaler. None while nothing is known of what the requests cost."""
@@ -221,4 +225,5 @@ class Steering:
             survival=controller.acceptance.survival().round(4).tolist(),
             prefill_token_seconds=total.prefill_seconds / max(total.prefill_tokens, 1),
             round_tokens=tokens.round(4).tolist(),
+            largest_batch=controller.cost.largest_batch,
         )

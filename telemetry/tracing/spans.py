@@ -71,6 +71,7 @@ class RequestTrace:
     ended_ns: int = 0
     error: str | None = None
     generates: bool = True  # False for a call that only the tokenizer answers
+    longest_prefill: int = 0  # the most tokens of one of its prompts that were not in the cache
 
 
 def build_spans(trace: RequestTrace, token_text: TokenText | None) -> list[Span]:

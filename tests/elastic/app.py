@@ -28,7 +28,7 @@ SECRET_OF_THE_NODE = "a-token-of-the-node"
 SECRET_IN_THE_CONFIG = "a-token-in-the-config"
 ENV = {"FOREDRAFT_API_KEY": API_KEY, "STORE_TOKEN": SECRET_OF_THE_NODE}
 
-_POOL = {"max_replicas": 2, "upscale_delay_s": 2, "downscale_delay_s": 8}
+_POOL = {"max_replicas": 2, "upscale_delay_s": 2, "downscale_delay_s": 8, "max_hold_s": 0}
 ARGS = {
     "model": TRAINED["dflash"].target,
     "placement": "disaggregated",

@@ -23,3 +23,10 @@ class RowBoundWorker(SlowWorker):
 
     def seconds(self, rows):
         return 0.008 + 0.0014 * rows
+
+
+class SleepyWorker(SlowWorker):
+    """A worker that needs so little of a core that several replicas do not slow each other."""
+
+    def seconds(self, rows):
+        return 0.15

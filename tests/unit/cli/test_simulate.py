@@ -196,6 +196,7 @@ def request_rate(result):
     return int(count.replace(",", "")) / SECONDS
 
 
+@pytest.mark.simulation
 def test_fleet_scales_the_arrivals_to_fill_the_replicas_that_were_asked_for(comparison):
     easy_seconds = 1 / requests_per_second(EASY_TOKENS_A_ROUND)
     hard_seconds = 1 / requests_per_second(HARD_TOKENS_A_ROUND)
@@ -203,6 +204,7 @@ def test_fleet_scales_the_arrivals_to_fill_the_replicas_that_were_asked_for(comp
     assert 0.75 * REPLICAS < busy_replicas <= REPLICAS  # the arithmetic leaves no room for bursts
 
 
+@pytest.mark.simulation
 def test_fleet_gives_foredrafts_policy_the_replicas_that_acceptance_calls_for(comparison):
     replicas = comparison.replicas["acceptance_aware"]
     needed_when_hard = request_rate(comparison.result) / requests_per_second(HARD_TOKENS_A_ROUND)
@@ -211,6 +213,7 @@ def test_fleet_gives_foredrafts_policy_the_replicas_that_acceptance_calls_for(co
     assert comparison.result["acceptance_aware"]["slo_attainment"] >= GOAL
 
 
+@pytest.mark.simulation
 def test_fleet_gives_serves_policy_its_cheapest_setting_that_attains_the_goal(comparison):
     attaining = [setting for setting in comparison.settings if setting.attainment >= GOAL]
     cheapest = min(attaining, key=lambda setting: setting.gpu_hours)
@@ -226,6 +229,7 @@ def test_fleet_gives_serves_policy_its_cheapest_setting_that_attains_the_goal(co
     assert 1 < nearest / cheapest.target_ongoing_requests < 1.1
 
 
+@pytest.mark.simulation
 def test_fleet_charges_each_policy_for_its_own_replicas_and_compares_the_two(comparison):
     gpu_hours = {}
     for policy, replicas in comparison.replicas.items():
@@ -235,3 +239,42 @@ def test_fleet_charges_each_policy_for_its_own_replicas_and_compares_the_two(com
     assert comparison.replicas["acceptance_aware"] != comparison.replicas["request_count"]
     saved = gpu_hours["request_count"] - gpu_hours["acceptance_aware"]
     assert comparison.result["gpu_hours_saved"] == pytest.approx(saved / gpu_hours["request_count"])
+
+
+@pytest.mark.simulation
+def test_fleet_gives_the_fixed_fleet_the_replicas_that_hard_traffic_takes_and_no_more(comparison):
+    result = comparison.result
+    needed_when_hard = request_rate(result) / requests_per_second(HARD_TOKENS_A_ROUND)
+    assert needed_when_hard <= result["fixed_at_goal"]["replicas"] < needed_when_hard + 2
+    assert result["fixed_at_goal"]["slo_attainment"] >= GOAL
+    assert result["fixed"]["slo_attainment"] >= result["acceptance_aware"]["slo_attainment"]
+    assert set(comparison.replicas["fixed"].values()) == {result["fixed"]["replicas"]}
+
+
+@pytest.mark.simulation
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["length", "--rounds", 20],
+        ["replica"],
+        ["fleet", "--scenario", "Fall", "--replicas", 1, "--sweep", "kimi", "--tpot-ms", 30],
+    ],
+    ids=lambda words: words[0],
+)
+def test_each_simulation_runs_without_a_file_and_says_where_its_inputs_are_from(words):
+    assumptions = " ".join(simulate_json(*words)["assumptions"])
+    assert "AMD and Embedded LLM" in assumptions or "is an example" in assumptions
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--scenario", "burst"], "bursts"),
+        (["--scenario", "day", "--replicas", 500], "at most 10,000,000 are simulated"),
+        (["arrivals.csv", "--scenario", "day"], "not both"),
+    ],
+)
+def test_fleet_refuses_what_it_cannot_simulate(words, cause):
+    result = CliRunner().invoke(app, ["simulate", "fleet", *map(str, words)])
+    assert result.exit_code == 1
+    assert cause in " ".join(result.output.split())

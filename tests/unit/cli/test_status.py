@@ -7,6 +7,8 @@ from pydantic import ValidationError
 from typer.testing import CliRunner
 
 from foredraft.cli.main import app
+from foredraft.cli.status.sentences import problems
+from foredraft.cluster.policies.shortfall import Shortfall
 from foredraft.cluster.status import Status
 from tests.support.released import FIRST_RELEASE
 from tests.support.serving import free_port
@@ -256,3 +258,13 @@ def test_a_server_that_is_away_fails_with_its_url():
     result = CliRunner().invoke(app, ["status", "--address", url])
     assert result.exit_code == 1
     assert f"no Foredraft status at {url}: cannot connect" in result.stderr
+
+
+def test_a_missed_slo_is_a_problem_that_names_its_cause_and_the_remedy():
+    status = released_status()
+    shortfall = Shortfall("prompts", 0.12)
+    decision = {"shortfall": shortfall.cause, "shortfall_reason": shortfall.explanation}
+    status["scaling"] = {"Target": {"replicas": 2, "reason": "idle", **decision}}
+    (problem,) = problems(Status.model_validate(status))
+    assert "12.0% of requests have a prompt that takes longer" in problem.statement
+    assert "More replicas cannot help" in problem.detail

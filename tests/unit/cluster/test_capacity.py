@@ -96,3 +96,48 @@ def test_drafters_scale_on_their_memory():
 
 def test_drafters_never_outnumber_their_targets():
     assert replicas_for(drafter_load(busy_share=0.9, memory_share=0.1, targets=1)) == 1
+
+
+def meter_at(round_seconds, slo=None):
+    """A meter of plain decoding with a batch of four at most, which prefills 1,000 tokens a second."""
+    controller = LengthController((0,), max_batch=4, fixed=0)
+    controller.observe(batch=1, length=0, accepted=[0], seconds=round_seconds)
+    meter = LoadMeter(controller, slo or Slo(), now=0)
+    meter.total.prefills = 1
+    meter.total.prefill_tokens = 100
+    meter.total.prefill_seconds = 0.1
+    meter.measure(0, ongoing=0, waiting=0)
+    return meter
+
+
+def test_a_refusal_is_a_miss_and_a_prompt_that_is_too_long_is_counted_apart():
+    meter = meter_at(0.01)
+    meter.total.arrive(refused=30)
+    for prompt_tokens in (900, 1100, 1100):
+        meter.total.finish(100, missed=True, is_too_long=meter.is_too_long(prompt_tokens))
+    load = meter.measure(10, ongoing=0, waiting=0)
+    assert (load.finished, load.missed, load.too_long) == pytest.approx((3.3, 3.1, 0.2))
+
+
+def test_no_miss_is_blamed_on_the_load_if_a_lone_request_is_too_slow():
+    meter = meter_at(0.1)
+    meter.total.finish(100, missed=True)
+    load = meter.measure(10, ongoing=0, waiting=0)
+    assert (load.missed, load.too_slow) == (0, 0.1)
+
+
+def test_a_replica_whose_requests_keep_waiting_is_full_however_little_it_commits():
+    meter = meter_at(0.01)
+    meter.total.finish(100, missed=False)
+    loads = [meter.measure(second, ongoing=5, waiting=1) for second in range(2, 30, 2)]
+    assert loads[0].served < 0.1
+    assert loads[-1].served == 1
+    assert replicas_for(loads[-1]) == 2
+
+
+def test_a_new_replica_does_not_take_its_first_short_reply_for_the_usual_one():
+    meter = meter_at(0.01)
+    meter.total.finish(10, missed=False)
+    meter.total.committed = 10 + 4 * 200
+    meter.measure(10, ongoing=4, waiting=0)
+    assert meter.speed.output_tokens > 200

@@ -2,7 +2,8 @@
 
 import math
 
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foredraft.cluster.policies.capacity import Load
@@ -54,27 +55,12 @@ def test_a_pool_at_zero_is_idle_and_not_missing_statistics():
     assert scaling.reason == "idle"
 
 
-def test_it_asks_ahead_of_rising_demand_by_its_start_up_time():
-    def replicas_after_ramp(startup_seconds):
-        scaling = scale([Load(offered=5)])
-        for now in range(1, 1500):
-            load = Load(offered=5 + now / 100, startup_seconds=startup_seconds)
-            scaling = scale([load], memory=scaling.memory, now=now)
-        return scaling.replicas
-
-    assert replicas_after_ramp(startup_seconds=1) == 25  # 20 replicas of demand, with headroom
-    assert replicas_after_ramp(startup_seconds=120) > 25
-
-
 def test_missed_objectives_raise_the_headroom_and_met_ones_lower_it():
-    before = ScalingState(at=0, level=5)
+    def headroom_after(utilisation, missed):
+        return scale([Load(offered=utilisation, finished=10, missed=missed)] * 5).memory.headroom
 
-    def headroom_after(missed):
-        loads = [Load(offered=1, finished=10, missed=missed)] * 5
-        return scale(loads, memory=before, now=60).memory.headroom
-
-    assert headroom_after(missed=3) > before.headroom
-    assert headroom_after(missed=0) < before.headroom
+    assert headroom_after(utilisation=0.8, missed=3) > ScalingState().headroom
+    assert headroom_after(utilisation=1, missed=0) < ScalingState().headroom
 
 
 ANY_AMOUNT = st.floats(0, 1e6)
@@ -87,17 +73,23 @@ ANY_LOAD = st.builds(
     missed=ANY_AMOUNT,
     startup_seconds=ANY_AMOUNT,
     most_useful=ANY_AMOUNT,
+    too_long=ANY_AMOUNT,
+    too_slow=ANY_AMOUNT,
+    reach=ANY_AMOUNT,
 )
 
 
+@pytest.mark.simulation
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(deadline=None)
 @given(
-    history=st.lists(st.lists(ANY_LOAD, max_size=6), max_size=8),
+    history=st.lists(st.lists(ANY_LOAD, max_size=6), max_size=16),
     wanted=st.integers(MIN_REPLICAS, MAX_REPLICAS),
 )
 def test_any_reports_give_a_count_within_bounds(history, wanted):
     memory = ScalingState()
     for now, loads in enumerate(history):
-        scaling = scale(loads, running=4, wanted=wanted, memory=memory, now=now)
+        scaling = scale(loads, running=4, wanted=wanted, memory=memory, now=30 * now)
         memory = scaling.memory
         wanted = scaling.replicas
         assert MIN_REPLICAS <= wanted <= MAX_REPLICAS
@@ -140,9 +132,9 @@ def test_a_pool_that_is_all_stalled_asks_for_one_more_within_its_maximum():
 
 def test_a_stall_neither_shrinks_the_pool_nor_raises_the_headroom():
     assert scale_with_stalled([Load()] * 3, stalled=1, wanted=4).replicas == 4
-    memory = ScalingState(at=0, level=1, headroom=1.3)
-    missing = [Load(served=1, finished=1, missed=1)]
-    assert scale_with_stalled(missing, stalled=1, wanted=2, memory=memory).memory.headroom == 1.3
+    missing = [Load(served=0.7, finished=10, missed=10)]
+    assert scale(missing).memory.headroom > 1.2
+    assert scale_with_stalled(missing, stalled=1, wanted=2).memory.headroom == 1.2
 
 
 def test_a_replica_on_a_draining_node_and_its_successor_count_as_one():

@@ -4,7 +4,7 @@ import math
 import random
 from types import SimpleNamespace
 
-from foredraft.cluster.simulation.serve import Delays, RequestCount
+from foredraft.cluster.simulation.serve import Delays, RequestCount, damped
 
 
 def test_the_simulators_default_policy_and_delays_are_rays():
@@ -34,3 +34,23 @@ def test_the_simulators_default_policy_and_delays_are_rays():
         assert replicas == rays_replicas
         sizes_seen.add(replicas)
     assert len(sizes_seen) > 8
+
+
+def test_only_a_pool_of_one_goes_to_zero_as_in_ray():
+    from ray.serve.autoscaling_policy import _apply_delay_logic
+    from ray.serve.config import AutoscalingConfig
+
+    config = AutoscalingConfig(min_replicas=0, max_replicas=9, downscale_delay_s=0)
+    for wanted in (3, 1):
+        assert Delays(up=0, down=0).apply(0, wanted, now=0) == _apply_delay_logic(0, wanted, config, {}, 0)[0]
+
+
+def test_the_simulators_damping_is_rays():
+    from ray.serve.autoscaling_policy import _apply_scaling_factors
+    from ray.serve.config import AutoscalingConfig
+
+    for factor in (0.3, 1):
+        config = AutoscalingConfig(upscaling_factor=factor, downscaling_factor=factor)
+        for running in range(12):
+            for desired in (0, 0.4, 3, 6.5, 7.2, 40):
+                assert damped(desired, running, factor) == _apply_scaling_factors(desired, running, config)

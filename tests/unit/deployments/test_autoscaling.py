@@ -10,10 +10,11 @@ import pytest
 from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
+from foredraft.cluster.config import TargetPool
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.status import ScalingStatus
 from foredraft.deployments import background_store
-from foredraft.deployments.autoscaling import ScalingPolicy
+from foredraft.deployments.autoscaling import ScalingPolicy, pool_report
 from foredraft.deployments.background_store import BackgroundWriter
 from tests.support.serving import wait_for
 
@@ -155,7 +156,7 @@ def test_a_stalled_replicas_load_is_left_out(stalled, replicas):
 
 
 @pytest.mark.parametrize(
-    ("argument", "reported", "headroom_rises"),
+    ("argument", "reported", "is_strict"),
     [
         (None, {}, True),  # the default is 0.95
         (None, {"old": (0.99, 5), "new": (0.5, 1)}, False),
@@ -164,16 +165,26 @@ def test_a_stalled_replicas_load_is_left_out(stalled, replicas):
         (0.99, {"new": (0.5, 1)}, True),
     ],
 )
-def test_the_attainment_is_the_argument_or_else_the_latest_report(argument, reported, headroom_rises):
-    policy = ScalingPolicy(argument)
-    metrics = report(offered=1, finished=10, missed=2) | {"attainment": series(**reported)}
-    for now in (NOW, NOW + 20):
-        context = stand_in_context(metrics, now)
-        context.current_num_replicas = 2
-        context.target_num_replicas = 2
-        policy(context)
-    headroom = policy._decision.memory.headroom
-    assert headroom > 1.2 if headroom_rises else headroom < 1.2
+def test_the_attainment_is_the_argument_or_else_the_latest_report(store, argument, reported, is_strict):
+    metrics = report(offered=1, finished=10, too_long=2) | {"attainment": series(**reported)}
+    ScalingPolicy(argument)(stand_in_context(metrics))
+    (record,) = wait_for(lambda: list(store.values.values()))
+    assert ScalingStatus.model_validate_json(record).shortfall == ("prompts" if is_strict else None)
+
+
+def test_a_replica_of_an_earlier_release_is_heard_without_the_newer_fields():
+    metrics = report(offered=4)
+    for name in ("too_long", "too_slow", "reach"):
+        del metrics[name]
+    assert ScalingPolicy()(stand_in_context(metrics)) == (5, {})
+
+
+@pytest.mark.parametrize(("max_hold_s", "replicas"), [(None, WANTED), (0, 1)])
+def test_the_pools_hold_reaches_the_policy_in_the_reports(max_hold_s, replicas):
+    settings = pool_report(TargetPool(max_hold_s=max_hold_s))
+    metrics = report(offered=0.1, startup_seconds=60)
+    metrics |= {name: series(replica=(value, 1)) for name, value in settings.items()}
+    assert ScalingPolicy()(stand_in_context(metrics)) == (replicas, {})
 
 
 def test_the_extra_replica_for_a_stalled_one_is_not_asked_for_once_that_has_gone():
