@@ -14,7 +14,7 @@ from foredraft.cluster.simulation.fleet import Fleet
 from foredraft.cluster.simulation.metered import MeteredReplica
 from foredraft.cluster.simulation.replica import Request
 
-SEED = 7
+SEED = 20
 SCENARIOS = ("tight-bursts", "prompts")
 SHARE_OF_MOST = {"tight-bursts": 0.6, "prompts": 0.55}  # the fixed fleet, over the pool's maximum
 

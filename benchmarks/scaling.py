@@ -1,7 +1,7 @@
 """How long the autoscaling policy takes to decide for 1,000 replicas, from their reports.
 
 The policy is the real one, less its reports to Ray. The context that Serve would give it is a stand-in,
-filled with random loads.
+filled with random loads. Each decision is the slowest kind, which replays a full history to choose its rule.
 """
 
 import random
@@ -13,17 +13,24 @@ from types import SimpleNamespace
 from benchmarks.spread import spread
 from foredraft.cli.output.terminal import print_json
 from foredraft.cluster.policies.capacity import Load
+from foredraft.cluster.policies.history import SAMPLE_SECONDS, History, PoolSample
+from foredraft.cluster.policies.scaling import Scaling, ScalingState
 from foredraft.deployments.autoscaling import ScalingPolicy
 
 REPLICAS = 1000
 REPORTS_PER_REPLICA = 5
 DECISIONS = 50
+HISTORY_SECONDS = 7200
 NOW = 100.0  # seconds
 SLO_ATTAINMENT = 0.95
 
 
 class UnreportedPolicy(ScalingPolicy):
     """The policy without the reports that need a cluster."""
+
+    def __init__(self, attainment: float, history: History) -> None:
+        super().__init__(attainment)
+        self._decision = Scaling(REPLICAS, "", ScalingState(history=history))
 
     def _record_metrics(self, context) -> None:
         pass
@@ -36,7 +43,7 @@ def stand_in_context() -> SimpleNamespace:
     """Return an autoscaling context in which every replica has just reported."""
     series = defaultdict(dict)  # by metric, and then by replica
     for replica in range(REPLICAS):
-        load = Load(offered=random.random(), served=random.random())
+        load = Load(offered=random.random(), served=random.random(), startup_seconds=120)
         for metric, value in asdict(load).items():
             point = SimpleNamespace(timestamp=NOW - 1, value=value)
             series[metric][str(replica)] = [point] * REPORTS_PER_REPLICA
@@ -50,10 +57,10 @@ def stand_in_context() -> SimpleNamespace:
     )
 
 
-def decision_ms() -> float:
+def decision_ms(history: History) -> float:
     """Return the milliseconds that one decision takes."""
     context = stand_in_context()
-    policy = UnreportedPolicy(SLO_ATTAINMENT)
+    policy = UnreportedPolicy(SLO_ATTAINMENT, history)
     began = time.perf_counter()
     replicas, _ = policy(context)
     seconds = time.perf_counter() - began
@@ -63,7 +70,13 @@ def decision_ms() -> float:
 
 
 def main() -> None:
-    times = [decision_ms() for _ in range(DECISIONS)]
+    history = History()
+    for age in range(HISTORY_SECONDS, 0, -SAMPLE_SECONDS):
+        sample = PoolSample(
+            random.uniform(600, 700), REPLICAS, finished=100, missed=1, too_long=0, too_slow=0
+        )
+        history = history.plus(sample, NOW - age)
+    times = [decision_ms(history) for _ in range(DECISIONS)]
     print_json({"replicas": REPLICAS, "decision_ms": spread(times)})
 
 

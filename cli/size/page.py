@@ -14,6 +14,8 @@ def build_page(report: SizeReport) -> Page:
     able = [sized for sized in report.ways if sized.likely is not None]
     if able:
         page.add("h2", "GPUs, with their range" if able[0].way.gpus else "Replicas, with their range")
+        if any(sized.most is None for sized in able):
+            page.add("p", "A range that has no upper end is drawn only as far as its bar.")
         page.figure([_bars(able)], height=100 + 45 * len(able), yaxis={"autorange": "reversed"})
 
     page.add("h2", "A request's time for each token, without prefills")

@@ -24,7 +24,7 @@ _FIRST_STEEPNESS = 20
 _KNEE_SPREAD = 0.25
 _STEEPNESS_SPREAD = 0.7
 _CLIFF_STEEPNESS = 15
-_LEAST_HEADROOM = 0.98  # before a cliff; to look for it far past the capacity costs more than it saves
+_LEAST_HEADROOM = 1.04  # before a cliff; to look for it past the capacity costs more than it saves
 _MOST_HEADROOM = 3
 # Requests miss together, so a sample is worth no more than this many independent ones.
 _MOST_TRIALS_A_SAMPLE = 10

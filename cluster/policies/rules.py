@@ -56,11 +56,11 @@ _CLIMBING_MINUTES = 2
 _FIRST_DOUBT = 0.2
 _DOUBT_BY_SPREAD = 0.5
 _DOUBTING_STARTUPS = 4
-_BACKWARD_WEIGHT = 0.3  # of the history played backwards, in which each fall of the demand is a rise
+_BACKWARD_WEIGHT = 0.4  # of the history played backwards, in which each fall of the demand is a rise
 
 # One more request in a hundred within the SLO is worth this share of the typical demand, in replicas. So
 # replicas are bought for the SLO while they help, and not without end.
-_PRICE_OF_A_POINT = 0.2
+_PRICE_OF_A_POINT = 0.3
 # What keeping to the typical demand must save, on the gentlest curve and before a cliff. It is slow to follow
 # a lasting change, which costs every request on a cliff. Without one, the recent demand is mostly noise.
 _GAIN_TO_HOLD = (-0.08, 0.06)
