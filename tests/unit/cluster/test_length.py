@@ -14,6 +14,8 @@ from foredraft.cluster.policies.rounds import Drafting
 from foredraft.cluster.simulation.lengths import simulate_length
 from foredraft.cluster.simulation.sweeps import Point, Sweep
 
+pytestmark = pytest.mark.simulation
+
 LENGTHS = ladder(7)
 
 

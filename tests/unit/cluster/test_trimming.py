@@ -14,6 +14,8 @@ from foredraft.cluster.prices import Prices, is_worth_another_pass, lengths_wort
 from foredraft.engine.launch.planning import Planner, Planning
 from foredraft.engine.length_table import READS_PROMPTS_LATER, UNSET, read_prices, read_shape
 
+pytestmark = pytest.mark.simulation
+
 WIDTHS = (0, 2, 4)
 CHANCES = np.array([[0.9, 0.9, 0.9, 0.9], [0.6, 0.5, 0.0, 0.0], [0.02, 0.9, 0.9, 0.9]])
 

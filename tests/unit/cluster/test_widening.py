@@ -12,6 +12,8 @@ from foredraft.cluster.policies.rounds import Drafting, RoundParts
 from foredraft.engine.launch.planning import Planner, Planning
 from foredraft.engine.length_table import UNSET, ZERO_LENGTHS, read_shape
 
+pytestmark = pytest.mark.simulation
+
 COPY_SURVIVAL = 0.97 ** np.arange(1, 16)
 
 
