@@ -207,24 +207,25 @@ def from_status(status: CostedStatus, config: Config, source: str) -> Iterator[W
             max_batch=costs.batches[-1],
         )
         if 0 in costs.lengths:
-            yield replace(plain, workloads=[_speeds_of_costs(costs, [0] * len(costs.batches))])
+            yield replace(plain, workloads=[_speeds_of_costs(costs, is_plain=True)])
         if any(costs.lengths):
             yield replace(
                 plain,
                 placement="disaggregated" if is_remote else "colocated",
                 method=method,
-                workloads=[_speeds_of_costs(costs, costs.chosen)],
+                workloads=[_speeds_of_costs(costs, is_plain=False)],
                 drafters_per_target=max(len(status.drafters), 1) / len(status.targets) if is_remote else 0,
             )
 
 
-def _speeds_of_costs(costs: MeasuredCosts, lengths: list[int]) -> Speeds:
-    """Return a target's speeds if each tier of batch sizes has its own of these `lengths`."""
+def _speeds_of_costs(costs: MeasuredCosts, *, is_plain: bool) -> Speeds:
+    """Return a target's speeds without drafts, or at the proposal lengths that it has chosen."""
+    lengths = [0] * len(costs.batches) if is_plain else costs.chosen
     throughputs = {}
     for tier, (batch, length) in enumerate(zip(costs.batches, lengths, strict=True)):
         column = costs.lengths.index(length)
         tokens = 1 + sum(costs.survival[:length])
-        if costs.round_tokens is not None and lengths is costs.chosen:  # which counts lookups too
+        if costs.round_tokens is not None and not is_plain:  # which counts lookups too
             tokens = costs.round_tokens[tier][column]
         throughputs[batch] = batch * tokens / costs.round_seconds[tier][column]
     return Speeds(

@@ -1,4 +1,4 @@
-"""Choose how a pool follows its demand, by replaying its history under some hundreds of simple rules.
+"""Choose how a pool follows its demand, by replaying its history under about 150 simple rules.
 
 A rule sizes the pool as `headroom x level`. The level blends two things:
 
@@ -145,8 +145,9 @@ def choose_rule(history: History, curve: MissCurve, planned: float, terms: PoolT
     gain_to_hold = float(np.interp(curve.sharpness, (0, 1), _GAIN_TO_HOLD))
 
     costs: dict[Rule, float] = {}
-    shapes = _SHAPES if terms.longest_hold else _SHAPES[:2]
-    for recent_share, follows_trend, most_margin in shapes:
+    for recent_share, follows_trend, most_margin in _SHAPES:
+        if recent_share < 1 and not terms.longest_hold:  # The pool may not hold replicas for past demand.
+            continue
         rule = Rule(current.headroom, recent_share, follows_trend)
         headrooms = least_headroom * _MARGINS[most_margin >= _MARGINS]
         outcomes = (1 - _BACKWARD_WEIGHT) * forward.of(rule, headrooms)
