@@ -177,11 +177,7 @@ def _open_on_programs_connection(
 
 def _open_remote(endpoint: Endpoint, app: str | None, seconds: float | None) -> GatewayLink:
     endpoint.require_answer(seconds)
-    try:
-        connection = RayClientConnection.open(endpoint)
-    except ConnectionAbortedError:  # Ray forks a process for each connection, which now and then dies at once
-        connection = RayClientConnection.open(endpoint)
-    return RemoteLink(connection, app)
+    return RemoteLink(RayClientConnection.open(endpoint), app)
 
 
 def _open_driver(address: str, app: str | None, seconds: float | None) -> GatewayLink:

@@ -18,9 +18,15 @@ from ray.job_config import JobConfig
 from ray.util.client import _ClientContext
 from ray.util.client import ray as ray_client
 
+from foredraft.errors import UnavailableError
+from foredraft.threads import run_in_thread
 from foredraft.transports.endpoint import Endpoint
 
 _SERVER_OPTIONS = {"log_to_driver": False, "logging_level": logging.ERROR, "_skip_env_hook": True}
+
+# Ray's server forks a process for each connection, while gRPC's threads run. As many as one in four of those
+# processes die at once: https://github.com/ray-project/ray/issues/63202
+_MOST_TRIES = 10
 
 
 class RayClientConnection:
@@ -42,6 +48,19 @@ class RayClientConnection:
     @classmethod
     def open(cls, endpoint: Endpoint) -> "RayClientConnection":
         """Make a new connection, and attach the calling thread to it."""
+        for _ in range(_MOST_TRIES):
+            try:
+                return cls._try_to_open(endpoint)
+            except ConnectionAbortedError as error:
+                refusal = str(error)
+        cause = refusal.strip().splitlines()[-1]  # of the server's traceback
+        raise UnavailableError(
+            f"the server at ray://{endpoint} could not start its process for this client "
+            f"in {_MOST_TRIES} tries: {cause}"
+        )
+
+    @classmethod
+    def _try_to_open(cls, endpoint: Endpoint) -> "RayClientConnection":
         from ray.util.client.worker import Worker  # importing it earlier would be circular within Ray
 
         context = _ClientContext()
@@ -54,7 +73,8 @@ class RayClientConnection:
             worker._server_init(JobConfig(), _SERVER_OPTIONS)
             context._check_versions(worker.connection_info(), ignore_version=False)
         except Exception:
-            context.disconnect()
+            # The server holds a failed connection open for 30 s, and disconnecting waits for that.
+            run_in_thread(context.disconnect)
             raise
         return connection
 

@@ -137,6 +137,14 @@ def test_a_pickled_async_client_serves_one_event_loop_after_another(cluster, com
         assert asyncio.run(client.generate("One,", **GREEDY)).text == completion.text
 
 
+def test_connecting_outlasts_some_lost_forks_of_rays_server_and_names_too_many(cluster):
+    with RayClientServer(cluster, lost_forks=10 + 4) as server:
+        with pytest.raises(foredraft.UnavailableError, match=r"could not start its process .* 10 tries"):
+            foredraft.Client(server.address, APP)
+        with foredraft.Client(server.address, APP) as client:
+            assert client.models() == [SMALL_TARGET]
+
+
 @pytest.mark.long
 def test_an_unknown_application_is_the_same_error_over_ray_client(cluster, ray_client_server):
     for address in (cluster.ray_address, ray_client_server.address):
