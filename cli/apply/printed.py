@@ -1,13 +1,11 @@
 """`foredraft apply --print`: the same file, rewritten so that Serve changes its live settings in place."""
 
-import copy
 from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
-
 from foredraft.cli.apply.schema import serve_schema
-from foredraft.cli.inputs.configs import DEFAULT_APP_NAME, ConfigFile, is_ray_service
+from foredraft.cli.apply.verbatim_yaml import VerbatimLoader, dump_verbatim
+from foredraft.cli.inputs.configs import DEFAULT_APP_NAME, ConfigFile, is_ray_service, parse_config_file
 from foredraft.cli.output.terminal import err, printable
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.live import has_replaceable_drafter
@@ -20,16 +18,6 @@ from foredraft.deployments.startup.vetting import CHECKPOINTS_CHECK
 _HEADING = (
     "# Written by `foredraft apply --print`. Change the config that it came from, and print it again.\n"
 )
-
-
-class _Dumper(yaml.SafeDumper):
-    """A YAML writer that keeps a text of several lines readable."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style="|" if "\n" in data else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def print_file(file: ConfigFile, configs: Mapping[str, Config], app: str | None) -> None:
@@ -54,7 +42,7 @@ def _warn_of_unchecked(name: str, config: Config, absences: str) -> None:
 
 def printed_text(file: ConfigFile, configs: Mapping[str, Config], app: str | None) -> str:
     """Return the file with these applications rewritten. `app` names that of a file of arguments alone."""
-    rewritten = copy.deepcopy(file)
+    rewritten = parse_config_file(file.text, file.path, VerbatimLoader)
     for name, config in configs.items():
         entry = rewritten.applications[name]
         entry.update(printed_entry(entry, config))
@@ -65,14 +53,10 @@ def printed_text(file: ConfigFile, configs: Mapping[str, Config], app: str | Non
         # A Serve config listens on every interface unless it says otherwise.
         serve_config = {"http_options": {"host": "127.0.0.1"}, "applications": [named]}
 
-    text = _as_yaml([serve_config])
+    text = dump_verbatim([serve_config])
     if not rewritten.manifests:
         return _HEADING + text
     for manifest in rewritten.manifests:
         if is_ray_service(manifest):
             manifest["spec"]["serveConfigV2"] = text
-    return _HEADING + _as_yaml(list(rewritten.manifests))
-
-
-def _as_yaml(documents: list[object]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False)
+    return _HEADING + dump_verbatim(list(rewritten.manifests))

@@ -1,7 +1,7 @@
 """Read Foredraft's applications from a Serve config, from a RayService, or from a file of arguments alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +35,7 @@ class ConfigFile:
     serve_config: Document  # for a file of arguments alone, one that is made around them
     is_arguments_alone: bool = False
     manifests: tuple[Document, ...] = ()  # if it holds a RayService: that, and the objects beside it
+    text: str = field(default="", repr=False, compare=False)  # that it was parsed from
 
     @property
     def applications(self) -> dict[str, Document]:
@@ -109,24 +110,29 @@ def read_config_file(path: Path) -> ConfigFile:
     """Return what a file holds, or raise `DeployError`. Its applications are not yet validated."""
     try:
         with reading(path) as text:
-            documents = _without_lists(_parse_yaml(text, str(path)))
+            return parse_config_file(text, path)
     except FileError as error:
         raise DeployError(str(error)) from None
 
+
+def parse_config_file(text: str, path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> ConfigFile:
+    """Return what the text of the file at `path` holds, or raise `DeployError`."""
+    documents = _without_lists(_parse_yaml(text, str(path), loader))
     services = [document for document in documents if is_ray_service(document)]
     if len(services) > 1:
         raise DeployError(f"{path}: it has {len(services)} RayServices; give each a file of its own")
     if services:
-        return ConfigFile(path, _serve_config_of(services[0], path), manifests=tuple(documents))
+        serve_config = _serve_config_of(services[0], path, loader)
+        return ConfigFile(path, serve_config, manifests=tuple(documents), text=text)
     kinds = [repr(each["kind"]) for each in documents if isinstance(each, dict) and "kind" in each]
     if kinds:
         raise DeployError(f"{path}: expected an object with `kind: RayService`, and found {', '.join(kinds)}")
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise DeployError(f"{path}: expected a Serve config with `applications`")
     if "applications" in documents[0]:
-        return ConfigFile(path, documents[0])
+        return ConfigFile(path, documents[0], text=text)
     entry = {"import_path": "foredraft:build", "args": documents[0]}
-    return ConfigFile(path, {"applications": [entry]}, is_arguments_alone=True)
+    return ConfigFile(path, {"applications": [entry]}, is_arguments_alone=True, text=text)
 
 
 def is_ray_service(document: object) -> bool:
@@ -134,10 +140,10 @@ def is_ray_service(document: object) -> bool:
     return isinstance(document, dict) and document.get("kind") == "RayService"
 
 
-def _parse_yaml(text: str, source: str) -> list[Any]:
+def _parse_yaml(text: str, source: str, loader: type[yaml.SafeLoader]) -> list[Any]:
     """Return the documents that are not empty."""
     try:
-        return [document for document in yaml.safe_load_all(text) if document is not None]
+        return [document for document in yaml.load_all(text, loader) if document is not None]
     except yaml.YAMLError as error:
         raise DeployError(f"{source} is not YAML: {error}") from None
 
@@ -155,10 +161,10 @@ def _without_lists(documents: list[Any]) -> list[Any]:
     return unpacked
 
 
-def _serve_config_of(service: Document, path: Path) -> Document:
+def _serve_config_of(service: Document, path: Path, loader: type[yaml.SafeLoader]) -> Document:
     spec = service.get("spec")
     text = spec.get("serveConfigV2") if isinstance(spec, dict) else None
-    documents = _parse_yaml(text, f"{path}: spec.serveConfigV2") if isinstance(text, str) else []
+    documents = _parse_yaml(text, f"{path}: spec.serveConfigV2", loader) if isinstance(text, str) else []
     if len(documents) != 1 or not isinstance(documents[0], dict) or "applications" not in documents[0]:
         raise DeployError(
             f"{path}: spec.serveConfigV2 must be the text of a Serve config with `applications`"

@@ -86,6 +86,56 @@ def test_printing_a_ray_service_changes_only_its_serve_config():
     assert without_serve_config(printed(RAY_SERVICE)) == without_serve_config(RAY_SERVICE.read_text())
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        '"y"',
+        "y",
+        "'1e3'",
+        "1e3",
+        '"0o17"',
+        "0644",
+        "1:30",
+        "1.10",
+        "2027-01-02T03:04:05Z",
+        '"on"',
+        "on",
+        "null",
+    ],
+)
+def test_printing_passes_on_a_value_as_it_is_spelt_since_kubernetes_reads_bare_ones_otherwise(saved, value):
+    text = printed(
+        saved(f"""
+kind: ConfigMap
+data:
+  beside: {value}
+---
+kind: RayService
+spec:
+  serveConfigV2: |
+    applications:
+    - import_path: foredraft:build
+      args: {{model: org/m}}
+      deployments:
+      - name: Target
+        ray_actor_options:
+          resources:
+            ours: {value}
+    - name: other
+      import_path: theirs:app
+      args:
+        theirs: {value}
+""")
+    )
+    for key in ("beside", "ours", "theirs"):
+        assert f" {key}: {value}\n" in text
+
+
+@pytest.mark.parametrize("text", ["y", "N", "1e3", "-1E-3", "0o17", "09", "1", "on"])
+def test_printed_text_is_quoted_if_any_reader_would_take_it_for_something_else(saved, text):
+    assert f" SETTING: '{text}'\n" in printed(saved(REMOTE | {"target.env": {"SETTING": text}}))
+
+
 def test_printing_keeps_other_applications_and_the_operators_own_overrides(saved):
     other = {"name": "other", "route_prefix": "/other", "import_path": "theirs:app"}
     own = {"name": "Target", "num_replicas": 3, "health_check_period_s": 9}
