@@ -26,11 +26,14 @@ SLO_ATTAINMENT = 0.95
 
 
 class UnreportedPolicy(ScalingPolicy):
-    """The policy without the reports that need a cluster."""
+    """The policy without the reports and the stored history, which need a cluster."""
 
     def __init__(self, attainment: float, history: History) -> None:
         super().__init__(attainment)
         self._decision = Scaling(REPLICAS, "", ScalingState(history=history))
+
+    def _memory(self, context, now) -> ScalingState:
+        return self._decision.memory
 
     def _record_metrics(self, context) -> None:
         pass

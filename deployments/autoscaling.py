@@ -5,7 +5,7 @@ runs in Serve's controller, so it must be quick and may never block or raise. It
 Ray's key-value store, since a policy has no other way to reach the gateway.
 
 Serve pickles this module by value, and makes a new policy whenever a config changes. So nothing here may own
-a thread, or be meant to exist only once.
+a thread, or be meant to exist only once. `scaling_memory.py` hands each policy's history to the next.
 
 Configs from `serve build` name `ScalingPolicy` by this import path, so it must stay here.
 """
@@ -19,12 +19,14 @@ from typing import TYPE_CHECKING
 
 from ray.util.metrics import Counter, Gauge
 
-from foredraft.cluster.config import Pool, Slo
+from foredraft.cluster.config import Config, Pool, Slo
+from foredraft.cluster.config.capacity_basis import capacity_basis
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.scaling import Patience, Scaling, ScalingState, decide
 from foredraft.cluster.status import ScalingStatus
 from foredraft.deployments.background_store import put_soon
 from foredraft.deployments.ray_internals import add_to_counter, store_get
+from foredraft.deployments.scaling_memory import MemoryKeeper
 from foredraft.telemetry.guard import Guard
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ ATTAINMENT_REPORT = "attainment"  # the name under which a target reports `slo.a
 STALLED_REPORT = "stalled"  # the same for whether it is stalled, as 0 or 1
 _HOLD_REPORT = "max_hold_s"  # which is negative if that key is not set
 _DELAY_REPORT = "downscale_delay_s"
+_BASIS_REPORT = "capacity_basis"
 _STALE_SECONDS = 30  # after which a report is ignored
 _DECISION_SECONDS = 1  # Serve asks ten times a second, and nothing new is known most times
 _LOAD_FIELDS = [field.name for field in fields(Load)]
@@ -88,10 +91,19 @@ def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
     return loads
 
 
-def pool_report(pool: Pool) -> dict[str, float]:
+def pool_report(config: Config, pool: Pool) -> dict[str, float]:
     """Return what a replica reports of its pool's settings. A policy's own arguments cannot change live."""
     max_hold = -1 if pool.max_hold_s is None else pool.max_hold_s
-    return {_HOLD_REPORT: max_hold, _DELAY_REPORT: pool.downscale_delay_s}
+    return {
+        _HOLD_REPORT: max_hold,
+        _DELAY_REPORT: pool.downscale_delay_s,
+        _BASIS_REPORT: float(capacity_basis(config)),
+    }
+
+
+def _reported_bases(context: "AutoscalingContext") -> frozenset[float]:
+    all_series = (context.raw_metrics or {}).get(_BASIS_REPORT, {}).values()
+    return frozenset(series[-1].value for series in all_series if series)
 
 
 def _latest_report(
@@ -151,6 +163,7 @@ class ScalingPolicy:
         self._decided_at = -math.inf
         self._counts: tuple[int, int] | None = None  # the wanted and running replicas, at the last decision
         self._metrics: _ScalingMetrics | None = None
+        self._keeper: MemoryKeeper | None = None
         self._deciding_guard = Guard(logger, "The scaling policy failed, and holds the pool's size")
         self._reporting_guard = Guard(logger, "The scaling policy could not report a decision")
 
@@ -179,13 +192,21 @@ class ScalingPolicy:
                 bounds=(context.capacity_adjusted_min_replicas, context.capacity_adjusted_max_replicas),
                 attainment=self._attainment or _reported_attainment(context),
                 now=now,
-                memory=self._decision.memory,
+                memory=self._memory(context, now),
                 stalled=len(_stalled_replicas(context, now)),
                 patience=_patience(context),
             )
         except Exception as error:
             self._deciding_guard.count_failure(error)
             return Scaling(wanted, f"holding: the policy failed with {error!r}", ScalingState())
+
+    def _memory(self, context: "AutoscalingContext", now: float) -> ScalingState:
+        """Return what the last decision has left, with whatever an earlier policy has handed on."""
+        if self._keeper is None:
+            self._keeper = MemoryKeeper(context.app_name, context.deployment_name)
+        memory = self._keeper.recall(self._decision.memory, _reported_bases(context), now)
+        self._keeper.keep(memory)
+        return memory
 
     def _record_metrics(self, context: "AutoscalingContext") -> None:
         with self._reporting_guard:

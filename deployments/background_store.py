@@ -1,15 +1,16 @@
-"""Write to Ray's key-value store without waiting for it, which Serve's controller must not do.
+"""Use Ray's key-value store without waiting for it, which Serve's controller must not do.
 
-A process has one writer, and that has a thread only while something is unwritten. So a store that does not
-answer holds up one thread, however many scaling policies come and go.
+A process has one thread that reads, and one that writes while something is unwritten. So a store that does
+not answer holds up two threads, however many scaling policies come and go.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from foredraft.deployments.ray_internals import store_put
+from foredraft.deployments.ray_internals import store_get, store_put
 from foredraft.telemetry.guard import Guard
 
 _RETRY_SECONDS = 1
@@ -54,6 +55,12 @@ class BackgroundWriter:
 
 
 _writer = BackgroundWriter(store_put)
+_reader = ThreadPoolExecutor(1, thread_name_prefix="foredraft-store-reader")
+
+
+def get_soon(key: str) -> Future[bytes | None]:
+    """Have a value read from the cluster's key-value store, and return at once."""
+    return _reader.submit(store_get, key)
 
 
 def put_soon(key: str, value: bytes) -> None:

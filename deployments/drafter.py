@@ -61,8 +61,9 @@ class Drafter:
 
         self._hang_detector = HangDetector(self._thread)
         self._startup_seconds = time.monotonic() - began
-        self._pool = self._launch.config.drafter
-        self._meter = DrafterMeter(self._pool.utilisation, time.monotonic())
+        config = self._launch.config
+        self._pool_report = pool_report(config, config.drafter)
+        self._meter = DrafterMeter(config.drafter.utilisation, time.monotonic())
 
     def _run(self, started: "Future[DraftServer]") -> None:
         """Load the model and serve until stopped. The model is built and used on this one thread."""
@@ -101,7 +102,7 @@ class Drafter:
         config = self._built_with.with_settings(settings).config
         self._meter.utilisation = config.drafter.utilisation
         self._limits = config.limits
-        self._pool = config.drafter
+        self._pool_report = pool_report(config, config.drafter)
         if describes_the_drafter(settings):
             self._outdated_by = compare(self._launch.config, config).drafters
         ray_internals.follow_autoscaling_config()
@@ -128,7 +129,7 @@ class Drafter:
             memory_share=max(share_of_blocks, share_of_slots),
             targets=len(status.targets),
         )
-        return asdict(load) | {"startup_seconds": self._startup_seconds} | pool_report(self._pool)
+        return asdict(load) | {"startup_seconds": self._startup_seconds} | self._pool_report
 
     async def check_health(self) -> None:
         """Raise if the server has ended, hangs or is outdated, so that Serve replaces the replica."""

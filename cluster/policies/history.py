@@ -50,6 +50,11 @@ class History:
         sampled_at = self.sampled_at + SAMPLE_SECONDS if is_on_beat else now
         return History(np.vstack([self.table[1 - _MOST_SAMPLES :], sample]), sampled_at)
 
+    def followed_by(self, later: "History") -> "History":
+        """Return this history and a later one as one. The time between the two is left out."""
+        table = np.vstack([self.table, later.table])[-_MOST_SAMPLES:]
+        return History(table, later.sampled_at if later.seconds else self.sampled_at)
+
     @property
     def seconds(self) -> float:
         return len(self.table) * SAMPLE_SECONDS

@@ -30,7 +30,7 @@ _MOST_LASTING_MISSES = 0.1  # the share that demand which lasts may be left to c
 _MOST_BUSY_SHARE = 0.95  # of what replicas could serve with full batches
 
 # These are in start-ups, since that is what a wrong guess costs.
-_WATCHING_STARTUPS = 3  # for which a new policy frees no replica
+_WATCHING_STARTUPS = 3  # of history, until which the policy frees no replica
 _IDLE_STARTUPS = 5  # for which a pool keeps its replicas, after traffic or a peak that never came back before
 _HOLDING_STARTUPS = 15  # for which a peak may be held, unless the config says otherwise
 _GAP_MARGIN = 1.5  # An idle pool also waits for this many times the longest gap that it has seen.
@@ -95,6 +95,22 @@ class Scaling:
     replicas: int
     reason: str
     memory: ScalingState
+
+
+def resumed(
+    memory: ScalingState, history: History, rule: Rule, startup_seconds: float, now: float
+) -> ScalingState:
+    """Return the state of a new policy, once it has been told what the pool's earlier policy had learnt."""
+    return replace(
+        memory,
+        history=history.followed_by(memory.history),
+        headroom=rule.headroom,
+        recent_share=rule.recent_share,
+        follows_trend=rule.follows_trend,
+        starts=replace(memory.starts, seconds=startup_seconds),
+        planned_at=-math.inf,
+        busy_at=now,  # Requests may have come while neither policy was watching.
+    )
 
 
 def decide(

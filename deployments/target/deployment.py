@@ -172,7 +172,7 @@ class Target:
         report = {
             ATTAINMENT_REPORT: self._launch.config.slo.attainment,
             STALLED_REPORT: float(self._hosted.is_stalled),
-            **pool_report(self._launch.config.target),
+            **pool_report(self._launch.config, self._launch.config.target),
         }
         load = self._hosted.measure()
         if load is None:

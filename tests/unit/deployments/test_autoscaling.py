@@ -10,12 +10,13 @@ import pytest
 from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
-from foredraft.cluster.config import TargetPool
+from foredraft.cluster.config import parse_config
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.status import ScalingStatus
 from foredraft.deployments import background_store
 from foredraft.deployments.autoscaling import ScalingPolicy, pool_report
 from foredraft.deployments.background_store import BackgroundWriter
+from foredraft.deployments.scaling_memory import KeptMemory, memory_key
 from tests.support.serving import wait_for
 
 NOW = 100.0
@@ -37,17 +38,26 @@ class StandInStore:
             raise self.errors.pop()
         self.values[key] = value
 
+    def get(self, key):
+        assert self.is_up.wait(20)
+        return self.values.get(key)
+
+    def decisions(self):
+        records = [value for key, value in list(self.values.items()) if key.startswith("foredraft/scaling/")]
+        return [ScalingStatus.model_validate_json(record) for record in records]
+
     def decided_replicas(self):
-        return [ScalingStatus.model_validate_json(value).replicas for value in list(self.values.values())]
+        return [decision.replicas for decision in self.decisions()]
 
 
 @pytest.fixture(autouse=True)
 def store(monkeypatch):
     store = StandInStore()
     monkeypatch.setattr(background_store, "_writer", BackgroundWriter(store.put, retry_seconds=0.01))
+    monkeypatch.setattr(background_store, "store_get", store.get)
     yield store
     store.is_up.set()
-    wait_for(lambda: not store_threads())
+    wait_for_the_store()
 
 
 @pytest.fixture
@@ -61,6 +71,11 @@ def log(caplog):
 
 def store_threads():
     return [thread for thread in threading.enumerate() if thread.name == "foredraft-store"]
+
+
+def wait_for_the_store():
+    background_store.get_soon("the last of the reads").result()
+    wait_for(lambda: not store_threads(), pause=0.001)
 
 
 def stand_in_context(metrics, now=NOW):
@@ -168,8 +183,8 @@ def test_a_stalled_replicas_load_is_left_out(stalled, replicas):
 def test_the_attainment_is_the_argument_or_else_the_latest_report(store, argument, reported, is_strict):
     metrics = report(offered=1, finished=10, too_long=2) | {"attainment": series(**reported)}
     ScalingPolicy(argument)(stand_in_context(metrics))
-    (record,) = wait_for(lambda: list(store.values.values()))
-    assert ScalingStatus.model_validate_json(record).shortfall == ("prompts" if is_strict else None)
+    (decision,) = wait_for(store.decisions)
+    assert decision.shortfall == ("prompts" if is_strict else None)
 
 
 def test_a_replica_of_an_earlier_release_is_heard_without_the_newer_fields():
@@ -181,7 +196,8 @@ def test_a_replica_of_an_earlier_release_is_heard_without_the_newer_fields():
 
 @pytest.mark.parametrize(("max_hold_s", "replicas"), [(None, WANTED), (0, 1)])
 def test_the_pools_hold_reaches_the_policy_in_the_reports(max_hold_s, replicas):
-    settings = pool_report(TargetPool(max_hold_s=max_hold_s))
+    config = parse_config({"target": {"max_hold_s": max_hold_s}})
+    settings = pool_report(config, config.target)
     metrics = report(offered=0.1, startup_seconds=60)
     metrics |= {name: series(replica=(value, 1)) for name, value in settings.items()}
     assert ScalingPolicy()(stand_in_context(metrics)) == (replicas, {})
@@ -195,3 +211,83 @@ def test_the_extra_replica_for_a_stalled_one_is_not_asked_for_once_that_has_gone
     context.current_num_replicas = 0
     context.raw_metrics = {}
     assert policy(context) == (1, {})
+
+
+MEMORY_KEY = memory_key("app", "Target")
+BURSTS_END = 900  # a minute into a lull
+BURST_REPLICAS = 8
+
+
+def context_at(now, offered, changes=()):
+    """One replica's report at that time, under a config with these changes."""
+    config = parse_config(dict(changes))
+    values = asdict(Load(offered=offered, startup_seconds=120)) | pool_report(config, config.target)
+    metrics = {name: series(replica=(value, NOW - now + 1)) for name, value in values.items()}
+    return stand_in_context(metrics, now)
+
+
+@pytest.fixture
+def learnt_bursts(store):
+    """A policy has seen a burst of a minute in every three, and has been replaced in a lull."""
+    policy = ScalingPolicy()
+    for now in range(0, BURSTS_END, 10):
+        replicas, _ = policy(context_at(now, offered=BURST_REPLICAS if 60 <= now % 180 < 120 else 0.5))
+        wait_for_the_store()
+    assert replicas >= BURST_REPLICAS
+
+
+def replicas_of_the_next_policy(now=BURSTS_END, changes=()):
+    policy = ScalingPolicy()
+    policy(context_at(now, 0.5, changes))
+    wait_for_the_store()
+    replicas, _ = policy(context_at(now + 1, 0.5, changes))
+    return replicas
+
+
+@pytest.mark.usefixtures("learnt_bursts")
+def test_the_next_policy_still_sizes_for_the_bursts_that_the_last_one_saw():
+    changes = {"target.max_replicas": 9, "limits.drain_s": 5, "slo.attainment": 0.96}
+    assert replicas_of_the_next_policy(changes=changes) >= BURST_REPLICAS
+
+
+@pytest.mark.usefixtures("learnt_bursts")
+@pytest.mark.parametrize(
+    "successor", [{"changes": {"slo.tpot_ms": 50}}, {"now": BURSTS_END + 700}], ids=["capacity", "stale"]
+)
+def test_the_next_policy_starts_afresh_if_the_history_no_longer_holds(successor):
+    assert replicas_of_the_next_policy(**successor) == WANTED
+
+
+@pytest.mark.usefixtures("learnt_bursts")
+def test_a_history_that_is_slow_to_be_read_is_not_overwritten_and_loses_no_later_sample(store):
+    earlier = KeptMemory.model_validate_json(store.values[MEMORY_KEY]).samples
+    store.is_up.clear()
+    policy = ScalingPolicy()
+    for now in range(BURSTS_END, BURSTS_END + 30, 10):
+        assert policy(context_at(now, offered=0.25)) == (WANTED, {})
+    store.is_up.set()
+    wait_for_the_store()
+    policy(context_at(now + 1, offered=0.25))
+    wait_for_the_store()
+    samples = KeptMemory.model_validate_json(store.values[MEMORY_KEY]).samples
+    assert samples[:-3] == earlier
+    assert [sample.demand for sample in samples[-3:]] == [0.25] * 3
+
+
+def test_a_history_that_cannot_be_read_is_logged_and_replaced(store, log):
+    store.values[MEMORY_KEY] = b'{"samples": "of another format"}'
+    assert replicas_of_the_next_policy() == WANTED
+    assert "starts without its earlier history" in log.text
+    wait_for_the_store()
+    assert len(KeptMemory.model_validate_json(store.values[MEMORY_KEY]).samples) == 1
+
+
+def test_a_rolling_change_forgets_the_history_once(store):
+    policy = ScalingPolicy()
+    for step, bases in enumerate([{1}, {1}, {1}, {1, 2}, {1, 2}, {2}, set(), {2}]):
+        context = context_at(10 * step, offered=1)
+        context.raw_metrics["capacity_basis"] = series(**{f"on {basis}": (basis, 1) for basis in bases})
+        policy(context)
+        wait_for_the_store()
+    kept = KeptMemory.model_validate_json(store.values[MEMORY_KEY])
+    assert (len(kept.samples), kept.bases) == (4, {2})  # from the fourth step, until the last but one
