@@ -35,6 +35,13 @@ class _Spelling(str):
 class VerbatimLoader(yaml.SafeLoader):
     """A YAML reader that leaves each value as it is spelt, for `dump_verbatim`."""
 
+    def compose_scalar_node(self, anchor: dict[object, yaml.Node]) -> yaml.ScalarNode:
+        is_declared_text = self.peek_event().tag == _TEXT_TAG  # type: ignore[no-untyped-call]
+        node = super().compose_scalar_node(anchor)
+        if is_declared_text and not node.style:
+            node.style = "'"  # The writer leaves out `!!str`, and quotes say the same.
+        return node
+
     def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
         if isinstance(node, yaml.ScalarNode) and node.tag != _NULL_TAG:
             return _Spelling.of(node)

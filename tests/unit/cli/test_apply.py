@@ -136,6 +136,11 @@ def test_printed_text_is_quoted_if_any_reader_would_take_it_for_something_else(s
     assert f" SETTING: '{text}'\n" in printed(saved(REMOTE | {"target.env": {"SETTING": text}}))
 
 
+def test_printing_keeps_a_value_text_that_its_tag_made_so(saved):
+    source = "applications: [{name: !!str y, import_path: 'foredraft:build', args: {model: org/m}}]"
+    assert "- name: 'y'\n" in printed(saved(source))
+
+
 def test_printing_keeps_other_applications_and_the_operators_own_overrides(saved):
     other = {"name": "other", "route_prefix": "/other", "import_path": "theirs:app"}
     own = {"name": "Target", "num_replicas": 3, "health_check_period_s": 9}
