@@ -99,7 +99,7 @@ def read_application(name: str) -> RunningApplication | None:
     if not takes_every_setting(cast(Config, deployments[GATEWAY].init_args[0])):
         raise DeployError(
             f"{name} runs an earlier release of Foredraft, whose replicas cannot work with new ones; "
-            "delete it, and apply the config again"
+            "run `serve shutdown`, which stops every application, and apply the config again"
         )
     if details.deployments:  # which leave out a pool that has been removed and still drains
         deployments = {pool: deployments[pool] for pool in details.deployments}
