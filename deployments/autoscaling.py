@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING
 
 from ray.util.metrics import Counter, Gauge
 
-from foredraft.cluster.config import Config, Pool, Slo
-from foredraft.cluster.config.capacity_basis import capacity_basis
+from foredraft.cluster.config import Pool, Slo
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.scaling import Patience, Scaling, ScalingState, decide
 from foredraft.cluster.status import ScalingStatus
@@ -91,13 +90,13 @@ def fresh_loads(context: "AutoscalingContext", now: float) -> list[Load]:
     return loads
 
 
-def pool_report(config: Config, pool: Pool) -> dict[str, float]:
+def pool_report(pool: Pool, capacity_basis: int) -> dict[str, float]:
     """Return what a replica reports of its pool's settings. A policy's own arguments cannot change live."""
     max_hold = -1 if pool.max_hold_s is None else pool.max_hold_s
     return {
         _HOLD_REPORT: max_hold,
         _DELAY_REPORT: pool.downscale_delay_s,
-        _BASIS_REPORT: float(capacity_basis(config)),
+        _BASIS_REPORT: float(capacity_basis),
     }
 
 

@@ -21,6 +21,7 @@ from foredraft.cluster.policies.capacity import DrafterMeter
 from foredraft.cluster.status import DrafterInfo
 from foredraft.deployments import ray_internals
 from foredraft.deployments.autoscaling import pool_report
+from foredraft.deployments.changing.capacity_basis import capacity_basis
 from foredraft.deployments.changing.differences import Difference, compare
 from foredraft.deployments.drafter_health import HangDetector
 from foredraft.deployments.launch import Launch
@@ -62,7 +63,7 @@ class Drafter:
         self._hang_detector = HangDetector(self._thread)
         self._startup_seconds = time.monotonic() - began
         config = self._launch.config
-        self._pool_report = pool_report(config, config.drafter)
+        self._pool_report = pool_report(config.drafter, capacity_basis(config, self._launch.spec))
         self._meter = DrafterMeter(config.drafter.utilisation, time.monotonic())
 
     def _run(self, started: "Future[DraftServer]") -> None:
@@ -102,7 +103,7 @@ class Drafter:
         config = self._built_with.with_settings(settings).config
         self._meter.utilisation = config.drafter.utilisation
         self._limits = config.limits
-        self._pool_report = pool_report(config, config.drafter)
+        self._pool_report = pool_report(config.drafter, capacity_basis(config, self._launch.spec))
         if describes_the_drafter(settings):
             self._outdated_by = compare(self._launch.config, config).drafters
         ray_internals.follow_autoscaling_config()

@@ -38,6 +38,7 @@ class KeptMemory(BaseModel):
     sampled_at: float
     rule: Rule
     startup_seconds: float
+    busy_at: float
     bases: frozenset[float]  # two of them during a rolling change
 
     @property
@@ -81,6 +82,7 @@ class MemoryKeeper:
             sampled_at=history.sampled_at,
             rule=memory.rule,
             startup_seconds=memory.starts.seconds,
+            busy_at=memory.busy_at,
             bases=self._bases,
         )
         put_soon(self._key, record.model_dump_json().encode())
@@ -92,4 +94,4 @@ class MemoryKeeper:
         if abs(now - kept.sampled_at) > _STALE_SECONDS:
             return memory
         self._bases = kept.bases
-        return resumed(memory, kept.history, kept.rule, kept.startup_seconds, now)
+        return resumed(memory, kept.history, kept.rule, kept.startup_seconds, kept.busy_at)

@@ -15,7 +15,7 @@ Settings = dict[str, dict[str, object]]  # by section, and then by key
 NAMED_IN_USER_CONFIG = "@user_config"
 
 _WHOLE_SECTIONS = ("gateway", "slo", "limits", "tracing")
-SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s", "max_hold_s")
+_SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s", "max_hold_s")
 
 
 def has_replaceable_drafter(config: Config) -> bool:
@@ -31,9 +31,9 @@ def live_settings(config: Config) -> Settings:
     """
     values = config.model_dump(mode="json")
     settings: Settings = {name: values[name] for name in _WHOLE_SECTIONS}
-    settings["target"] = {key: values["target"][key] for key in SCALING_KEYS}
+    settings["target"] = {key: values["target"][key] for key in _SCALING_KEYS}
     if config.placement == "disaggregated":
-        settings["drafter"] = {key: values["drafter"][key] for key in (*SCALING_KEYS, "utilisation")}
+        settings["drafter"] = {key: values["drafter"][key] for key in (*_SCALING_KEYS, "utilisation")}
     if has_replaceable_drafter(config):
         settings["speculation"] = {"model": config.speculation.model}
     return settings

@@ -98,7 +98,7 @@ class Scaling:
 
 
 def resumed(
-    memory: ScalingState, history: History, rule: Rule, startup_seconds: float, now: float
+    memory: ScalingState, history: History, rule: Rule, startup_seconds: float, busy_at: float
 ) -> ScalingState:
     """Return the state of a new policy, once it has been told what the pool's earlier policy had learnt."""
     return replace(
@@ -109,7 +109,7 @@ def resumed(
         follows_trend=rule.follows_trend,
         starts=replace(memory.starts, seconds=startup_seconds),
         planned_at=-math.inf,
-        busy_at=now,  # Requests may have come while neither policy was watching.
+        busy_at=memory.busy_at if memory.history.demand.any() else busy_at,
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.http_options import is_read_by_the_gateway
-from foredraft.cluster.config.live import has_replaceable_drafter, live_settings
+from foredraft.cluster.config.live import Settings, has_replaceable_drafter, live_settings
 from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.engine.launch.options import option_shapes_the_drafter, variable_shapes_the_drafter
 from foredraft.engine.launch.speculation import VERIFIER_KEYS
@@ -47,11 +47,28 @@ class Differences:
 
 def compare(old: Config, new: Config) -> Differences:
     """Return what changes from one configuration to the other."""
-    old_values = _by_dotted_key(old.model_dump(mode="json"))
-    new_values = _by_dotted_key(new.model_dump(mode="json"))
-    live_keys = _by_dotted_key(live_settings(old) | live_settings(new)).keys() - {"speculation.model"}
-    is_replaceable = has_replaceable_drafter(old) and has_replaceable_drafter(new)
+    return _sort_differences(
+        old_values=_by_dotted_key(old.model_dump(mode="json")),
+        new_values=_by_dotted_key(new.model_dump(mode="json")),
+        live=live_settings(old) | live_settings(new),
+        is_replaceable=has_replaceable_drafter(old) and has_replaceable_drafter(new),
+    )
 
+
+def settings_by_restart(config: Config) -> Differences:
+    """Return every setting of a configuration as if it were new, by what a change of it would restart."""
+    return _sort_differences(
+        old_values={},
+        new_values=_by_dotted_key(config.model_dump(mode="json")),
+        live=live_settings(config),
+        is_replaceable=has_replaceable_drafter(config),
+    )
+
+
+def _sort_differences(
+    old_values: dict[str, object], new_values: dict[str, object], live: Settings, is_replaceable: bool
+) -> Differences:
+    live_keys = _by_dotted_key(live).keys() - {"speculation.model"}
     differences = Differences(in_place=[], gateway=[], targets=[], drafters=[])
     for key in old_values | new_values:
         difference = Difference(key, old_values.get(key), new_values.get(key))

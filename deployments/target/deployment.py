@@ -20,6 +20,7 @@ from foredraft.cluster.status import DrafterInfo, TargetReport
 from foredraft.deployments import ray_internals
 from foredraft.deployments.autoscaling import ATTAINMENT_REPORT, REPORT_SECONDS, STALLED_REPORT, pool_report
 from foredraft.deployments.broadcast import ask_replicas
+from foredraft.deployments.changing.capacity_basis import capacity_basis
 from foredraft.deployments.exposition import Exposition, expose
 from foredraft.deployments.launch import Launch
 from foredraft.deployments.line import ReplyTerms
@@ -169,10 +170,11 @@ class Target:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Return this replica's state and the fields of its `Load`, for the scaling policy."""
+        config = self._launch.config
         report = {
-            ATTAINMENT_REPORT: self._launch.config.slo.attainment,
+            ATTAINMENT_REPORT: config.slo.attainment,
             STALLED_REPORT: float(self._hosted.is_stalled),
-            **pool_report(self._launch.config, self._launch.config.target),
+            **pool_report(config.target, capacity_basis(config, self._launch.spec)),
         }
         load = self._hosted.measure()
         if load is None:

@@ -10,7 +10,7 @@ import pytest
 from ray import cloudpickle
 from ray.serve.config import AutoscalingPolicy
 
-from foredraft.cluster.config import parse_config
+from foredraft.cluster.config import TargetPool
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.status import ScalingStatus
 from foredraft.deployments import background_store
@@ -196,8 +196,7 @@ def test_a_replica_of_an_earlier_release_is_heard_without_the_newer_fields():
 
 @pytest.mark.parametrize(("max_hold_s", "replicas"), [(None, WANTED), (0, 1)])
 def test_the_pools_hold_reaches_the_policy_in_the_reports(max_hold_s, replicas):
-    config = parse_config({"target": {"max_hold_s": max_hold_s}})
-    settings = pool_report(config, config.target)
+    settings = pool_report(TargetPool(max_hold_s=max_hold_s), capacity_basis=1)
     metrics = report(offered=0.1, startup_seconds=60)
     metrics |= {name: series(replica=(value, 1)) for name, value in settings.items()}
     assert ScalingPolicy()(stand_in_context(metrics)) == (replicas, {})
@@ -218,10 +217,9 @@ BURSTS_END = 900  # a minute into a lull
 BURST_REPLICAS = 8
 
 
-def context_at(now, offered, changes=()):
-    """One replica's report at that time, under a config with these changes."""
-    config = parse_config(dict(changes))
-    values = asdict(Load(offered=offered, startup_seconds=120)) | pool_report(config, config.target)
+def context_at(now, offered, basis=1):
+    """One replica's report at that time."""
+    values = asdict(Load(offered=offered, startup_seconds=120)) | pool_report(TargetPool(), basis)
     metrics = {name: series(replica=(value, NOW - now + 1)) for name, value in values.items()}
     return stand_in_context(metrics, now)
 
@@ -236,24 +234,31 @@ def learnt_bursts(store):
     assert replicas >= BURST_REPLICAS
 
 
-def replicas_of_the_next_policy(now=BURSTS_END, changes=()):
+def replicas_of_the_next_policy(now=BURSTS_END, offered=0.5, basis=1):
     policy = ScalingPolicy()
-    policy(context_at(now, 0.5, changes))
+    policy(context_at(now, offered, basis))
     wait_for_the_store()
-    replicas, _ = policy(context_at(now + 1, 0.5, changes))
+    replicas, _ = policy(context_at(now + 1, offered, basis))
     return replicas
 
 
 @pytest.mark.usefixtures("learnt_bursts")
 def test_the_next_policy_still_sizes_for_the_bursts_that_the_last_one_saw():
-    changes = {"target.max_replicas": 9, "limits.drain_s": 5, "slo.attainment": 0.96}
-    assert replicas_of_the_next_policy(changes=changes) >= BURST_REPLICAS
+    assert replicas_of_the_next_policy() >= BURST_REPLICAS
+
+
+def test_the_next_policy_does_not_wake_an_idle_pool_for_past_bursts():
+    policy = ScalingPolicy()
+    for now in range(0, 1680, 10):
+        is_in_burst = now < 960 and now % 480 >= 360
+        replicas, _ = policy(context_at(now, offered=BURST_REPLICAS if is_in_burst else 0))
+        wait_for_the_store()
+    assert replicas == 1
+    assert replicas_of_the_next_policy(now + 10, offered=0) == 1
 
 
 @pytest.mark.usefixtures("learnt_bursts")
-@pytest.mark.parametrize(
-    "successor", [{"changes": {"slo.tpot_ms": 50}}, {"now": BURSTS_END + 700}], ids=["capacity", "stale"]
-)
+@pytest.mark.parametrize("successor", [{"basis": 2}, {"now": BURSTS_END + 700}], ids=["capacity", "stale"])
 def test_the_next_policy_starts_afresh_if_the_history_no_longer_holds(successor):
     assert replicas_of_the_next_policy(**successor) == WANTED
 
