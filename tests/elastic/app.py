@@ -16,8 +16,10 @@ import httpx
 import psutil
 
 from tests.support import language
+from tests.support.changing import applied
 from tests.support.models import TRAINED
-from tests.support.serving import read_events, streamed_text, wait_for
+from tests.support.serving import read_events, streamed_text, wait_for, write_config
+from tests.support.statuses import answered_status
 
 EASY_TOPIC = "A"
 HARD_TOPIC = "D"
@@ -42,6 +44,10 @@ ARGS = {
     "limits": {"max_queued_requests": 100},
     "slo": {"ttft_ms": 600_000, "tpot_ms": 5000},  # so that a full batch is the limit, on any machine
 }
+
+# Changes to ARGS that keep the pools at their size, whatever a test's traffic makes the policy want.
+NO_GROWTH = {"target.upscale_delay_s": 3600, "drafter.upscale_delay_s": 3600}
+NO_SHRINKING = {"target.downscale_delay_s": 3600, "drafter.downscale_delay_s": 3600}
 
 _SCALING_SECONDS = 400  # for replicas to start or stop
 
@@ -70,12 +76,30 @@ class Elastic:
             timeout=300,
             limits=httpx.Limits(max_connections=None),
         )
+        self._changes = {}
+
+    def configure(self, changes):
+        """Run ARGS with just these changes. Returns what `foredraft apply` printed, if it was needed."""
+        if changes == self._changes:
+            return None
+        self._changes = None  # unknown, should the command fail
+        config = write_config(self.run.folder, httpx.URL(self.url).port, {"llm": ARGS | changes})
+        printed = applied(config, self.run.ray_address)
+        self._changes = changes
+        return printed
+
+    def let_scale(self):
+        self.configure({})
 
     def status(self):
         return self.http.get("/foredraft/status").raise_for_status().json()
 
     def running(self, pool):
         return [replica for replica in self.status()[pool] if replica["state"] == "RUNNING"]
+
+    def reports(self, pool):
+        """The pool's running replicas, each with what it says of itself."""
+        return [replica for replica in answered_status(self.status)[pool] if replica["state"] == "RUNNING"]
 
     def ids(self, pool):
         """The pool's replicas, with those that are starting or stopping."""
@@ -111,12 +135,20 @@ class Elastic:
 
         wait_for(has_shrunk, _SCALING_SECONDS, "one target on one drafter", pause=1)
 
-    def grow_until(self, condition):
-        """Send more than one target can take until `condition` holds, unless it does already."""
-        if condition():
-            return
-        with self.traffic(partial(self.complete, HARD_TOPIC), clients=3):
-            wait_for(condition, _SCALING_SECONDS, "the pools to grow", pause=1)
+    def grow_to_two_pairs(self):
+        """Send more than one target can take until both pools grow, and wait for the new replicas."""
+
+        def has_two(replicas):
+            return sum(replica["state"] != "STOPPING" for replica in replicas) == 2
+
+        def has_grown():
+            status = self.status()
+            return has_two(status["targets"]) and has_two(status["drafters"])
+
+        if not has_grown():
+            with self.traffic(partial(self.complete, HARD_TOPIC), clients=3):
+                wait_for(has_grown, _SCALING_SECONDS, "the pools to grow", pause=1)
+        self.wait_for_pairs(targets=2, drafters=2)
 
     def complete(self, topic):
         """Send a request, and return how many drafts were accepted. Fails unless the reply is right."""

@@ -5,7 +5,7 @@ The tests share it, and leave its pools at any size. A test that needs a size as
 
 import pytest
 
-from tests.elastic.app import ARGS, ENV, Elastic, has_pairs
+from tests.elastic.app import ARGS, ENV, NO_GROWTH, NO_SHRINKING, Elastic
 from tests.support.serving import ServeRun, free_port, write_config
 
 
@@ -23,16 +23,13 @@ def elastic(tmp_path_factory):
 
 @pytest.fixture
 def one_pair(elastic):
-    """The test starts with one target on one drafter."""
+    """There is one target on one drafter, until the test calls `let_scale`."""
+    elastic.configure(NO_GROWTH)
     elastic.shrink_to_one_pair()
 
 
 @pytest.fixture
 def two_pairs(elastic):
-    """The test starts with two targets, each on a drafter of its own, and with no replica due to stop."""
-
-    def has_grown():
-        wants_both = elastic.wanted("Target") == 2 and elastic.wanted("Drafter") == 2
-        return wants_both and has_pairs(elastic.status(), targets=2, drafters=2)
-
-    elastic.grow_until(has_grown)
+    """There are two targets, each on a drafter of its own, until the test calls `let_scale`."""
+    elastic.configure(NO_SHRINKING)
+    elastic.grow_to_two_pairs()

@@ -19,6 +19,7 @@ from tests.elastic.app import EASY_TOPIC, ENV, TOKENS, Elastic
 from tests.support.models import TRAINED
 from tests.support.serving import ServeRun, free_port, wait_for, write_config
 from tests.support.source import ROOT
+from tests.support.statuses import answered_status
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
@@ -112,10 +113,10 @@ def test_a_live_pool_follows_the_simulated_replica_counts(tmp_path):
                 list(pool.map(app.complete, [EASY_TOPIC] * clients))
             time.sleep(5)
         wait_for(lambda: len(app.ids("targets")) == 1 and app.wanted("Target") == 1, 300, pause=1)
-        calibrated = app.status()
+        calibrated = answered_status(app.status)
         times = arrival_times(calibrated["targets"][0]["capacity"]["tokens_per_second"] / TOKENS)
         live, startups = watch(app, times)
-        measured = app.status()
+        measured = answered_status(app.status)
 
     simulated = simulate(measured, times, fmean(startups))
     pairs = list(zip(live, simulated, strict=False))

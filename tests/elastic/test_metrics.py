@@ -87,7 +87,7 @@ def alert_expressions():
 @pytest.mark.usefixtures("one_pair")
 def test_every_query_finds_its_metrics_and_they_count_every_round(elastic, query):
     def target():
-        (only,) = elastic.status()["targets"]
+        (only,) = elastic.reports("targets")
         return only
 
     def wait_for_total(metric, field):

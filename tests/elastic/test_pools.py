@@ -27,6 +27,7 @@ from tests.elastic.app import (
 )
 from tests.support.processes import frozen
 from tests.support.serving import BIN, read_events, wait_for
+from tests.support.statuses import answered_status
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -39,7 +40,7 @@ def rate(elastic):
     """
     with elastic.traffic(partial(elastic.complete, EASY_TOPIC), clients=2) as calibration:
         wait_for(lambda: len(calibration) > 8, 120)
-    tokens_per_second = elastic.running("targets")[0]["capacity"]["tokens_per_second"]
+    tokens_per_second = elastic.reports("targets")[0]["capacity"]["tokens_per_second"]
     return 0.33 * tokens_per_second / TOKENS
 
 
@@ -48,6 +49,7 @@ def test_one_request_rate_needs_more_replicas_when_acceptance_falls(elastic, rat
     easy = partial(elastic.complete, EASY_TOPIC)
     hard = partial(elastic.complete, HARD_TOPIC)
 
+    elastic.let_scale()
     with elastic.traffic(easy, rate):
         time.sleep(8)
         wait_for(lambda: elastic.wanted("Target") == 1, 60, "one replica to be enough", pause=1)
@@ -58,7 +60,7 @@ def test_one_request_rate_needs_more_replicas_when_acceptance_falls(elastic, rat
 
     with elastic.traffic(hard, clients=3):
         elastic.wait_for_pairs(targets=2, drafters=2)
-        wait_for(lambda: all(drafter["passes"] for drafter in elastic.status()["drafters"]), pause=1)
+        wait_for(lambda: all(drafter["passes"] for drafter in elastic.reports("drafters")), pause=1)
         command = [BIN / "foredraft", "status", "--address", elastic.url]
         printed = subprocess.check_output(command, text=True, env=os.environ | ENV)
     shown = " ".join(printed.split())  # however its lines were wrapped
@@ -75,8 +77,8 @@ def drafter_of_each_target(status):
 @pytest.mark.usefixtures("two_pairs")
 def test_the_gateway_routes_around_a_frozen_target_and_pairs_hold_even_without_the_controller(elastic):
     (controller,) = elastic.processes_named("ServeController")
-    with frozen(controller):  # which also keeps the pools from shrinking
-        before = elastic.status()
+    with frozen(controller):
+        before = answered_status(elastic.status)
         pairs = drafter_of_each_target(before)
         with frozen(psutil.Process(before["drafters"][0]["pid"])):
             for _ in range(3):  # each waits for the drafter for as long as a target's poll does
@@ -94,7 +96,7 @@ def test_the_gateway_routes_around_a_frozen_target_and_pairs_hold_even_without_t
 
         assert httpx.get(f"{elastic.url}/health").status_code == 200
         wait_for(lambda: not elastic.status()["alarms"], what="the gateway's next poll", pause=0.5)
-        after = elastic.status()
+        after = answered_status(elastic.status)
         assert "Serve's controller" in after["stale"][0]
         assert (after["ready"], drafter_of_each_target(after)) == (True, pairs)
     wait_for(lambda: not elastic.status()["stale"], what="the controller's answer", pause=0.5)
@@ -107,7 +109,7 @@ def kill_a_drafter_under_streams(elastic):
         return {target.get("drafter") for target in elastic.running("targets")}
 
     with elastic.traffic(partial(elastic.stream, HARD_TOPIC), clients=4):
-        wait_for(lambda: all(drafter["requests"] for drafter in elastic.running("drafters")), pause=0.2)
+        wait_for(lambda: all(drafter["requests"] for drafter in elastic.reports("drafters")), pause=0.2)
         os.kill(killed["pid"], signal.SIGKILL)
         wait_for(lambda: drafters_in_use() == {survivor["id"]}, 60, "the targets to move", pause=1)
         old_ids = {killed["id"], survivor["id"]}
@@ -120,12 +122,12 @@ def kill_an_engine_under_streams(elastic):
     two_choices = {"prompt": "Dab", "max_tokens": 900, "n": 2, "stream": True}
 
     def ongoing_requests():
-        return sum(target["ongoing_requests"] for target in elastic.running("targets"))
+        return sum(target["ongoing_requests"] for target in elastic.reports("targets"))
 
     with elastic.http.stream("POST", "/v1/completions", json=two_choices) as response:
         pieces = response.iter_bytes()
         first_piece = next(pieces)
-        its_target = max(elastic.running("targets"), key=lambda target: target["ongoing_requests"])
+        its_target = max(elastic.reports("targets"), key=lambda target: target["ongoing_requests"])
         with elastic.traffic(partial(elastic.stream, EASY_TOPIC), clients=4):
             wait_for(lambda: ongoing_requests() > 3, pause=0.2)
             for process in psutil.Process(its_target["pid"]).children(recursive=True):
@@ -172,27 +174,27 @@ def test_a_burst_gets_quick_refusals(elastic):
     assert slowest_refusal < slowest_reply  # the refused waited in no queue
 
 
+@pytest.mark.usefixtures("two_pairs")
 def test_silence_brings_the_pools_back_to_their_minimum_and_the_shrinking_costs_no_request(elastic, rate):
-    def both_have_grown():
-        return len(elastic.ids("targets")) > 1 and len(elastic.ids("drafters")) > 1
-
     def holds_no_request():
-        status = elastic.status()
+        status = answered_status(elastic.status)
         return status["ongoing_requests"] == 0 and status["drafters"][0]["requests"] == 0
 
-    elastic.grow_until(both_have_grown)
     wait_for(lambda: elastic.status()["scaling"]["Target"]["reason"] == "idle", 120, pause=1)
+    assert elastic.wanted("Target") == 1
+    assert len(elastic.running("targets")) == 2  # so one of them stops under the traffic below
     with elastic.traffic(partial(elastic.stream, EASY_TOPIC), rate / 4):
+        elastic.let_scale()
         elastic.wait_for_pairs(targets=1, drafters=1)
     wait_for(holds_no_request)
 
 
 @pytest.mark.usefixtures("one_pair")
 def test_a_full_disk_costs_spans_and_no_request(elastic):
-    (target,) = elastic.running("targets")
+    (target,) = elastic.reports("targets")
 
     def dropped_spans():
-        by_id = {each["id"]: each for each in elastic.running("targets")}
+        by_id = {each["id"]: each for each in elastic.reports("targets")}
         return by_id[target["id"]]["dropped_spans"]
 
     replica = psutil.Process(target["pid"])

@@ -6,16 +6,15 @@ tests/served/test_changes.py goes further, on several nodes, and is left to `mak
 import time
 from functools import partial
 
-import httpx
 import psutil
 import pytest
 
 from foredraft.deployments.connecting import join_cluster
 from foredraft.deployments.ray_internals import store_get
 from foredraft.deployments.scaling_memory import KeptMemory, memory_key
-from tests.elastic.app import ARGS, EASY_TOPIC
-from tests.support.changing import applied, kill_controller
-from tests.support.serving import wait_for, write_config
+from tests.elastic.app import EASY_TOPIC, NO_GROWTH
+from tests.support.changing import kill_controller
+from tests.support.serving import wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -40,13 +39,10 @@ def scaling_samples(pool, since=0):
 
 @pytest.mark.usefixtures("one_pair")
 def test_streams_go_on_with_the_same_engine_through_an_apply_and_the_controllers_death(elastic):
-    run = elastic.run
-    port = httpx.URL(run.url).port
-    changes = {"limits.max_sequences": 7, "target.upscale_delay_s": 3600, "drafter.upscale_delay_s": 3600}
     before = processes(elastic)
-    with join_cluster(run.ray_address):
+    with join_cluster(elastic.run.ray_address):
         histories = {pool: scaling_samples(pool) for pool in ("Target", "Drafter")}
-        printed = applied(write_config(run.folder, port, {"llm": ARGS | changes}), run.ray_address)
+        printed = elastic.configure(NO_GROWTH | {"limits.max_sequences": 7})
         assert "in place: limits.max_sequences: 1024 -> 7" in printed
 
         with elastic.traffic(partial(elastic.stream, EASY_TOPIC)) as streams:
@@ -58,4 +54,3 @@ def test_streams_go_on_with_the_same_engine_through_an_apply_and_the_controllers
     assert "the limit is 7" in elastic.http.post("/v1/completions", json={"prompt": "Aab", "n": 8}).text
     assert elastic.complete(EASY_TOPIC) > 0  # drafts are still accepted
     assert before <= processes(elastic)
-    applied(write_config(run.folder, port, {"llm": ARGS}), run.ray_address)  # for any test that follows

@@ -65,12 +65,12 @@ class Service:
 
     def settle(self):
         """Wait until both targets draft with the one drafter. Fails if any stream so far has."""
-        status = self.app.wait_for_pairs(targets=2, drafters=1)
-        passes = status["drafters"][0]["passes"]
+        self.app.wait_for_pairs(targets=2, drafters=1)
+        passes = self.app.reports("drafters")[0]["passes"]
         sent = len(self.streams)
         wait_for(lambda: len(self.streams) > sent + 3 or self.raise_any_failure(), 120, "more streams")
         self.raise_any_failure()
-        assert self.app.status()["drafters"][0]["passes"] > passes
+        assert self.app.reports("drafters")[0]["passes"] > passes
 
     def raise_any_failure(self):
         for stream in list(self.streams):

@@ -25,6 +25,7 @@ from tests.support.models import TRAINED
 from tests.support.processes import frozen
 from tests.support.raycluster import ray_cluster
 from tests.support.serving import BIN, free_port, read_events, read_trace, streamed_text, wait_for
+from tests.support.statuses import answered_status
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
@@ -142,14 +143,14 @@ def test_replicas_land_where_the_plan_says(fleet):
 
 def test_two_targets_behind_one_gateway_share_one_drafter(fleet):
     def both_have_served():
-        if all(target["accepted"] for target in fleet.status()["targets"]):
+        if all(target["accepted"] for target in answered_status(fleet.status)["targets"]):
             return True
         fleet.ask()
         return False
 
     spans = read_trace(fleet.folder, fleet.ask()[0].trace_id)
     wait_for(both_have_served, 60, "both to serve")
-    status = fleet.status()
+    status = answered_status(fleet.status)
     (drafter,) = status["drafters"]
     assert drafter["targets"].keys() == {target["id"] for target in status["targets"] if target["accepted"]}
     assert len(drafter["targets"]) == 2

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from foredraft.cluster.config import DEFAULT_REVISIONS, DEFAULT_TARGET
 from tests.support.drafting import ON_GPU
 from tests.support.serving import ServeRun, free_port, wait_for, write_config
+from tests.support.statuses import answered_status
 
 pytestmark = [
     pytest.mark.engine,
@@ -34,7 +35,7 @@ def test_it_starts_drafts_and_gives_the_targets_own_tokens(tmp_path):
         wait_for(lambda: http.get("/foredraft/status").json()["targets"][0].get("drafter"), 1800, pause=2)
         body = {"prompt": PROMPTS, "max_tokens": 48, "temperature": 0, "return_token_ids": True}
         choices = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
-        status = http.get("/foredraft/status").json()
+        status = answered_status(lambda: http.get("/foredraft/status").json())
     (target,) = status["targets"]
     assert (status["proposal_length"], target["async_scheduling"]) == ("auto", ON_GPU)
     assert target["accepted"] > 0

@@ -19,8 +19,9 @@ import psutil
 import tests.conftest  # noqa: F401  # keeps Ray on loopback
 from foredraft.deployments.connecting import join_cluster
 from tests.elastic.app import ARGS, EASY_TOPIC, ENV, Elastic
-from tests.soak.faults import STALL_SECONDS, Faults, has_answered
+from tests.soak.faults import STALL_SECONDS, Faults
 from tests.support.serving import ServeRun, free_port, wait_for, write_config
+from tests.support.statuses import has_answered
 
 MOST_GROWTH = 1.1  # of a spared process's resident memory
 REQUEST_WEIGHTS = {"stream": 75, "whole": 3, "bad": 12, "left": 10}

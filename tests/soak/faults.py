@@ -9,6 +9,7 @@ import psutil
 from tests.support.changing import applied, kill_controller
 from tests.support.processes import frozen, is_alive
 from tests.support.serving import write_config
+from tests.support.statuses import has_answered
 
 STALL_SECONDS = 10
 
@@ -95,11 +96,6 @@ class Faults:
 
     def check_nothing_is_left_frozen(self):
         assert not self._left_frozen(), "a frozen engine outlived its replica"
-
-
-def has_answered(replica):
-    """Whether a status has a target's or a drafter's own report. One that was just killed is still listed."""
-    return "ongoing_requests" in replica or "requests" in replica
 
 
 def _kill(processes):

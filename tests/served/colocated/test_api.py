@@ -12,6 +12,7 @@ import pytest
 import foredraft
 from tests.support.models import SMALL_TARGET
 from tests.support.serving import BIN, read_trace, wait_for
+from tests.support.statuses import answered_status
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -37,16 +38,8 @@ def test_the_models_route_lists_the_target(openai_client):
 
 
 def steady_status(read):
-    """A status without the fields that time alone changes.
-
-    A target that takes over two seconds to answer is listed without its report, so that is waited for.
-    """
-
-    def with_report():
-        status = read()
-        return status if "rounds" in status["targets"][0] else None
-
-    status = wait_for(with_report, what="the target's report", pause=0.5)
+    """A status without the fields that time alone changes."""
+    status = answered_status(read)
     for field in MEASURED_OVER_TIME:
         del status["targets"][0][field]
     return status
@@ -150,7 +143,7 @@ def test_the_engine_stops_when_the_client_leaves(cluster, our_client, leave):
     client = our_client("none")
 
     def target():
-        return client.status()["targets"][0]
+        return answered_status(client.status)["targets"][0]
 
     def has_stopped():
         committed = target()["committed"]

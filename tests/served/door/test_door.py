@@ -20,6 +20,7 @@ from tests.support import language
 from tests.support.processes import frozen
 from tests.support.serving import BIN, read_events, streamed_text, wait_for
 from tests.support.source import ROOT
+from tests.support.statuses import answered_status
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -196,7 +197,8 @@ def test_the_death_of_the_lead_breaks_only_its_own_connections_and_frees_their_r
         assert text_of(door.complete()) == TEXT
 
         def left_on_targets():
-            return sum(target["ongoing_requests"] for target in door.status("letters")["targets"])
+            status = answered_status(lambda: door.status("letters"))
+            return sum(target["ongoing_requests"] for target in status["targets"])
 
         wait_for(lambda: left_on_targets() == 1, what="the targets to drop the lead's requests")
     assert text_of(through_the_door.result()) == TEXT
