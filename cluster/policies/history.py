@@ -14,6 +14,9 @@ _MOST_SAMPLES = 720
 _UNSETTLED_SAMPLES = 6
 _RECURRING_SHARE = 0.5  # of the typical demand
 _LULL_MARGIN = 4  # High demand is waited for this many times as long as it has ever stayed away.
+_LEAST_CALM_SECONDS = 600  # of history before a peak, for that to be known as a rare one
+_APART_SECONDS = 180  # between two samples, for them to belong to different peaks
+_LONE_PEAK_MARGIN = 1.3  # over the highest demand that has come twice
 _FADING_SECONDS = 3600  # A sample of this age counts for 1/e of a new one.
 
 
@@ -93,15 +96,43 @@ class History:
         first = int(np.flatnonzero(self.demand)[0]) + _UNSETTLED_SAMPLES
         return History(self.table[min(first, len(self.table) - 1) :], self.sampled_at)
 
+    def without_lone_peak(self, over_for: float) -> "History":
+        """Return the history with a peak that has come only once cut down to a margin over those that recur.
+
+        A peak is cut only when it has been over for so many seconds. Until then it may be a lasting rise.
+        """
+        demand = self.demand
+        seconds_before_peak = SAMPLE_SECONDS * int(demand.argmax())
+        if seconds_before_peak < _LEAST_CALM_SECONDS and len(self.table) < _MOST_SAMPLES:
+            return self
+        apart = _samples(_APART_SECONDS)
+        highest_before = np.maximum.accumulate(demand)[:-apart]
+        reached_twice = np.minimum(demand[apart:], highest_before).max()
+        ceiling = _LONE_PEAK_MARGIN * reached_twice
+        if demand[-_samples(over_for) :].max() > ceiling:
+            return self
+        table = self.table.copy()
+        table[:, PoolSample._fields.index("demand")] = np.minimum(demand, ceiling)
+        return History(table, self.sampled_at)
+
     def still_recurring(self, least_wait: float, most_wait: float) -> "History":
         """Return the history, or only its last part if the demand before that is not expected back.
 
         That is when no demand like the typical one has come for a while, which is within the given bounds.
         """
-        is_high = self.demand >= _RECURRING_SHARE * typical_demand(self.demand, self.weights)
+        is_high = self.demand >= _RECURRING_SHARE * self._highest_typical_demand()
         wait = min(max(_LULL_MARGIN * _longest_lull(is_high), least_wait), most_wait)
         first = -_samples(wait)
         return self if is_high[first:].any() else History(self.table[first:], self.sampled_at)
+
+    def _highest_typical_demand(self) -> float:
+        """Return the most that the typical demand has been, at any sample.
+
+        The present one fades in a calm spell, until the calm itself would pass for the return of high demand.
+        """
+        requests = self.weights * self.demand
+        typical_so_far = np.cumsum(requests * self.demand) / np.maximum(np.cumsum(requests), 1e-9)
+        return float(typical_so_far.max())
 
     def total(self) -> PoolSample:
         """Return the weighted sum of the samples."""

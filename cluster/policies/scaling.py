@@ -34,6 +34,8 @@ _WATCHING_STARTUPS = 3  # of history, until which the policy frees no replica
 _IDLE_STARTUPS = 5  # for which a pool keeps its replicas, after traffic or a peak that never came back before
 _HOLDING_STARTUPS = 15  # for which a peak may be held, unless the config says otherwise
 _GAP_MARGIN = 1.5  # An idle pool also waits for this many times the longest gap that it has seen.
+# A burst is over before even a quick start has ended, so for bursts a start-up counts as at least this long.
+_LEAST_STARTUP_FOR_BURSTS = 120
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Patience:
 
     downscale_delay: float = 0  # Serve's
     max_hold: float | None = None  # the policy's own; None leaves it to the start-up time
+
+    def longest_hold(self, startup_seconds: float) -> float:
+        return _HOLDING_STARTUPS * startup_seconds if self.max_hold is None else self.max_hold
 
 
 @dataclass(frozen=True)
@@ -180,8 +185,7 @@ def _decide_for_serving(
     if is_idle and now - memory.busy_at >= _idle_seconds(memory.history, terms):
         return Scaling(min_replicas, "idle", replace(memory, level=0, shortfall=None))
 
-    least_wait = _IDLE_STARTUPS * terms.startup_seconds
-    history = memory.history.settled().still_recurring(least_wait, most_wait=terms.longest_hold)
+    history = _expected_again(memory.history, terms, patience)
     if not 0 <= now - memory.planned_at < _PLANNING_SECONDS:
         memory = _plan(memory, history, terms, attainment, now)
 
@@ -223,14 +227,13 @@ def _remember(memory: ScalingState, pool: Load, running: int, now: float) -> Sca
 def _terms(pool: Load, bounds: tuple[int, int], memory: ScalingState, patience: Patience) -> PoolTerms:
     min_replicas, max_replicas = bounds
     startup_seconds = min(max(pool.startup_seconds, memory.starts.seconds), _LONGEST_STARTUP_SECONDS)
-    longest_hold = _HOLDING_STARTUPS * startup_seconds if patience.max_hold is None else patience.max_hold
     most_for_the_slo = 1 / memory.curve.headroom_for(_MOST_LASTING_MISSES)
     return PoolTerms(
         min_replicas=min_replicas,
         max_replicas=max_replicas,
         startup_seconds=startup_seconds,
         downscale_delay=patience.downscale_delay,
-        longest_hold=longest_hold,
+        longest_hold=patience.longest_hold(startup_seconds),
         most_utilisation=min(most_for_the_slo, _MOST_BUSY_SHARE * max(pool.reach, 1)),
     )
 
@@ -239,6 +242,15 @@ def _idle_seconds(history: History, terms: PoolTerms) -> float:
     """Return how long an idle pool waits for its traffic to come back, before it goes to its minimum."""
     seconds = max(_IDLE_STARTUPS * terms.startup_seconds, _GAP_MARGIN * history.longest_gap_seconds())
     return min(seconds, terms.longest_hold)
+
+
+def _expected_again(history: History, terms: PoolTerms, patience: Patience) -> History:
+    """Return the history without the demand that is not expected to come back."""
+    startup_seconds = max(terms.startup_seconds, _LEAST_STARTUP_FOR_BURSTS)
+    least_wait = _IDLE_STARTUPS * startup_seconds
+    most_wait = patience.longest_hold(startup_seconds)
+    recurring_peaks = history.settled().without_lone_peak(over_for=terms.hold_seconds)
+    return recurring_peaks.still_recurring(least_wait, most_wait)
 
 
 def _plan(

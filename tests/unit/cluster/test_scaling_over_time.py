@@ -158,9 +158,40 @@ def test_it_stops_buying_for_requests_that_miss_at_any_load_and_says_so(floor):
     assert moments[-1].scaling.memory.shortfall.cause == "latency"
 
 
-def test_a_spike_that_does_not_come_back_is_forgotten_after_five_start_ups():
-    moments = run(lambda now: 40 if 1200 <= now < 1260 else 2, 34, first=3)
-    assert moments[-1].running == 3
+def spikes(*minutes):
+    """A minute of 40 from each of these minutes, and otherwise 3."""
+    return lambda now: 40 if now // MINUTE in minutes else 3
+
+
+def test_a_lone_spike_after_a_calm_keeps_its_replicas_for_one_start_up_and_never_gets_them_again():
+    moments = run(spikes(20), 150, first=4)  # which is until the history has lost it
+    assert after(moments, 22.5)[0].scaling.replicas >= 40
+    assert max(moment.scaling.replicas for moment in after(moments, 24)) <= 8
+
+
+def test_a_spike_that_has_come_twice_is_sized_for():
+    moments = run(spikes(20, 25), 32, first=4)
+    assert moments[-1].running >= 40
+
+
+def test_spikes_that_have_been_forgotten_do_not_come_to_mind_again_under_steady_demand():
+    moments = run(lambda now: 20 if now // MINUTE in (20, 24) else 3, 90, first=4)
+    assert {moment.running for moment in after(moments, 45)} == {4}
+
+
+def test_one_outsized_burst_among_many_does_not_size_the_pool():
+    moments = run(lambda now: bursts(now) * (4 if now // MINUTE == 29 else 1), 45, first=3)
+    assert 20 <= moments[-1].running <= 40
+
+
+def test_a_rise_that_lasts_is_followed_at_once_and_not_taken_for_a_lone_spike():
+    moments = run(lambda now: 40 if now >= 1200 else 3, 30, first=4)
+    assert all(moment.scaling.replicas >= 40 for moment in after(moments, 20))
+
+
+def test_quick_starts_do_not_make_it_forget_bursts_that_it_could_not_follow():
+    moments = run(lambda now: 20 if now // MINUTE % 10 == 4 else 2, 45, first=3, startup=30)
+    assert all(moment.running >= 20 for moment in after(moments, 20))
 
 
 def test_a_long_wait_for_a_free_gpu_is_no_start_up():
