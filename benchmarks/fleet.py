@@ -1,6 +1,6 @@
 """Simulate the scaling policy and its two rivals on every synthetic scenario, and on any traces given.
 
-Every figure is simulated. The policy's constants were chosen on seeds up to 12, so the default is another.
+Every figure is simulated. The policy was shaped on seeds up to 20, so the default is another.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from foredraft.cli.simulate.fleet_setup import FleetOptions, set_up
 from foredraft.cluster.simulation.rivals import compare_policies
 from foredraft.cluster.simulation.scenarios import SCENARIOS
 
-UNTUNED_SEED = 20
+UNTUNED_SEED = 37
 
 
 def compare(options: FleetOptions) -> dict[str, object]:
