@@ -19,11 +19,12 @@ from typing import Any, Self, TypeVar
 import httpx2
 
 from foredraft.batch import DEFAULT_CONCURRENCY, BatchInterrupt
+from foredraft.deployments.routes import COMPLETIONS
 from foredraft.errors import ForedraftError, RequestError
 from foredraft.progress import ProgressCallback, reporting
-from foredraft.replies import Messages, Prompt
+from foredraft.replies import Messages, Prompt, make_call
 from foredraft.results import Chunk, Generation
-from foredraft.session import ClientSession, Options
+from foredraft.session import ClientSession, Options, Tags
 from foredraft.threads import LoopThread, as_generator
 from foredraft.timeouts import DEFAULT_TIMEOUT, TimeoutByPhase, read_timeout
 from foredraft.transports import Transport, open_transport
@@ -47,6 +48,7 @@ class _Arguments:
     model: str | None
     api_key: str | None = field(repr=False)
     timeout: httpx2.Timeout
+    tags: Tags | None = None
 
 
 class _Connection:
@@ -60,13 +62,17 @@ class _Connection:
         model: str | None = None,
         api_key: str | None = None,
         timeout: Timeout = DEFAULT_TIMEOUT,
+        tags: Tags | None = None,
     ) -> None:
         """Join the Ray cluster at `address`, which blocks, or note the URL that it is.
 
         `app` is needed over Ray if several applications run. `model` is the default of each request.
         `api_key` is for a URL, and defaults to `FOREDRAFT_API_KEY`. `timeout` is as in OpenAI's client.
+        `tags` go on the trace of every request.
         """
-        self._connect(_Arguments(address, app, model, api_key, read_timeout(timeout)))
+        if tags is not None:
+            make_call(COMPLETIONS, {}, {"tags": tags})  # which refuses a bad one
+        self._connect(_Arguments(address, app, model, api_key, read_timeout(timeout), tags))
 
     def __getstate__(self) -> dict[str, object]:
         """A copy in another process, such as a Ray task, makes a connection of its own."""
@@ -80,7 +86,7 @@ class _Connection:
         self._arguments = arguments
         address = arguments.address or "auto"
         self._transport = open_transport(address, arguments.app, arguments.api_key, arguments.timeout)
-        self._session = ClientSession(self._transport, arguments.model, arguments.timeout)
+        self._session = ClientSession(self._transport, arguments.model, arguments.timeout, arguments.tags)
         self.app: str | None = self._transport.app or arguments.app
 
         # Registered after Ray's own exit handler, so that it runs while Ray can still cancel requests.
@@ -94,7 +100,8 @@ class Client(_Connection):
     """A blocking client of one application. Threads may share it.
 
     The `options` of its methods are fields of the OpenAI request, such as `max_tokens`, or vLLM's extra ones.
-    `timeout`, `extra_body` and `extra_headers` mean what they mean in OpenAI's client.
+    `timeout`, `extra_body` and `extra_headers` mean what they mean in OpenAI's client. `tags` is a dictionary
+    of labels for the request's trace, by which `foredraft trace` filters and groups.
     """
 
     def generate(self, prompt: Prompt, **options: object) -> Generation:

@@ -18,6 +18,7 @@ from foredraft.deployments.events import DONE_DATA, EventReader
 from foredraft.deployments.messages import Call, Head
 from foredraft.errors import ForedraftError, OverloadedError, RequestError, TimedOutError, UnavailableError
 from foredraft.results import Acceptance, Chunk, Generation
+from foredraft.telemetry.tags import BAGGAGE_HEADER, baggage_with
 
 Messages = Sequence[Mapping[str, object]]
 Prompt = str | Sequence[int]
@@ -34,12 +35,14 @@ def make_call(
 ) -> Call:
     """Return the request for `content`, which holds the prompt or the messages, with the caller's options.
 
-    Each option is a field of the request, but for `extra_body` and `extra_headers`, which are merged in last.
+    Each option is a field of the request, but for `extra_body` and `extra_headers`, which are merged in last,
+    and `tags`, which go in the `baggage` header.
     Raises `RequestError` for what the client could not send, or could not return.
     """
     given = dict(options)
     extra_body = _take_mapping(given, "extra_body")
     extra_headers = _take_mapping(given, "extra_headers")
+    tags = _take_mapping(given, "tags")
     if "stream" in given or extra_body.get("stream", stream) != stream:
         raise RequestError("`stream` is not an option: call the stream() method")
 
@@ -56,7 +59,7 @@ def make_call(
         body = json.dumps(fields, allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the request cannot be written as JSON: {error}") from None
-    return Call(path, body, _headers(extra_headers))
+    return Call(path, body, _headers(extra_headers, tags))
 
 
 def is_header_value(value: object) -> bool:
@@ -72,13 +75,18 @@ def _take_mapping(options: dict[str, object], name: str) -> Mapping[str, object]
     return value
 
 
-def _headers(extra_headers: Mapping[str, object]) -> dict[str, str]:
+def _headers(extra_headers: Mapping[str, object], tags: Mapping[str, object]) -> dict[str, str]:
     headers: dict[str, str] = {}
     inject(headers)  # continue the caller's own trace, if it has one
     for name, value in extra_headers.items():
         if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name) or not is_header_value(value):
             raise RequestError(f"extra_headers: HTTP cannot carry {name!r}; use strings of printable ASCII")
         headers[name.lower()] = str(value).strip()
+    if tags:
+        try:
+            headers[BAGGAGE_HEADER] = baggage_with(tags, headers.get(BAGGAGE_HEADER, ""))
+        except ValueError as error:
+            raise RequestError(f"tags: {error}") from None
     return headers
 
 

@@ -16,14 +16,18 @@ from foredraft.timeouts import read_timeout
 from foredraft.transports import Transport
 
 Options = Mapping[str, object]
+Tags = Mapping[str, str | int | float]
 
 _CHECK_SECONDS = 30  # the longest that a batch waits for one token from a cluster that seems dead
 
 
 class ClientSession:
-    """The requests of one client, with its default model and time-out."""
+    """The requests of one client, with its default model, time-out and tags."""
 
-    def __init__(self, transport: Transport, model: str | None, timeout: httpx2.Timeout) -> None:
+    def __init__(
+        self, transport: Transport, model: str | None, timeout: httpx2.Timeout, tags: Tags | None = None
+    ) -> None:
+        self._tags = tags
         self._transport = transport
         self._model = model
         self._default_timeout = timeout
@@ -103,6 +107,9 @@ class ClientSession:
         fields = {name: value for name, value in options.items() if name != "timeout"}
         if self._model is not None:
             fields.setdefault("model", self._model)
+        tags = fields.get("tags") or {}
+        if self._tags and isinstance(tags, Mapping):  # `make_call` refuses anything else
+            fields["tags"] = {**self._tags, **tags}
         return fields
 
 

@@ -16,7 +16,7 @@ WITH_EDITS = ("peer", "lookup", "foresight")
 WITH_PROMPTS = ("peer", "lookup", "speed", "steering", "overlap", "bare", "gpu_start", "release", "drafts")
 BY_DEFAULT = (
     *("limits", "peer", "lookup", "foresight", "steering", "speed", "drafts", "overlap", "bare", "gpu_start"),
-    *("gateway", "step_loop", "transport", "scaling", "traces", "eight_bit"),
+    *("gateway", "step_loop", "transport", "scaling", "tracing", "traces", "eight_bit"),
 )
 ONLY_IF_NAMED = ("release", "gpu_kernels", "fleet", "admission")
 PEER_OPTIONS = ("--peer", "--edit-peer", "--crowd-peer", "--crowd-edit-peer")

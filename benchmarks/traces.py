@@ -18,7 +18,9 @@ from foredraft.cli.output.terminal import print_json
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.records import Interval, Round
-from foredraft.telemetry.tracing.spans import Choice, RequestTrace, Span, build_spans
+from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
+from foredraft.telemetry.tracing.span import Span
+from foredraft.telemetry.tracing.spans import build_spans
 
 SPANS = 1_000_000
 RUNS = 3

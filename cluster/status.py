@@ -203,6 +203,7 @@ class GatewayStatus(StatusModel):
     ongoing_requests: int = 0
     rejected_requests: int = 0
     requests_by_reason: dict[str, int] = {}
+    dropped_spans: int = 0  # of its own
 
 
 class Status(StatusModel):

@@ -8,7 +8,9 @@ of a streaming call costs Ray about a millisecond, so the reply takes a line of 
 3. The target sends the reply's parts, and then `End`.
 4. Meanwhile the gateway may send `Pause` again. It closes the line at `End`, or cancels with its own `End`.
 
-So a gateway's death ends its requests at once. A frame is a length of four bytes and then MessagePack.
+The first `Pause` says how old the request is, so the target can time it without comparing two hosts' clocks.
+
+A gateway's death ends its requests at once. A frame is a length of four bytes and then MessagePack.
 """
 
 import asyncio
@@ -38,6 +40,7 @@ class ReplyTerms:
 
     pause_seconds: float = 0  # for which a stream gathers events between two messages, until a `Pause` comes
     address: LineAddress | None = None  # without one, the reply goes through Serve
+    age_ns: int = 0  # of the request as the call left, by the gateway's clock
 
 
 class LineLostError(Exception):
@@ -74,9 +77,10 @@ class End(msgspec.Struct, array_like=True, tag=4):
 
 
 class Pause(msgspec.Struct, array_like=True, tag=5):
-    """A new value for `ReplyTerms.pause_seconds`."""
+    """A new value for `ReplyTerms.pause_seconds`. The first also has a new one for `ReplyTerms.age_ns`."""
 
     seconds: float
+    age_ns: int = 0
 
 
 PartFrame = HeadFrame | PrefilledFrame | BodyFrame

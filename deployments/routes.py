@@ -12,6 +12,7 @@ TOKENIZE = "/tokenize"
 DETOKENIZE = "/detokenize"
 TOKENIZER_INFO = "/tokenizer_info"
 MODELS = "/v1/models"  # the gateway answers it by itself
+TRACES = "/foredraft/traces"  # and this too
 
 
 class Dialect(Enum):

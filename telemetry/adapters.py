@@ -8,7 +8,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.config.model_names import adapters, base_names
 from foredraft.cluster.status import AdapterStatus
 from foredraft.telemetry.records import NO_ADAPTER, Round
-from foredraft.telemetry.tracing.spans import ADAPTER_ATTRIBUTE, RequestTrace
+from foredraft.telemetry.tracing.gathered import ADAPTER_ATTRIBUTE, RequestTrace
 
 
 class _Counts(msgspec.Struct):

@@ -27,7 +27,7 @@ class HttpTransport:
 
     def __init__(self, address: str, api_key: str | None) -> None:
         self._root = _application_url(address)
-        self._shown_url = self._root.copy_with(userinfo=b"")  # errors must not hold a password
+        self.shown_url = self._root.copy_with(userinfo=b"")  # errors must not hold a password
         self._headers = {"content-type": "application/json"}
         if api_key is None:
             api_key = os.environ.get("FOREDRAFT_API_KEY", "")
@@ -41,6 +41,10 @@ class HttpTransport:
 
     def relay(self, call: Call, limits: httpx2.Timeout) -> AsyncGenerator[Head | bytes]:
         return self._thread.iterate(self._send(call.http_method, call.path, call.body, call.headers, limits))
+
+    def post(self, path: str, body: bytes, limits: httpx2.Timeout) -> AsyncGenerator[Head | bytes]:
+        """Yield the parts of the reply from one of the gateway's own routes."""
+        return self._thread.iterate(self._send("POST", path, body, {}, limits))
 
     async def status(self, limits: httpx2.Timeout) -> dict[str, Any]:
         reply = Reply()
@@ -80,14 +84,14 @@ class HttpTransport:
         except httpx2.ReadTimeout as error:
             raise silence_error(limits.read) from error
         except httpx2.ConnectTimeout as error:
-            raise TimedOutError(f"{self._shown_url} took no connection in time") from error
+            raise TimedOutError(f"{self.shown_url} took no connection in time") from error
         except httpx2.TimeoutException as error:
-            raise TimedOutError(f"{self._shown_url} did not take the request in time") from error
+            raise TimedOutError(f"{self.shown_url} did not take the request in time") from error
         except httpx2.ConnectError as error:
-            raise UnavailableError(f"cannot connect to {self._shown_url}: {error}", 503) from error
+            raise UnavailableError(f"cannot connect to {self.shown_url}: {error}", 503) from error
         except httpx2.HTTPError as error:
             cause = str(error) or type(error).__name__
-            raise UnavailableError(f"the connection to {self._shown_url} broke: {cause}", 503) from error
+            raise UnavailableError(f"the connection to {self.shown_url} broke: {cause}", 503) from error
 
 
 def _application_url(address: str) -> httpx2.URL:

@@ -50,7 +50,7 @@ class Setting:
         if "placement" in arguments:  # the default, which is colocated, is not among the arguments
             _update_section(arguments, "drafter", one_replica)
         arguments["hardware"] = config.hardware[0]
-        arguments["tracing"] = {"directory": None}
+        arguments["tracing"] = {"directory": None, "otlp_endpoint": None}
         return parse_config(arguments)
 
     def _speculation(self, config: Config) -> dict[str, object]:

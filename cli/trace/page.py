@@ -1,18 +1,15 @@
 """Traces as one HTML page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from typing import NamedTuple
 
 from foredraft.cli.output.pages import Page, PlotlyObject, label
-from foredraft.cli.trace.wording import (
-    SLOWEST_HEADINGS,
-    captured_text,
-    describe_request,
-    describe_summary,
-    slowest_rows,
-)
-from foredraft.telemetry.analysis.summary import MAX_POSITIONS, PHASES, ReplicaSummary, Summary
+from foredraft.cli.trace import wording
+from foredraft.telemetry.analysis.groups import GroupSummary
+from foredraft.telemetry.analysis.passages import Passage
+from foredraft.telemetry.analysis.summary import PHASES, ReplicaSummary, Summary
 from foredraft.telemetry.analysis.timeline import TOKEN_KINDS, Timeline, TimelineStep
+from foredraft.telemetry.positions import MAX_POSITIONS
 
 _PHASE_COLOURS = {
     "queue": "#94a3b8",
@@ -27,6 +24,8 @@ _GREEN = "#059669"
 _RED = "#fecaca"
 _REPLICA_AXIS = {"type": "category", "autorange": "reversed"}
 _MAX_REQUESTS = 8  # of one trace
+_BAR_GAP = 0.1  # of a row
+_LABEL_CHARACTERS = 32
 _DENSE_ROUNDS = 300  # from this many, a heatmap has no room for gaps between its columns
 
 
@@ -34,37 +33,100 @@ class _Bar(NamedTuple):
     """One phase of one step, in a waterfall."""
 
     phase: str
-    row: int
+    row: float  # of its middle
     start: float
     seconds: float
+    rows: int = 1  # that it covers, which are several for merged rounds
 
 
-def summary_page(summary: Summary, slowest_trace: list[Timeline]) -> Page:
+def summary_page(summary: Summary, slowest: Timeline | None, notes: Sequence[str] = ()) -> Page:
     """Return a page about all the requests, which ends with the slowest one round by round."""
     page = Page("Foredraft traces")
-    page.add("p", describe_summary(summary))
-    _add_time_shares(page, summary["replicas"])
-    _add_acceptance(page, summary["replicas"])
+    page.add("p", wording.describe_summary(summary))
+    if notes:
+        page.bullets(notes)
+    if summary["by"] is not None:
+        page.add("h2", wording.describe_groups(summary))
+        _add_groups(page, wording.shown_groups(summary))
+        page.table((summary["by"], *wording.GROUP_HEADINGS), wording.group_rows(summary))
+    if summary["replicas"]:
+        _add_time_shares(page, summary["replicas"])
+        _add_acceptance(page, summary["replicas"])
     page.add("h2", "The slowest requests")
-    page.table(SLOWEST_HEADINGS, slowest_rows(summary))
-    if slowest_trace:
-        slowest = max(slowest_trace, key=lambda request: request["seconds"])
+    page.table(wording.SLOWEST_HEADINGS, wording.slowest_rows(summary))
+    page.add("h2", "The likeliest cause of each")
+    page.bullets(wording.slowest_causes(summary))
+    if slowest is not None:
         _add_request(page, "The slowest, round by round", slowest)
     return page
 
 
-def trace_page(requests: list[Timeline]) -> Page:
+def trace_page(requests: list[Timeline], passages: Sequence[Passage] = ()) -> Page:
     """Return a page that shows the requests of one trace round by round, the slowest first."""
-    page = Page(f"Trace {requests[0]['trace_id']}")
+    page = Page(f"Trace {requests[0]['trace_id'] if requests else passages[0]['trace_id']}")
     slowest_first = sorted(requests, key=lambda request: request["seconds"], reverse=True)
     for request in slowest_first[:_MAX_REQUESTS]:
         _add_request(page, "Round by round", request)
+    for passage in sorted(passages, key=lambda each: each["seconds"], reverse=True)[:_MAX_REQUESTS]:
+        heading, *steps = wording.describe_passage(passage)
+        page.add("h2", heading)
+        page.bullets(steps)
     return page
 
 
-def _replicas_height(replicas: list[ReplicaSummary]) -> int:
-    """Return the height, in pixels, of a figure with a row for each replica."""
-    return 90 + 30 * len(replicas)
+def _replicas_height(rows: Sized) -> int:
+    """Return the height, in pixels, of a figure with a row for each replica or group."""
+    return 90 + 30 * len(rows)
+
+
+def _add_groups(page: Page, groups: list[GroupSummary]) -> None:
+    """Add three bar charts side by side, with a row for each group: acceptance, speed and SLO attainment."""
+    rows = list(range(len(groups)))  # and not their names, since two may be spelt alike once shortened
+    names = [label(_shortened(wording.group_name(group))) for group in groups]
+    columns = [
+        ([group["mean_accepted_length"] for group in groups], "%{x:.2f}", _GREEN),
+        ([group["tokens_per_second"] for group in groups], "%{x:.1f}", _PHASE_COLOURS["verify"]),
+        ([group["slo_attainment"] for group in groups], "%{x:.1%}", _PHASE_COLOURS["prefill"]),
+    ]
+    bars = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "y": rows,
+            "x": figures,
+            "xaxis": axis,
+            "texttemplate": template,
+            "hoverinfo": "skip",
+            "marker": {"color": colour},
+        }
+        for axis, (figures, template, colour) in zip(("x", "x2", "x3"), columns, strict=True)
+    ]
+    page.figure(
+        bars,
+        _replicas_height(groups),
+        showlegend=False,
+        xaxis=_column_axis("mean accepted length", left=0),
+        xaxis2=_column_axis("tokens a second, of one request", left=0.35),
+        xaxis3={**_column_axis("SLO attainment", left=0.7), "range": [0, 1]},
+        yaxis={"autorange": "reversed", "tickvals": rows, "ticktext": names, "showgrid": False},
+    )
+
+
+def _column_axis(title: str, left: float) -> PlotlyObject:
+    """Return the axis of one of three charts, which begins at this share of the figure's width."""
+    return {
+        "domain": [left, left + 0.3],
+        "title": {"text": title},
+        "side": "top",
+        "showticklabels": False,
+        "showgrid": False,
+        "zeroline": False,
+        "rangemode": "tozero",
+    }
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LABEL_CHARACTERS else name[: _LABEL_CHARACTERS - 1] + "…"
 
 
 def _add_time_shares(page: Page, replicas: list[ReplicaSummary]) -> None:
@@ -125,7 +187,11 @@ def _add_acceptance(page: Page, replicas: list[ReplicaSummary]) -> None:
 
 def _add_request(page: Page, heading: str, request: Timeline) -> None:
     page.add("h2", heading)
-    page.add("p", describe_request(request))
+    for line in wording.describe_request(request):
+        page.add("p", line)
+    merged = sum(step["rounds"] for step in request["steps"] if step["kind"] == "merged_rounds")
+    if merged:
+        page.add("p", f"{merged:,} of its rounds were merged. A block of those shows the sum of each phase.")
     _add_waterfall(page, request)
     _add_drafts(page, [step for step in request["steps"] if step["kind"] == "round"])
     _add_captured_text(page, request["steps"])
@@ -147,6 +213,7 @@ def _add_waterfall(page: Page, request: Timeline) -> None:
                 "marker": {"color": _PHASE_COLOURS[phase]},
                 "hovertemplate": "round %{y}",
                 "y": [bar.row for bar in bars],
+                "width": [bar.rows - _BAR_GAP for bar in bars],
                 "base": [bar.start for bar in bars],
                 "x": [bar.seconds for bar in bars],
             }
@@ -155,7 +222,6 @@ def _add_waterfall(page: Page, request: Timeline) -> None:
         series,
         height=min(140 + 7 * len(request["steps"]), 520),
         barmode="overlay",
-        bargap=0.1,
         xaxis={"title": {"text": "seconds"}},
         yaxis={"title": {"text": "round"}, "autorange": "reversed"},
     )
@@ -163,16 +229,20 @@ def _add_waterfall(page: Page, request: Timeline) -> None:
 
 def _waterfall_bars(request: Timeline) -> Iterator[_Bar]:
     yield _Bar("queue", row=0, start=0, seconds=request["queue_seconds"])
-    for row, step in enumerate(request["steps"]):
+    row = -1
+    for step in request["steps"]:
         start = step["start"]
+        height = max(step["rounds"], 1)
+        middle = row + (1 + height) / 2
+        row += height
         if step["kind"] == "prefill":
-            yield _Bar("prefill", row, start, step["seconds"])
+            yield _Bar("prefill", middle, start, step["seconds"])
             continue
         transfer_start = start + step["draft_seconds"]
         verify_start = start + step["seconds"] - step["verify_seconds"]
-        yield _Bar("draft", row, start, step["draft_seconds"])
-        yield _Bar("transfer", row, transfer_start, step["transfer_seconds"])
-        yield _Bar("verify", row, verify_start, step["verify_seconds"])
+        yield _Bar("draft", middle, start, step["draft_seconds"], height)
+        yield _Bar("transfer", middle, transfer_start, step["transfer_seconds"], height)
+        yield _Bar("verify", middle, verify_start, step["verify_seconds"], height)
 
 
 def _add_drafts(page: Page, rounds: list[TimelineStep]) -> None:
@@ -213,7 +283,7 @@ def _draft_cell(step: TimelineStep, position: int) -> int | None:
 def _add_captured_text(page: Page, steps: list[TimelineStep]) -> None:
     pieces: list[tuple[str, str]] = []
     for step in steps:
-        pieces.extend(captured_text(step))
+        pieces.extend(wording.captured_text(step))
     if pieces:
         legend = [(f"{kind} ", kind) for kind in TOKEN_KINDS]
         blank_line = ("\n\n", "")

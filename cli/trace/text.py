@@ -1,36 +1,76 @@
 """Traces in a terminal."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 
 from rich.text import Text
 
 from foredraft.cli.output.terminal import out, print_table, printable
-from foredraft.cli.trace.wording import (
-    SLOWEST_HEADINGS,
-    captured_text,
-    describe_request,
-    describe_summary,
-    slowest_rows,
-)
-from foredraft.telemetry.analysis.summary import PHASES, ReplicaSummary, Summary
+from foredraft.cli.trace import wording
+from foredraft.telemetry.analysis.passages import Passage
+from foredraft.telemetry.analysis.summary import PHASES, ReplicaSummary, RequestSummary, Summary
 from foredraft.telemetry.analysis.timeline import Timeline, TimelineStep
+from foredraft.telemetry.verdicts import SloVerdict
 
 _TOKEN_STYLES = {"accepted": "green", "rejected": "red strike", "target": "bold blue"}
-_STEP_HEADINGS = "          at ms   draft transfer  verify batch accepted"  # aligned with `_step_figures`
+_STEP_HEADINGS = (
+    "              at ms   draft transfer  verify batch  accepted"  # aligned with `_step_figures`
+)
 
 
 def print_summary(summary: Summary) -> None:
-    """Print the slowest requests, where each replica's time went, and acceptance by position."""
-    out.print(describe_summary(summary))
+    """Print any groups, the slowest requests, where each replica's time went, and acceptance by position."""
+    out.print(wording.describe_summary(summary), soft_wrap=True)
+    if summary["by"] is not None:
+        out.print(printable(f"\n{wording.describe_groups(summary)}:"), soft_wrap=True)
+        print_table((wording.one_line(summary["by"]), *wording.GROUP_HEADINGS), wording.group_rows(summary))
+
     out.print("\nThe slowest; `--id` takes one apart:")
-    print_table(SLOWEST_HEADINGS, slowest_rows(summary))
+    print_table(wording.SLOWEST_HEADINGS, wording.slowest_rows(summary))
+    out.print("\nThe likeliest cause of each:")
+    _print_lines(wording.slowest_causes(summary))
 
-    out.print("\nShare of the requests' time:")
-    print_table(("replica", "requests", *PHASES), [_time_row(replica) for replica in summary["replicas"]])
-
+    if summary["replicas"]:
+        out.print("\nShare of the requests' time:")
+        print_table(("replica", "requests", *PHASES), [_time_row(replica) for replica in summary["replicas"]])
     if summary["per_position"]:
         out.print("\nAccepted, by position:")
         _print_acceptance(summary)
+
+
+def ended_request(request: RequestSummary) -> str:
+    """Return one line about a request that has just ended, with the cause if it missed the SLO."""
+    words = [
+        time.strftime("%H:%M:%S", time.localtime(request["ended"])),
+        request["trace_id"][: wording.TRACE_ID_DIGITS],
+        request["replica"],
+        request["model"],
+        f"{request['seconds']:.3f} s",
+    ]
+    if request["unanswered"]:
+        words.append(f"{request['unanswered']:,} unanswered")
+    else:
+        words.append(f"TTFT {wording.figure(request['ttft_seconds'], '.3f')} s")
+        words.append(f"{request['tokens']:,} tokens, {request['mean_accepted_length']:.2f} a round")
+    words += [wording.failure_of(request), wording.describe_tags(request["tags"])]
+    if request["slo"] not in ("", SloVerdict.MET, SloVerdict.FAILED):
+        words.append(f"slow, {wording.describe_cause(request['cause'])}")
+    return printable(wording.one_line("  ".join(filter(None, words))))
+
+
+def print_trace(requests: list[Timeline], passages: list[Passage]) -> None:
+    """Print each request round by round, and then what its gateway did."""
+    for request in requests:
+        print_request(request)
+        out.print()
+    for passage in passages:
+        heading, *steps = wording.describe_passage(passage)
+        _print_lines([f"{heading}:", *(f"  {step}" for step in steps)])
+
+
+def _print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        out.print(printable(line), soft_wrap=True)
 
 
 def _time_row(replica: ReplicaSummary) -> Sequence[object]:
@@ -53,7 +93,7 @@ def _acceptance_row(name: str, per_position: list[float]) -> list[str]:
 
 def print_request(request: Timeline) -> None:
     """Print one request, with a line for its prefill and for each of its rounds."""
-    out.print(printable(f"{request['trace_id']}\n{describe_request(request)}\n"), soft_wrap=True)
+    _print_lines([request["trace_id"], *wording.describe_request(request), ""])
 
     headings = Text(_STEP_HEADINGS)
     if any(step["tokens"] for step in request["steps"]):
@@ -67,6 +107,9 @@ def print_request(request: Timeline) -> None:
         if step["kind"] == "prefill":
             round_number = 0  # each choice counts its own rounds
             name = "prefill"
+        elif step["kind"] == "merged_rounds":
+            name = f"{round_number + 1}-{round_number + step['rounds']}"
+            round_number += step["rounds"]
         else:
             round_number += 1
             name = str(round_number)
@@ -74,12 +117,14 @@ def print_request(request: Timeline) -> None:
 
 
 def _step_line(name: str, step: TimelineStep) -> Text:
-    line = Text(f"{name:>7}{_step_figures(step)} ")
-    for text, kind in captured_text(step):
+    line = Text(f"{name:>11}{_step_figures(step)} ")
+    for text, kind in wording.captured_text(step):
         shown = printable(text).replace("\n", "\\n")
         if kind == "rejected":
             shown = f"[{shown}]"  # so that it can be told apart without colour
         line.append(shown, _TOKEN_STYLES[kind])
+    if step["kind"] == "merged_rounds":
+        line.append("(merged)", "dim")
     if step["outcome"] not in (None, "answered"):
         line.append(printable(f" (drafter: {step['outcome']})"), "yellow")
     return line
@@ -91,6 +136,5 @@ def _step_figures(step: TimelineStep) -> str:
     transfer_ms = 1e3 * step["transfer_seconds"]
     verify_ms = 1e3 * (step["verify_seconds"] or step["seconds"])  # a prefill has no verify span of its own
     accepted = f"{step['accepted']}/{step['proposed']}" if step["proposed"] else "-"
-    return (
-        f"{start_ms:8.1f}{draft_ms:8.1f}{transfer_ms:9.1f}{verify_ms:8.1f}{step['batch_size']:6}{accepted:>9}"
-    )
+    times = f"{start_ms:8.1f}{draft_ms:8.1f}{transfer_ms:9.1f}{verify_ms:8.1f}"
+    return f"{times}{step['batch_size']:6}{accepted:>10}"

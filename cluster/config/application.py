@@ -1,7 +1,7 @@
 """The whole configuration of one application: its sections, its defaults, and the rules between them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
@@ -55,6 +55,10 @@ class Config(Section):
         if is_default_target and isinstance(speculation, Mapping) and _wants_draft_model(speculation):
             speculation = {"model": DEFAULT_DRAFTER, **speculation}
         return data | {"speculation": speculation}
+
+    def as_written(self) -> dict[str, Any]:
+        """Return every key as JSON, in a form that `parse_config` reads back with the same meaning."""
+        return self.model_dump(mode="json") | {"tracing": self.tracing.as_written()}
 
     @field_validator("hardware", mode="before")
     @classmethod

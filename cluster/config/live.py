@@ -29,7 +29,7 @@ def live_settings(config: Config) -> Settings:
 
     They name a replaceable drafter too, since the gateway and the targets need no restart to learn of one.
     """
-    values = config.model_dump(mode="json")
+    values = config.as_written()
     settings: Settings = {name: values[name] for name in _WHOLE_SECTIONS}
     settings["target"] = {key: values["target"][key] for key in _SCALING_KEYS}
     if config.placement == "disaggregated":
@@ -47,6 +47,7 @@ def describes_the_drafter(settings: Settings) -> bool:
 def with_settings(config: Config, settings: Mapping[str, Mapping[str, object]]) -> Config:
     """Return the configuration with these keys of its sections replaced. Raises `DeployError` if invalid."""
     values = config.model_dump()
+    values["tracing"] = config.tracing.as_written()
     values["preset"] = None  # it has been applied, and must not bring back what the settings replace
     for name, section in settings.items():
         values[name] = {**values.get(name, {}), **section}

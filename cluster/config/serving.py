@@ -1,13 +1,21 @@
 """The sections that govern how requests are served: `limits`, `slo` and `tracing`."""
 
 from pathlib import Path
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from foredraft.cluster.config.section import Section
+from foredraft.cluster.config.section import Section, from_text
 
 _WAYS_TO_SAY_OFF = ("", "null", "none", False)
+
+# OpenTelemetry's variables decide these keys of `tracing`, if the config leaves them out or gives this value.
+_KEYS_WITH_VARIABLES = ("otlp_endpoint", "otlp_protocol", "sample_ratio")
+_LEFT_TO_VARIABLES = "environment"
+
+FEWEST_SPANS_PER_TRACE = 10
+OtlpProtocol = Literal["http/protobuf", "grpc"]
 
 
 class Limits(Section):
@@ -53,11 +61,39 @@ class Tracing(Section):
     otlp_endpoint: str | None = None
     sample_ratio: float = Field(default=1, ge=0, le=1)
     capture_text: bool = False
+    otlp_protocol: OtlpProtocol = "http/protobuf"
+    max_spans_per_second: NonNegativeFloat | None = 200  # of each replica's detail; None sets no limit
+    max_spans_per_trace: Annotated[int, Field(ge=FEWEST_SPANS_PER_TRACE)] = 3000
+
+    @classmethod
+    def with_defaults(cls, data: dict[str, object]) -> dict[str, object]:
+        left_out = [key for key in _KEYS_WITH_VARIABLES if data.get(key) == _LEFT_TO_VARIABLES]
+        return {key: value for key, value in data.items() if key not in left_out}
+
+    def is_given(self, key: str) -> bool:
+        """Return whether the config names this key, which then wins over OpenTelemetry's variables."""
+        return key in self.model_fields_set
+
+    def as_written(self) -> dict[str, object]:
+        """Return every key as JSON. Unlike `model_dump`, it says which are left to the variables."""
+        left_out = [key for key in _KEYS_WITH_VARIABLES if not self.is_given(key)]
+        return self.model_dump(mode="json") | dict.fromkeys(left_out, _LEFT_TO_VARIABLES)
 
     @field_validator("directory", "otlp_endpoint", mode="before")
     @classmethod
     def _read_off_as_none(cls, value: object) -> object:
         return None if value in _WAYS_TO_SAY_OFF else value
+
+    @field_validator("max_spans_per_second", mode="before")
+    @classmethod
+    def _read_null(cls, value: object) -> object:
+        return from_text(value)
+
+    @field_validator("otlp_protocol", mode="before")
+    @classmethod
+    def _read_protocol(cls, value: object) -> object:
+        name = str(value).strip().lower()
+        return "http/protobuf" if name == "http" else name
 
     @field_validator("otlp_endpoint")
     @classmethod
@@ -66,5 +102,8 @@ class Tracing(Section):
             return None
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError(f"{url!r} is not an OTLP/HTTP address such as http://127.0.0.1:4318")
+            raise ValueError(
+                f"{url!r} is not an OTLP/HTTP address such as http://127.0.0.1:4318, "
+                "nor one for gRPC such as http://127.0.0.1:4317"
+            )
         return url

@@ -48,8 +48,8 @@ class Differences:
 def compare(old: Config, new: Config) -> Differences:
     """Return what changes from one configuration to the other."""
     return _sort_differences(
-        old_values=_by_dotted_key(old.model_dump(mode="json")),
-        new_values=_by_dotted_key(new.model_dump(mode="json")),
+        old_values=_by_dotted_key(old.as_written()),
+        new_values=_by_dotted_key(new.as_written()),
         live=live_settings(old) | live_settings(new),
         is_replaceable=has_replaceable_drafter(old) and has_replaceable_drafter(new),
     )
@@ -59,7 +59,7 @@ def settings_by_restart(config: Config) -> Differences:
     """Return every setting of a configuration as if it were new, by what a change of it would restart."""
     return _sort_differences(
         old_values={},
-        new_values=_by_dotted_key(config.model_dump(mode="json")),
+        new_values=_by_dotted_key(config.as_written()),
         live=live_settings(config),
         is_replaceable=has_replaceable_drafter(config),
     )

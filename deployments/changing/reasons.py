@@ -38,7 +38,7 @@ def restart_reasons(
 
 def _pools_behind(gateway: VersionedDeployment) -> list[tuple[str, str, float]]:
     """Return what the gateway knows of each pool, and cannot learn anew."""
-    _, _, specs, _ = gateway.init_args
+    _, _, specs, *_ = gateway.init_args
     assert isinstance(specs, list)
     pools: list[DeploymentSpec] = specs
     return [(spec.name, spec.hardware.name, spec.gpus) for spec in pools]

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from foredraft.deployments.gateway.known_target import KnownTarget
 from foredraft.deployments.messages import Part, Prefilled
+from foredraft.telemetry.tracing.gateway_trace import Routing
 
 
 class NotTakenError(Exception):
@@ -34,6 +35,7 @@ class Assignment:
     replica: str
     target: KnownTarget
     prompt_tokens: float = 0  # what the request adds to the backlog, until it is prefilled
+    routing: Routing = field(default_factory=Routing)
     is_answered: bool = False  # some part of the reply has come
     is_prefilled: bool = False
     _wait: asyncio.Timeout | None = None  # for the next part

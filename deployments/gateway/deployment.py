@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -32,11 +33,12 @@ class Gateway(Entrance):
         api_key_digest: bytes | None,
         specs: list[DeploymentSpec],
         handles: dict[str, DeploymentHandle[object]],
+        base: Path,
     ) -> None:
         """A door reads these arguments too, in `following.py`."""
         Entrance.__init__(self, api_key_digest)
         self._handles = handles
-        description = Description(config, specs, needs_key=bool(self.api_key_digest))
+        description = Description(config, specs, needs_key=bool(self.api_key_digest), base=base)
         overview = Overview(self.app_name)
         self._lead = Lead(description, overview)
         offer(self._lead)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 
 import msgspec
 import ray
@@ -19,8 +19,10 @@ from foredraft.deployments.gateway.lines import Lines
 from foredraft.deployments.gateway.pacing import OVER_RAY, Entry, Pacer
 from foredraft.deployments.gateway.relay import refuse
 from foredraft.deployments.gateway.served_model import ServedModel, SharedParts
+from foredraft.deployments.gateway.trace_search import TraceSearcher
 from foredraft.deployments.messages import BYTES_PER_MEGABYTE, Call, Head, RefusalError
 from foredraft.deployments.routes import MODELS, dialect_of
+from foredraft.telemetry.analysis.search import Search
 from foredraft.telemetry.context import start_trace
 
 _NOT_READY_RETRY_SECONDS = 5
@@ -44,6 +46,7 @@ class Entrance:
             id=context.replica_id.unique_id, app=self.app_name, node=node, host=host, pid=os.getpid()
         )
         self.shared = SharedParts(identity, Lines(node, host), Pacer())
+        self._trace_searcher = TraceSearcher(self.app_name)
 
     @property
     def models(self) -> Sequence[ServedModel]:
@@ -73,6 +76,7 @@ class Entrance:
         """Yield the reply to a call: one `Head`, and then the body."""
         # Its other fields are the gateway's to set.
         call = Call(call.path, call.body, headers_for_a_target(call.headers))
+        request: Mapping[str, object] = {}
         try:
             if call.path == MODELS:
                 await self.require_a_ready_model()
@@ -83,13 +87,29 @@ class Entrance:
             request = call.fields(self.most_body_bytes)
             model = choose_model(request, self.models, self.absent_applications, self.is_unsure)
         except RefusalError as refusal:
-            trace_id = start_trace(call.headers, sample_ratio=0).trace_id
-            for part in refuse(dialect_of(call.path), refusal, trace_id):
+            for part in self.refuse(call, request, refusal):
                 yield part
             return
         async with contextlib.aclosing(model.relay(call, request, entry)) as parts:
             async for part in parts:
                 yield part
+
+    def refuse(self, call: Call, request: Mapping[str, object], refusal: RefusalError) -> list[Head | bytes]:
+        """Return the whole reply to a call that has no model. It is traced as the first model's are."""
+        if self.models and call.path != MODELS:
+            return self.models[0].refuse(call, request, refusal)
+        return refuse(dialect_of(call.path), refusal, start_trace(call.headers, sample_ratio=0).trace_id)
+
+    async def search_traces(self, search: Search) -> AsyncGenerator[bytes]:
+        """Yield a line of JSON with what each node's trace files hold of these models' requests."""
+        async with contextlib.aclosing(self._trace_searcher.search(search, self.models)) as lines:
+            async for line in lines:
+                yield line
+
+    def __del__(self) -> None:
+        """Export the last spans. Serve calls this once the replica has drained."""
+        for model in self.models:
+            model.tracer.close()
 
     async def require_a_ready_model(self) -> None:
         """Raise `RefusalError` unless some model can be given a request."""

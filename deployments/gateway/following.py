@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable
+from pathlib import Path
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -121,6 +122,8 @@ def _read_description(app: str) -> Description:
     """Return what the application's gateways are built with, even if none is running. It blocks."""
     arguments, settings = read_arguments(app, GATEWAY)
     match arguments:
-        case (Config() as config, api_key_digest, list() as specs, _) if is_of_this_release(config):
-            return Description(with_settings(config, settings), specs, needs_key=bool(api_key_digest))
+        case (Config() as config, api_key_digest, list() as specs, _, Path() as base) if is_of_this_release(
+            config
+        ):
+            return Description(with_settings(config, settings), specs, bool(api_key_digest), base)
     raise LookupError("its gateway is not one of this release of Foredraft")

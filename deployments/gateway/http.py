@@ -20,9 +20,11 @@ from foredraft.deployments.dialects import error_body
 from foredraft.deployments.gateway.access import CrossOrigin, has_key
 from foredraft.deployments.gateway.pacing import Entry, entry_of
 from foredraft.deployments.messages import Call, Head, RefusalError, too_large
-from foredraft.deployments.routes import RESPONSES, ROUTES, dialect_of
+from foredraft.deployments.routes import RESPONSES, ROUTES, TRACES, dialect_of
+from foredraft.telemetry.analysis.search import Search
 
 _ID_HEADER = "x-request-id"  # Serve adds it to every reply
+_LIST_HEADERS = ("baggage", "tracestate")
 _NO_STORE = (
     "Responses are not stored, since the next request may reach another replica. "
     "Keep the response that you were sent, and pass the earlier turns in `input`."
@@ -41,6 +43,10 @@ class Backend(Protocol):
     @property
     def most_body_bytes(self) -> float: ...
     def relay(self, call: Call, entry: Entry) -> AsyncGenerator[Head | bytes]: ...
+    def refuse(
+        self, call: Call, request: Mapping[str, object], refusal: RefusalError
+    ) -> list[Head | bytes]: ...
+    def search_traces(self, search: Search) -> AsyncGenerator[bytes]: ...
     async def require_a_ready_model(self) -> None: ...
     async def status(self) -> Mapping[str, object]: ...
     async def metrics(self) -> str: ...
@@ -62,12 +68,16 @@ def build_http_app(backend: Backend) -> Starlette:
         return check_key
 
     async def forward(path: str, request: Request) -> Response:
+        headers = _joined_headers(request)
         if ROUTES[path].http_method == "GET":
             body = msgspec.json.encode({"model": request.query_params.get("model")})
         else:
-            body = await _read_body(request, backend.most_body_bytes)
+            try:
+                body = await _read_body(request, backend.most_body_bytes)
+            except RefusalError as refusal:
+                return await _respond(_each(backend.refuse(Call(path, headers=headers), {}, refusal)))
         entry = entry_of(request.scope.get("server"))
-        return await _respond(backend.relay(Call(path, body, dict(request.headers)), entry))
+        return await _respond(backend.relay(Call(path, body, headers), entry))
 
     async def stored_response(request: Request) -> Response:
         raise RefusalError(400, _NO_STORE)
@@ -85,6 +95,14 @@ def build_http_app(backend: Backend) -> Starlette:
     async def status(request: Request) -> Response:
         return JSONResponse(await backend.status())
 
+    async def traces(request: Request) -> Response:
+        body = await _read_body(request, backend.most_body_bytes)
+        try:
+            search = msgspec.json.decode(body or b"{}", type=Search)
+        except (ValueError, RecursionError) as error:
+            raise RefusalError(400, f"The body is no search of traces: {error}") from None
+        return StreamingResponse(backend.search_traces(search), media_type="application/x-ndjson")
+
     routes = [
         Route(path, guarded(partial(forward, path)), methods=[route.http_method])
         for path, route in ROUTES.items()
@@ -96,12 +114,27 @@ def build_http_app(backend: Backend) -> Starlette:
         Route("/version", guarded(version)),
         Route("/metrics", guarded(metrics)),
         Route("/foredraft/status", guarded(status)),
+        Route(TRACES, guarded(traces), methods=["POST"]),
     ]
     return Starlette(
         routes=routes,
         middleware=[Middleware(CrossOrigin, lambda: backend.configs)],
         exception_handlers=dict.fromkeys([HTTPException, RefusalError, Exception], _answer_error),
     )
+
+
+def _joined_headers(request: Request) -> dict[str, str]:
+    """Return a request's headers. Those of its trace may each come in several lines, which are one list."""
+    headers = dict(request.headers)
+    for name in _LIST_HEADERS:
+        if name in headers:
+            headers[name] = ",".join(request.headers.getlist(name))
+    return headers
+
+
+async def _each(parts: Sequence[Head | bytes]) -> AsyncGenerator[Head | bytes]:
+    for part in parts:
+        yield part
 
 
 async def _read_body(request: Request, most_bytes: float) -> bytes:

@@ -35,10 +35,13 @@ logger = logging.getLogger("ray.serve")
 class IncomingReply:
     """One reply, whether its parts come on a line or through Serve. It is a `PendingReply`."""
 
-    def __init__(self, address: LineAddress | None, pause: Callable[[], float]) -> None:
+    def __init__(
+        self, address: LineAddress | None, pause: Callable[[], float], age_ns: Callable[[], int]
+    ) -> None:
         self._pause = pause
+        self._age_ns = age_ns
         self._told_pause = pause()
-        self.terms = ReplyTerms(self._told_pause, address)
+        self.terms = ReplyTerms(self._told_pause, address, age_ns())
         self._arrivals: asyncio.Queue[Part | BaseException] = asyncio.Queue()
         self._line: LineEnd | None = None
         self._call: PendingReply | None = None
@@ -61,7 +64,7 @@ class IncomingReply:
 
     def connect(self, line: LineEnd) -> None:
         self._line = line
-        line.send(Pause(self._told_pause))
+        line.send(Pause(self._told_pause, self._age_ns()))
 
     def take(self, frame: Frame) -> None:
         """Take a frame of the line."""
@@ -138,9 +141,11 @@ class Lines:
         return port
 
     @contextlib.contextmanager
-    def expect(self, address: LineAddress | None, pause: Callable[[], float]) -> Iterator[IncomingReply]:
-        """Admit one line at this address, until the `with` block ends."""
-        reply = IncomingReply(address, pause)
+    def expect(
+        self, address: LineAddress | None, pause: Callable[[], float], age_ns: Callable[[], int] = lambda: 0
+    ) -> Iterator[IncomingReply]:
+        """Admit one line at this address, until the `with` block ends. `age_ns` gives its request's age."""
+        reply = IncomingReply(address, pause, age_ns)
         if address is not None:
             self._expected[address.ticket] = reply
         try:

@@ -34,9 +34,16 @@ logger = logging.getLogger("ray.serve")
 
 
 async def deliver(
-    call: Call, request: Mapping[str, object], send: Send, trace_id: str
+    call: Call,
+    request: Mapping[str, object],
+    send: Send,
+    trace_id: str,
+    on_failure: Callable[[RefusalError], None] = lambda failure: None,
 ) -> AsyncGenerator[Head | bytes]:
-    """Yield the reply to a call: one `Head`, then the body. `request` holds the call's JSON fields."""
+    """Yield the reply to a call: one `Head`, then the body. `request` holds the call's JSON fields.
+
+    `on_failure` is told of the error with which the gateway itself ends the reply, if it does.
+    """
     dialect = dialect_of(call.path)
     reply = _ClientReply(dialect, dialect is Dialect.OPENAI and can_continue(request), trace_id)
     failure = RefusalError(503, _TOO_MANY_LOSSES)
@@ -67,6 +74,7 @@ async def deliver(
                 break
             reply.transcript.restart()
 
+    on_failure(failure)
     for part in reply.error_parts(failure):
         yield part
 

@@ -34,6 +34,7 @@ from foredraft.deployments.gateway.prompt_parts import cache_scope, output_limit
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
 from foredraft.deployments.gateway.sharing.messages import SentPrompt
 from foredraft.deployments.messages import RefusalError
+from foredraft.telemetry.tracing.gateway_trace import Routing
 
 _POLL_SECONDS = 2
 _POLL_SECONDS_WITHOUT_TARGETS = 0.5
@@ -45,6 +46,7 @@ _LONGEST_REPLY_SECONDS = 30  # as far as `Retry-After` is concerned
 _RETRY_SECONDS_WITHOUT_TARGETS = 10
 _TARGETS_POLLED_PER_SECOND = 64  # at most, so that a large fleet's polls leave the gateway time to relay
 _MOST_UNSHARED_PROMPTS = 1024
+_ONLY_REPLICA = "only replica"  # as the reason for a choice
 
 
 class Router:
@@ -255,9 +257,10 @@ class Router:
     def _choose(self, request: Mapping[str, object], replicas: list[str]) -> Assignment:
         directory = self._directory
         if len(directory.targets) == 1 and not directory.sleeping_pools:
-            self._record_choice("only replica", replicas[0])
-            return self._assignment(replicas[0], prompt_tokens=0)
+            self._record_choice(_ONLY_REPLICA, replicas[0])
+            return self._assignment(replicas[0], prompt_tokens=0, routing=Routing(_ONLY_REPLICA))
 
+        started_at = time.monotonic_ns()
         prompt_prefixes = prefixes(prompt_parts(request), cache_scope(request, self.base_names))
         prompt_tokens = 0
         if prompt_prefixes:
@@ -283,7 +286,15 @@ class Router:
         if self._other_gateways and prompt_prefixes:
             self._unshared_prompts.append((landmarks(prompt_prefixes), chosen.replica))
         self._record_choice(chosen.reason, f"{chosen.replica}, expecting {chosen.seconds:.2f} s")
-        return self._assignment(chosen.replica, prompt_tokens - cached_tokens.get(chosen.replica, 0))
+        cached_there = cached_tokens.get(chosen.replica, 0)
+        routing = Routing(
+            reason=chosen.reason,
+            candidates=len(replicas),
+            expected_seconds=chosen.seconds,
+            cached_tokens=round(cached_there),
+            took_ns=time.monotonic_ns() - started_at,
+        )
+        return self._assignment(chosen.replica, prompt_tokens - cached_there, routing)
 
     def _home(self, prompt_prefixes: Sequence[Prefix], replicas: list[str]) -> str | None:
         """Return where another gateway would have sent this prompt, in case it has only just done so."""
@@ -291,8 +302,8 @@ class Router:
             return None
         return home_of(prompt_prefixes[0], replicas)
 
-    def _assignment(self, replica: str, prompt_tokens: float) -> Assignment:
-        return Assignment(replica, self._directory.targets[replica], prompt_tokens)
+    def _assignment(self, replica: str, prompt_tokens: float, routing: Routing) -> Assignment:
+        return Assignment(replica, self._directory.targets[replica], prompt_tokens, routing)
 
     def _record_choice(self, reason: str, where: str) -> None:
         self._requests_by_reason[reason] += 1

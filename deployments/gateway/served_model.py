@@ -27,9 +27,10 @@ from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.sharing.member import Member, Settle
 from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.gateway.status import StatusCollector
+from foredraft.deployments.gateway.tracing import begin_trace, note_part, note_refusal, tracer_for
 from foredraft.deployments.messages import BYTES_PER_MEGABYTE, Call, Head, Part, RefusalError, too_large
 from foredraft.deployments.routes import dialect_of
-from foredraft.telemetry.context import TraceContext, start_trace
+from foredraft.telemetry.tracing.gateway_trace import GatewayTrace
 
 _FIRST_POLL_SECONDS = 3
 _CLOSING_POLL_SECONDS = 0.5
@@ -52,7 +53,7 @@ class _Arrival:
 
     request: Mapping[str, object]  # its JSON fields
     entry: Entry
-    context: TraceContext
+    trace: GatewayTrace
 
 
 class ServedModel:
@@ -74,7 +75,16 @@ class ServedModel:
         limits = description.config.limits
         self._admission = Admission(limits)
         self._router = Router(self._pools, overview.application, limits)
-        self._member = Member(self.app, shared.identity, settle, self._admission, self._router, shared.pacer)
+        self.tracer = tracer_for(self.app, description, shared.identity)
+        self._member = Member(
+            self.app,
+            shared.identity,
+            settle,
+            self._admission,
+            self._router,
+            shared.pacer,
+            dropped_spans=lambda: self.tracer.dropped_spans,
+        )
         self._status = StatusCollector(overview, self._router, self._member)
         # However many ask, a frozen replica is left with only one question of each kind at a time.
         self._status_collection = SharedCall(self._status.collect)
@@ -90,6 +100,7 @@ class ServedModel:
         self._router.limits = description.config.limits
         self._router.base_names = base_names(description.config)
         self._status.update(description, handles)
+        self.tracer.reconfigure(description.tracing, description.config.slo)
         for spec in description.specs:
             if not spec.is_drafter and spec.name not in self._pools:
                 self._pools[spec.name] = PoolHandle(handles[spec.name])
@@ -114,6 +125,7 @@ class ServedModel:
         for task in self._tasks:
             task.cancel()
         self._shared.pacer.note_elsewhere(self.app, {})
+        await asyncio.to_thread(self.tracer.close)
 
     @property
     def config(self) -> Config:
@@ -155,16 +167,39 @@ class ServedModel:
         self, call: Call, request: Mapping[str, object], entry: Entry
     ) -> AsyncGenerator[Head | bytes]:
         """Yield a target's reply. If that cannot be had whole, the reply says so: it never just stops."""
-        context = start_trace(call.headers, self.config.tracing.sample_ratio)
+        trace = begin_trace(self.tracer, call, request, self.config)
         try:
-            sequences = await self._admit(call, request)
+            async with contextlib.aclosing(self._relay(call, _Arrival(request, entry, trace))) as parts:
+                async for part in parts:
+                    yield part
+        except BaseException as error:
+            trace.note_error(error)
+            raise
+        finally:
+            self.tracer.end(trace)
+
+    def refuse(self, call: Call, request: Mapping[str, object], refusal: RefusalError) -> list[Head | bytes]:
+        """Trace a refusal that came before the request's model was chosen, and return its whole reply."""
+        trace = begin_trace(self.tracer, call, request, config=None)
+        note_refusal(trace, refusal)
+        self.tracer.end(trace)
+        return refuse(dialect_of(call.path), refusal, trace.context.trace_id)
+
+    async def _relay(self, call: Call, arrival: _Arrival) -> AsyncGenerator[Head | bytes]:
+        trace_id = arrival.trace.context.trace_id
+        on_failure = partial(note_refusal, arrival.trace)
+        try:
+            sequences = await self._admit(call, arrival.request)
         except RefusalError as refusal:
-            for part in refuse(dialect_of(call.path), refusal, context.trace_id):
+            on_failure(refusal)
+            for part in refuse(dialect_of(call.path), refusal, trace_id):
                 yield part
             return
-        send = partial(self._send, _Arrival(request, entry, context), Losses())
+        send = partial(self._send, arrival, Losses())
         try:
-            async with contextlib.aclosing(deliver(call, request, send, context.trace_id)) as parts:
+            async with contextlib.aclosing(
+                deliver(call, arrival.request, send, trace_id, on_failure)
+            ) as parts:
                 async for part in parts:
                     yield part
         finally:
@@ -185,8 +220,11 @@ class ServedModel:
 
     async def _send(self, arrival: _Arrival, losses: Losses, call: Call) -> AsyncGenerator[Part]:
         """Make one attempt: choose a target, and yield its reply."""
+        trace = arrival.trace
+        if call.attempt:
+            trace.note_retry(resumed_tokens=len(call.resume))
         while True:
-            with contextlib.suppress(NotTakenError):  # no target has seen the call, so choose again
+            try:
                 async with contextlib.AsyncExitStack() as attempt:
                     assignment = await attempt.enter_async_context(
                         self._router.assign(arrival.request, losses)
@@ -194,20 +232,29 @@ class ServedModel:
                     if call.generates:
                         call = replace(call, refused=call.refused + self._admission.take_refusals())
                     async for part in await self._call_target(attempt, arrival, assignment, call):
+                        note_part(trace, part)
                         yield part
                 return
+            except NotTakenError:  # no target has seen the call, so choose again
+                trace.note_not_taken()
+            except RefusalError:
+                raise
+            except Exception as error:
+                trace.note_loss(error)
+                raise
 
     async def _call_target(
         self, attempt: contextlib.AsyncExitStack, arrival: _Arrival, assignment: Assignment, call: Call
     ) -> AsyncGenerator[Part]:
         """Send the call, and return the parts of its reply. Closing `attempt` cancels what is left of it."""
         target = assignment.target
+        context = arrival.trace.note_route(assignment.replica, assignment.routing)
         if arrival.request.get("stream"):
             attempt.enter_context(self._shared.pacer.counting(self.app, arrival.entry))
         pause = partial(self._pause, arrival.entry, target.pool in self._pools_on_cpu)
         address = await self._shared.lines.address_for(target.node)
-        reply = attempt.enter_context(self._shared.lines.expect(address, pause))
-        reply.follow(self._pools[target.pool].send(call, arrival.context, reply.terms, assignment.replica))
+        reply = attempt.enter_context(self._shared.lines.expect(address, pause, arrival.trace.age_ns))
+        reply.follow(self._pools[target.pool].send(call, context, reply.terms, assignment.replica))
         return await attempt.enter_async_context(contextlib.aclosing(assignment.receive(reply)))
 
     def _pause(self, entry: Entry, on_cpu: bool) -> float:

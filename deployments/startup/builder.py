@@ -93,7 +93,7 @@ def bind_app(
         Gateway, config.gateway, bounds, live_settings(config), config.limits.drain_s
     )
     # A gateway is given the API key's digest, and never the key.
-    return gateways.bind(config, api_key_digest, wanted, target_pools | drafter_pools)
+    return gateways.bind(config, api_key_digest, wanted, target_pools | drafter_pools, base)
 
 
 def build_door(config: DoorConfig) -> Application:

@@ -6,7 +6,7 @@ import socket
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +34,7 @@ from foredraft.deployments.target.replying import Replier
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.guard import Guard
-from foredraft.telemetry.tracing.spans import Attributes
+from foredraft.telemetry.tracing.span import Attributes
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +80,8 @@ class Target:
             "service.instance.id": self._id,
             "host.name": socket.gethostname(),
             "host.id": self._node,
+            "foredraft.application": self._app_name,
+            "foredraft.role": "target",
             "foredraft.hardware": launch.spec.hardware.name,
         }
         hosted = HostedTarget(pair, span_attributes, Path(private_directory))
@@ -136,8 +138,9 @@ class Target:
                 yield part
 
     async def _answer(
-        self, call: Call, context: TraceContext, pause: Callable[[], float]
+        self, call: Call, context: TraceContext, pause: Callable[[], float], received_ns: int
     ) -> AsyncGenerator[Part]:
+        context = replace(context, received_ns=received_ns)  # which was by the gateway's clock
         with _plain_errors():
             async with aclosing(self._hosted.handle(call, context, pause)) as parts:
                 async for part in parts:

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from foredraft.cluster.config import Config
+from foredraft.cluster.config.model_names import base_names
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.policies.capacity import Load
 from foredraft.cluster.policies.stall import Health
@@ -38,10 +39,11 @@ from foredraft.engine.length_table import create_length_table
 from foredraft.engine.startup import without_collection
 from foredraft.telemetry.adapters import AdapterTally
 from foredraft.telemetry.channel import ADDRESS_VARIABLE, RoundReader
-from foredraft.telemetry.context import TraceContext
+from foredraft.telemetry.context import TraceContext, response_id_in
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Step
-from foredraft.telemetry.tracing.spans import Attributes, RequestTrace
+from foredraft.telemetry.tracing.gathered import CANCELLED, RequestTrace
+from foredraft.telemetry.tracing.span import FIRST_SERVER_ERROR, Attributes
 from foredraft.telemetry.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -77,6 +79,7 @@ class HostedTarget:
 
         self._resources = ExitStack()
         self._tracer = Tracer(self._config.tracing, replica)
+        self._tracer.slo = self._config.slo
         self._resources.callback(self._tracer.close)
         self._reader = RoundReader(private_directory, self._on_step)
         self._resources.callback(self._reader.close)
@@ -107,6 +110,7 @@ class HostedTarget:
         async with self._reconfiguring:
             self._config = config
             self.steering.set_slo(config.slo)
+            self._tracer.slo = config.slo
             self.steering.stall_s = config.limits.stall_s
             await self._tell_workers_to_capture_text(config.tracing.capture_text)
             await asyncio.to_thread(self._tracer.reconfigure, config.tracing)
@@ -137,12 +141,14 @@ class HostedTarget:
 
         self.ongoing += 1
         is_stream = False
+        response_id = context.failover.response_id if context.failover else ""
         try:
             with self.watcher.watching(timed, wake=send_prefilled, was_moved=call.attempt > 0) as watched:
                 async with aclosing(call_app(self._app, call, variables, queue, pause)) as pieces:
                     async for piece in pieces:
                         self._require_running_engine(watched)
                         if isinstance(piece, bytes):
+                            response_id = response_id or response_id_in(piece)
                             yield _with_tokens(piece, serving, is_stream)
                             continue
                         if isinstance(piece, Head):
@@ -154,6 +160,8 @@ class HostedTarget:
             raise
         finally:
             self.ongoing -= 1
+            if response_id and trace.choices:  # the engine's own id of a sequence may have more to it
+                trace.attributes["gen_ai.response.id"] = response_id
             self._timer.end(timed)
             self._adapters.on_end(trace)
             self._tracer.end(trace)
@@ -234,17 +242,21 @@ class HostedTarget:
     def _new_trace(self, call: Call, context: TraceContext) -> RequestTrace:
         config = self._config
         route = ROUTES[call.path]
+        own_name = base_names(config)[0]
         return RequestTrace(
             context,
             {
                 "gen_ai.operation.name": route.operation,
                 "gen_ai.provider.name": "vllm",
-                "gen_ai.request.model": config.model,
+                "gen_ai.request.model": context.model or own_name,
+                "gen_ai.response.model": own_name,  # until the engine is given an adapter
+                "foredraft.base_model": config.model,
                 "foredraft.method": config.speculation.method,
                 "foredraft.placement": config.placement,
                 "http.route": call.path,
             },
             generates=route.generates,
+            taken_ns=time.time_ns(),
         )
 
     def _require_running_engine(self, call: WatchedCall) -> None:
@@ -274,7 +286,7 @@ def _with_tokens(data: bytes, serving: "Serving", is_stream: bool) -> Body:
 
 def _record_status(trace: RequestTrace, status: int) -> None:
     trace.attributes["http.response.status_code"] = status
-    trace.error = str(status) if status >= 400 else None
+    trace.error = str(status) if status >= FIRST_SERVER_ERROR else None
 
 
 def _record_error(trace: RequestTrace, error: BaseException) -> None:
@@ -286,4 +298,4 @@ def _record_error(trace: RequestTrace, error: BaseException) -> None:
     choices = trace.choices.values()
     is_finished = bool(choices) and all(choice.finish_reason for choice in choices)
     if not is_finished:
-        trace.error = "cancelled"
+        trace.error = CANCELLED

@@ -12,7 +12,7 @@ from foredraft.deployments.routes import COMPLETIONS
 from foredraft.deployments.target.asgi import call_app
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.records import Step
-from foredraft.telemetry.tracing.spans import RequestTrace
+from foredraft.telemetry.tracing.gathered import RequestTrace
 
 _PROBE_ID = f"probe-{secrets.token_hex(8)}"  # vLLM puts it in the id of the sequence
 _ENGINE_HEADER = "x-data-parallel-rank"

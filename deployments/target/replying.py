@@ -20,8 +20,9 @@ from foredraft.deployments.line import (
 )
 from foredraft.deployments.messages import Part
 
-# Makes a reply, given a function that says for how long a stream gathers events between two messages.
-Answer = Callable[[Callable[[], float]], AsyncGenerator[Part]]
+# Makes a reply. It is given a function that says for how long a stream gathers events between two messages,
+# and the time at which the request reached the gateway, by this machine's clock.
+Answer = Callable[[Callable[[], float], int], AsyncGenerator[Part]]
 
 _CONNECT_SECONDS = 3
 _ANSWER_SECONDS = 10
@@ -48,15 +49,18 @@ class Replier:
 
         Raises `LineLostError`, having closed the reply, if the line breaks without the gateway's `End`.
         """
+        received_ns = time.time_ns() - terms.age_ns
         line = await self._connect(terms)
         if line is None:
-            async with aclosing(answer(lambda: terms.pause_seconds)) as parts:
+            async with aclosing(answer(lambda: terms.pause_seconds, received_ns)) as parts:
                 async for part in parts:
                     yield part
             return
         try:
             if not line.is_given_up:
-                await line.carry(answer(lambda: line.pause_seconds))
+                # Each estimate is late by one message's journey, and a call's through Serve may be long.
+                received_ns = min(received_ns, line.received_ns)
+                await line.carry(answer(lambda: line.pause_seconds, received_ns))
         finally:
             line.transport.close()
 
@@ -100,6 +104,7 @@ class _TargetEnd(LineEnd):
     def __init__(self, pause_seconds: float) -> None:
         super().__init__()
         self.pause_seconds = pause_seconds
+        self.received_ns = 0  # when the request reached the gateway, once that has answered
         self.is_given_up = False  # by the gateway, as when its client has left
         self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -118,6 +123,7 @@ class _TargetEnd(LineEnd):
 
     def take(self, frame: Frame) -> None:
         if not self._answered.done():
+            self.received_ns = time.time_ns() - (frame.age_ns if isinstance(frame, Pause) else 0)
             self._answered.set_result(None)
         if isinstance(frame, Pause):
             self.pause_seconds = frame.seconds

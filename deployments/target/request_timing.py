@@ -11,7 +11,7 @@ from typing import Protocol
 
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Step
-from foredraft.telemetry.tracing.spans import RequestTrace
+from foredraft.telemetry.tracing.gathered import RequestTrace
 
 _NANOSECONDS_PER_SECOND = 1e9
 
@@ -96,5 +96,5 @@ class RequestTimer:
 
 
 def _seconds_between(start_ns: int, end_ns: int) -> float:
-    """Return the time from start to end. It is never negative, though two machines' clocks may disagree."""
+    """Return the time from start to end. It is never negative, even if the clock has been set back."""
     return max(end_ns - start_ns, 0) / _NANOSECONDS_PER_SECOND

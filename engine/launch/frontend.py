@@ -47,7 +47,7 @@ from foredraft.engine.launch.request_errors import (
 )
 from foredraft.engine.launch.screening import Screen
 from foredraft.engine.launch.sequence_checks import check_sequence, refusal
-from foredraft.telemetry.tracing.spans import ADAPTER_ATTRIBUTE, Choice, RequestTrace
+from foredraft.telemetry.tracing.gathered import ADAPTER_ATTRIBUTE, Choice, RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -156,6 +156,7 @@ class TracedEngine(AsyncLLM):
         adapter: LoRARequest | None = options.get("lora_request")
         if adapter is not None:
             attributes[ADAPTER_ATTRIBUTE] = adapter.lora_name
+            attributes["gen_ai.response.model"] = adapter.lora_name
 
         grammar = sampling_params.structured_outputs
         key = (id(serving.trace), request_id)

@@ -11,7 +11,7 @@ class _ArrayValue(msgspec.Struct, gc=False):
     values: list["_AnyValue"] = []
 
 
-class _AnyValue(msgspec.Struct, rename="camel", gc=False):
+class _AnyValue(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     """An attribute's value, which is in whichever field has its type."""
 
     int_value: int | None = None
@@ -61,6 +61,10 @@ class StoredSpan(msgspec.Struct, rename="camel", gc=False):
         """Return an attribute's value, or None if the span has no such attribute."""
         return _find(self.attributes, key)
 
+    def values(self) -> dict[str, StoredValue]:
+        """Return all of its attributes."""
+        return {each.key: each.value.plain() for each in self.attributes if each.value is not None}
+
     def count(self, key: str) -> int:
         """Return an integer attribute, or 0 if it is absent, negative or of another type."""
         for attribute in self.attributes:
@@ -84,9 +88,11 @@ class _ResourceSpans(msgspec.Struct, rename="camel", gc=False):
     @property
     def replica(self) -> str:
         """The name of the replica whose spans these are."""
-        if self.resource is None:
-            return "unknown"
-        return str(_find(self.resource.attributes, "service.instance.id") or "unknown")
+        return str(self.get("service.instance.id") or "unknown")
+
+    def get(self, key: str) -> StoredValue:
+        """Return an attribute of the resource, or None if it has no such attribute."""
+        return None if self.resource is None else _find(self.resource.attributes, key)
 
 
 class ExportRequest(msgspec.Struct, rename="camel", gc=False):
@@ -94,6 +100,8 @@ class ExportRequest(msgspec.Struct, rename="camel", gc=False):
 
     resource_spans: list[_ResourceSpans] = []
 
+
+Batch = tuple[str, list[StoredSpan]]  # some spans, after the name of the replica that made them
 
 # It is not strict, because OTLP writes 64-bit integers as strings.
 decode_export = msgspec.json.Decoder(ExportRequest, strict=False).decode

@@ -1,16 +1,17 @@
-"""Where the time went and what was accepted, over any number of spans in any order."""
+"""Where the time went and what was accepted, over any number of requests."""
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
-import msgspec
-
-from foredraft.telemetry.analysis.stored import StoredSpan, StoredValue
+from foredraft.telemetry.analysis.causes import LikelyCause, likeliest_cause
+from foredraft.telemetry.analysis.groups import GroupSummary, RequestTally, value_of
+from foredraft.telemetry.analysis.requests import RequestRecord, read_requests
+from foredraft.telemetry.analysis.stored import Batch
+from foredraft.telemetry.positions import count_by_position
 
 PHASES = ("queue", "prefill", "draft", "transfer", "verify", "other")
-MAX_POSITIONS = 256  # a file may claim any proposal length, so no more positions than this are reported
 
 
 class ReplicaSummary(TypedDict):
@@ -25,7 +26,7 @@ class ReplicaSummary(TypedDict):
 
 
 class RequestSummary(TypedDict):
-    """One of the slowest requests."""
+    """One request."""
 
     trace_id: str
     replica: str
@@ -34,86 +35,93 @@ class RequestSummary(TypedDict):
     prefill_seconds: float
     tokens: int
     mean_accepted_length: float
-    error: StoredValue
+    error: str | None
+    ended: float  # in seconds since the Unix epoch
+    response_id: str
+    model: str
+    status: int  # HTTP's, or 0 if the reply never began
+    unanswered: int  # if no target answered it, how many such requests it stands for
+    tags: dict[str, str]
+    ttft_seconds: float | None
+    slo: str  # a `SloVerdict`, or empty
+    cause: LikelyCause
 
 
 class Summary(TypedDict):
     """All the requests in some trace files."""
 
-    requests: int
+    requests: int  # that reached a target, once for each target
     rounds: int
     mean_accepted_length: float
     per_position: list[float]
     replicas: list[ReplicaSummary]
     slowest: list[RequestSummary]
+    unanswered: int  # refused by a gateway, or given up there
+    slo_attainment: float | None
+    by: str | None
+    groups: list[GroupSummary]  # for each value of `by`, from the lowest mean accepted length up
 
 
-class _Request(msgspec.Struct, gc=False):
-    """What the spans so far say of one request."""
-
-    trace_id: str = ""  # empty until the request's own span has been seen
-    replica: str = ""
-    start_ns: int = 0
-    duration_ns: int = 0
-    prefill_start_ns: int = 0  # of its earliest choice
-    prefill_ns: int = 0  # of its slowest choice
-    rounds: int = 0
-    accepted: int = 0
-    tokens: int = 0
-    error: StoredValue = None
-
-    @property
-    def queue_ns(self) -> int:
-        """The time before its prefill, which is all of its time if it never had one."""
-        if not self.prefill_start_ns:
-            return self.duration_ns
-        return max(self.prefill_start_ns - self.start_ns, 0)
+def summarise(batches: Iterable[Batch], slowest: int) -> Summary:
+    """Summarise the batches that `TraceFiles.spans` yields, and list the `slowest` requests."""
+    return summarise_requests(read_requests(batches), slowest)
 
 
-class _Replica(msgspec.Struct):
-    """What the spans so far say of one replica."""
+def summarise_requests(requests: Iterable[RequestRecord], slowest: int, by: str | None = None) -> Summary:
+    """Summarise requests, list the `slowest`, and group them `by` a key. It keeps a few numbers of each."""
+    overall = RequestTally()
+    unanswered = 0
+    replicas: defaultdict[str, RequestTally] = defaultdict(RequestTally)
+    phases: defaultdict[str, Counter[str]] = defaultdict(Counter)  # each replica's nanoseconds
+    groups: defaultdict[str | None, RequestTally] = defaultdict(RequestTally)
+    longest: list[tuple[int, int, RequestRecord]] = []  # a heap
+    for index, request in enumerate(requests):
+        overall.add(request)
+        unanswered += request.unanswered
+        if not request.unanswered:
+            replicas[request.replica].add(request)
+            phases[request.replica].update(_phases_of(request))
+        if by is not None:
+            groups[value_of(request, by)].add(request)
+        heapq.heappush(longest, (request.duration_ns, -index, request))
+        if len(longest) > slowest:
+            heapq.heappop(longest)
 
-    name: str
-    is_target: bool = False  # a drafter, or another service in a Collector's file, has no row of its own
-    requests: int = 0
-    rounds: Counter[tuple[int, int]] = msgspec.field(default_factory=Counter)  # by (proposed, accepted)
-    queue_ns: int = 0
-    prefill_ns: int = 0
-    round_ns: int = 0  # includes the three below
-    draft_ns: int = 0
-    transfer_ns: int = 0
-    verify_ns: int = 0
-
-
-def summarise(batches: Iterable[tuple[str, list[StoredSpan]]], slowest: int) -> Summary:
-    """Summarise the batches that `TraceFiles.spans` yields, and list the `slowest` requests.
-
-    Memory grows only with the number of requests: it keeps a few numbers for each, and nothing for a round.
-    """
-    replicas: dict[str, _Replica] = {}
-    requests: defaultdict[str, _Request] = defaultdict(_Request)  # by the id of the request's span
-    for name, spans in batches:
-        if name not in replicas:
-            replicas[name] = _Replica(name)
-        _add_spans(spans, replicas[name], requests)
-
-    whole_requests = [request for request in requests.values() if request.trace_id]
-    for request in whole_requests:
-        replicas[request.replica].requests += 1
-        replicas[request.replica].queue_ns += request.queue_ns
-
-    targets = [replicas[name] for name in sorted(replicas) if replicas[name].is_target]
-    all_rounds: Counter[tuple[int, int]] = Counter()
-    for target in targets:
-        all_rounds.update(target.rounds)
-    slowest_requests = heapq.nlargest(slowest, whole_requests, key=lambda request: request.duration_ns)
+    usual = overall.mean_accepted_length
     return Summary(
-        requests=len(whole_requests),
-        rounds=all_rounds.total(),
-        mean_accepted_length=_mean_accepted_length(all_rounds),
-        per_position=per_position(all_rounds),
-        replicas=[_summarise_replica(target) for target in targets],
-        slowest=[_summarise_request(request) for request in slowest_requests],
+        requests=overall.requests - unanswered,
+        rounds=overall.rounds,
+        mean_accepted_length=usual,
+        per_position=overall.per_position,
+        replicas=[_summarise_replica(name, replicas[name], phases[name]) for name in sorted(replicas)],
+        slowest=[summarise_request(request, usual) for _, _, request in sorted(longest, reverse=True)],
+        unanswered=unanswered,
+        slo_attainment=overall.slo_attainment,
+        by=by,
+        groups=sorted([tally.summary(value) for value, tally in groups.items()], key=_worst_first),
+    )
+
+
+def summarise_request(request: RequestRecord, usual_accepted_length: float = 0) -> RequestSummary:
+    """Return what is listed of one request."""
+    return RequestSummary(
+        trace_id=request.trace_id,
+        replica=request.replica,
+        seconds=request.duration_ns / 1e9,
+        queue_seconds=request.queue_ns / 1e9,
+        prefill_seconds=request.longest_prefill_ns / 1e9,
+        tokens=request.tokens,
+        mean_accepted_length=request.mean_accepted_length,
+        error=request.error or None,
+        ended=request.end_ns / 1e9,
+        response_id=request.response_id,
+        model=request.model,
+        status=request.status,
+        unanswered=request.unanswered,
+        tags=request.tags,
+        ttft_seconds=None if request.ttft_ns is None else request.ttft_ns / 1e9,
+        slo=request.verdict,
+        cause=likeliest_cause(request, usual_accepted_length),
     )
 
 
@@ -122,90 +130,32 @@ def per_position(rounds: Mapping[tuple[int, int], int]) -> list[float]:
 
     `rounds` counts rounds by (proposed, accepted).
     """
-    longest = max((proposed for proposed, _ in rounds), default=0)
-    shares: list[float] = []
-    for position in range(1, min(longest, MAX_POSITIONS) + 1):
-        proposing = 0
-        accepting = 0
-        for (proposed, accepted), count in rounds.items():
-            if proposed >= position:
-                proposing += count
-                if accepted >= position:
-                    accepting += count
-        shares.append(accepting / proposing)
-    return shares
+    proposing, accepting = count_by_position(rounds)
+    return [accepted / proposed for accepted, proposed in zip(accepting, proposing, strict=True)]
 
 
-def _add_spans(spans: list[StoredSpan], replica: _Replica, requests: defaultdict[str, _Request]) -> None:
-    """Add one replica's spans to its totals, and to those of their requests."""
-    for span in spans:
-        match span.name:
-            case "foredraft.verify":
-                replica.verify_ns += span.nanoseconds
-            case "foredraft.draft":
-                transfer_ns = min(span.count("foredraft.transfer_ns"), span.nanoseconds)
-                replica.transfer_ns += transfer_ns
-                replica.draft_ns += span.nanoseconds - transfer_ns
-            case "foredraft.round":
-                proposed = span.count("foredraft.proposed")
-                accepted = span.count("foredraft.accepted")
-                replica.rounds[proposed, accepted] += 1
-                replica.round_ns += span.nanoseconds
-                request = requests[span.parent_span_id]
-                request.rounds += 1
-                request.accepted += accepted
-            case "foredraft.prefill":
-                replica.prefill_ns += span.nanoseconds
-                request = requests[span.parent_span_id]
-                request.prefill_ns = max(request.prefill_ns, span.nanoseconds)
-                if not request.prefill_start_ns or span.start < request.prefill_start_ns:
-                    request.prefill_start_ns = span.start
-            case "foredraft.request":
-                request = requests[span.span_id]
-                request.trace_id = span.trace_id
-                request.replica = replica.name
-                request.start_ns = span.start
-                request.duration_ns = span.nanoseconds
-                request.tokens = span.count("gen_ai.usage.output_tokens")
-                request.error = span.get("error.type")
-            case _:
-                continue
-        replica.is_target = True
+def _phases_of(request: RequestRecord) -> dict[str, int]:
+    return {
+        "queue": request.queue_ns,
+        "prefill": request.prefill_ns,
+        "draft": request.draft_ns,
+        "transfer": request.transfer_ns,
+        "verify": request.verify_ns,
+        "other": request.round_ns - request.draft_ns - request.transfer_ns - request.verify_ns,
+    }
 
 
-def _mean_accepted_length(rounds: Counter[tuple[int, int]]) -> float:
-    """Return the tokens of a mean round, the target's own included."""
-    accepted = sum(accepted * count for (_, accepted), count in rounds.items())
-    return 1 + accepted / max(rounds.total(), 1)
-
-
-def _summarise_replica(replica: _Replica) -> ReplicaSummary:
-    other_ns = replica.round_ns - replica.draft_ns - replica.transfer_ns - replica.verify_ns
+def _summarise_replica(name: str, tally: RequestTally, nanoseconds: Counter[str]) -> ReplicaSummary:
     return ReplicaSummary(
-        replica=replica.name,
-        requests=replica.requests,
-        rounds=replica.rounds.total(),
-        mean_accepted_length=_mean_accepted_length(replica.rounds),
-        per_position=per_position(replica.rounds),
-        seconds={
-            "queue": replica.queue_ns / 1e9,
-            "prefill": replica.prefill_ns / 1e9,
-            "draft": replica.draft_ns / 1e9,
-            "transfer": replica.transfer_ns / 1e9,
-            "verify": replica.verify_ns / 1e9,
-            "other": max(other_ns, 0) / 1e9,
-        },
+        replica=name,
+        requests=tally.requests,
+        rounds=tally.rounds,
+        mean_accepted_length=tally.mean_accepted_length,
+        per_position=tally.per_position,
+        seconds={phase: max(nanoseconds[phase], 0) / 1e9 for phase in PHASES},
     )
 
 
-def _summarise_request(request: _Request) -> RequestSummary:
-    return RequestSummary(
-        trace_id=request.trace_id,
-        replica=request.replica,
-        seconds=request.duration_ns / 1e9,
-        queue_seconds=request.queue_ns / 1e9,
-        prefill_seconds=request.prefill_ns / 1e9,
-        tokens=request.tokens,
-        mean_accepted_length=1 + request.accepted / max(request.rounds, 1),
-        error=request.error,
-    )
+def _worst_first(group: GroupSummary) -> tuple[bool, float, str]:
+    length = group["mean_accepted_length"]
+    return length is None, length or 0, group["value"] or ""

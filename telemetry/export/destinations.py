@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.cluster.config import Tracing
+from foredraft.telemetry import environment
 from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.export.queue import Exporter, ExportQueue
-from foredraft.telemetry.tracing.spans import Attributes, Span
+from foredraft.telemetry.tracing.span import Attributes, Span
 
 _BYTES_PER_MEGABYTE = 1e6
 
@@ -23,13 +24,13 @@ class _Directory:
 
 @dataclass(frozen=True)
 class _Collector:
-    endpoint: str
+    address: environment.Collector
 
     def open(self, resource: Attributes) -> Exporter:
         # Imported here, so that a replica without a collector does not load the SDK's exporter.
         from foredraft.telemetry.export.otlp import OtlpExporter
 
-        return OtlpExporter(self.endpoint, resource)
+        return OtlpExporter(self.address, resource)
 
 
 _Place = _Directory | _Collector
@@ -39,7 +40,8 @@ class Destinations:
     """The export queues of one replica, which follow its config as that changes. Any thread may use them."""
 
     def __init__(self, config: Tracing, resource: Attributes) -> None:
-        self._resource = resource
+        """`resource` names the replica. OpenTelemetry's variables add to it, and override none of it."""
+        self._resource: Attributes = {**environment.resource_variables(), **resource}
         self._changing = threading.Lock()  # one change at a time; it is held while queues are closed
         self._lock = threading.Lock()  # guards the three fields below
         self._queues: dict[_Place, ExportQueue] = {}
@@ -70,9 +72,10 @@ class Destinations:
         places: list[_Place] = []
         if config.directory:
             places.append(_Directory(config.directory, int(config.max_megabytes * _BYTES_PER_MEGABYTE)))
-        if config.otlp_endpoint:
-            places.append(_Collector(config.otlp_endpoint))
-        self._change_to(places)
+        collector = environment.collector_of(config)
+        if collector is not None:
+            places.append(_Collector(collector))
+        self._change_to([] if environment.is_disabled() else places)
 
     def close(self) -> None:
         """Export what is queued, for a few seconds at most."""

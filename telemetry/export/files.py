@@ -4,33 +4,32 @@ import secrets
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
+from foredraft.telemetry.export.directory import lock, make_room
 from foredraft.telemetry.export.otlp_json import encode_trace
-from foredraft.telemetry.tracing.spans import Attributes, Span
+from foredraft.telemetry.tracing.span import Attributes, Span
 
-_FILE_PATTERN = "foredraft-*.jsonl"
-_FILES_IN_BUDGET = 8  # the budget is split over this many files, so that pruning one drops a small share
-
-
-class _TraceFile(NamedTuple):
-    """A trace file on disk. These sort from the oldest to the newest."""
-
-    modified_ns: int
-    size: int
-    path: Path
+# These are shares of the directory's size. A node's replicas each have a file open, and each write this much
+# between two looks at the directory, so the room that a look leaves is enough for 16 of them.
+_FILE_SHARE = 1 / 64
+_UNCHECKED_SHARE = 1 / 1024
+_ROOM_SHARE = 16 * _UNCHECKED_SHARE
+# However large the directory is, since each of these is held in memory whole.
+_MOST_FILE_BYTES = 32e6
+_MOST_UNCHECKED_BYTES = 2e6
 
 
 class FileExporter:
-    """An exporter that appends traces to files, and deletes the oldest files past `max_bytes`.
+    """An exporter that appends traces to files, and keeps their directory within `max_bytes`.
 
-    Replicas may share a directory: each appends to a file of its own, and all of them prune.
+    Replicas may share a directory: each appends to a file of its own, and any of them makes room.
     """
 
     def __init__(self, directory: Path, max_bytes: int, resource: Attributes) -> None:
         self._directory = directory
         self._max_bytes = max_bytes
         self._resource = resource
+        self._bytes_until_check = 0.0
         self._start_file()
 
     def __str__(self) -> str:
@@ -38,9 +37,17 @@ class FileExporter:
 
     def export(self, traces: Iterable[list[Span]]) -> None:
         """Write each trace as one line, or raise `OSError`."""
+        lines = bytearray()
         for trace in traces:
-            self._append(encode_trace(trace, self._resource))
-        self._prune()
+            lines += encode_trace(trace, self._resource) + b"\n"
+            if len(lines) > self._bytes_until_check:
+                self._append(lines)
+                lines.clear()
+                self._bytes_until_check = min(_UNCHECKED_SHARE * self._max_bytes, _MOST_UNCHECKED_BYTES)
+                make_room(self._directory, (1 - _ROOM_SHARE) * self._max_bytes, spared=self._path)
+        if lines:
+            self._append(lines)
+            self._bytes_until_check -= len(lines)
 
     def _start_file(self) -> None:
         """Name the next file. It is created when its first line is written."""
@@ -48,34 +55,23 @@ class FileExporter:
         self._path = self._directory / f"foredraft-{timestamp}-{secrets.token_hex(4)}.jsonl"
         self._size = 0
 
-    def _append(self, document: bytes) -> None:
-        if self._size + len(document) > self._max_bytes // _FILES_IN_BUDGET:
+    def _append(self, lines: bytearray) -> None:
+        is_full = self._size + len(lines) > min(_FILE_SHARE * self._max_bytes, _MOST_FILE_BYTES)
+        if is_full or not self._path.exists():  # a name is never used twice, since readers go by it
             self._start_file()
-        line = document + b"\n"
-        self._directory.mkdir(parents=True, exist_ok=True)
+            self._directory.mkdir(parents=True, exist_ok=True)
+        while not self._write(lines):
+            self._start_file()
+
+    def _write(self, lines: bytearray) -> bool:
+        """Append some lines. Return False if another replica has just packed the file away."""
         with self._path.open("ab", buffering=0) as file:
+            if not lock(file):
+                return False
             start = file.tell()
-            written = file.write(line)
-            if written < len(line):
+            written = file.write(lines)
+            if written < len(lines):
                 file.truncate(start)  # half a line would spoil the next one too
                 raise OSError("the disk is full")
-        self._size = start + len(line)
-
-    def _prune(self) -> None:
-        """Delete the oldest files, but never the current one, until the directory is within its budget."""
-        files = self._list_files()
-        excess = sum(file.size for file in files) - self._max_bytes
-        for file in sorted(files):
-            if excess > 0 and file.path != self._path:
-                file.path.unlink(missing_ok=True)
-                excess -= file.size
-
-    def _list_files(self) -> list[_TraceFile]:
-        files: list[_TraceFile] = []
-        for path in self._directory.glob(_FILE_PATTERN):
-            try:
-                stat = path.stat()
-            except FileNotFoundError:  # another replica has just pruned it
-                continue
-            files.append(_TraceFile(stat.st_mtime_ns, stat.st_size, path))
-        return files
+        self._size = start + len(lines)
+        return True

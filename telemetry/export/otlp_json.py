@@ -6,7 +6,7 @@ hexadecimal. As OTLP requires, 64-bit integers are written as strings.
 
 import msgspec
 
-from foredraft.telemetry.tracing.spans import Attributes, Span, Value, by_resource
+from foredraft.telemetry.tracing.span import Attributes, Span, Value, by_resource
 
 # Values of OTLP's enums.
 _SPAN_KIND_INTERNAL = 1
@@ -27,6 +27,8 @@ def _resource_spans(resource: Attributes, spans: list[Span]) -> dict[str, object
 
 def _span(span: Span) -> dict[str, object]:
     fields: dict[str, object] = {"traceId": span.trace_id, "spanId": span.span_id}
+    if span.trace_state:
+        fields["traceState"] = span.trace_state
     if span.parent_id:
         fields["parentSpanId"] = span.parent_id
     fields["name"] = span.name

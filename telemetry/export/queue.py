@@ -5,7 +5,9 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from foredraft.telemetry.tracing.spans import Span
+from foredraft.telemetry.tracing.span import Span
+
+_PAUSE_SECONDS = 0.25  # after an export, so that traces which come quickly share the cost of the next
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class ExportQueue:
         self._changed = threading.Condition()  # guards the four fields below
         self._traces: list[list[Span]] = []
         self._queued_spans = 0
-        self._closing = False
+        self._closing = threading.Event()
         self.dropped_spans = 0
 
         self._thread = threading.Thread(target=self._drain, name="foredraft-export", daemon=True)
@@ -54,7 +56,7 @@ class ExportQueue:
         """Queue one trace, or drop it whole if it does not fit. An empty queue takes a trace of any size."""
         with self._changed:
             is_full = bool(self._traces) and self._queued_spans + len(spans) > self._max_spans
-            if is_full or self._closing:
+            if is_full or self._closing.is_set():
                 self.dropped_spans += len(spans)
                 return
             self._traces.append(spans)
@@ -64,7 +66,7 @@ class ExportQueue:
     def close(self, timeout: float = 6) -> None:
         """Export what is queued, for up to `timeout` seconds, and drop what is still queued then."""
         with self._changed:
-            self._closing = True
+            self._closing.set()
             self._changed.notify()
         self._thread.join(timeout)
         with self._changed:
@@ -78,13 +80,14 @@ class ExportQueue:
             if not traces:
                 break
             self._export(traces)
+            self._closing.wait(_PAUSE_SECONDS)
         if isinstance(self._exporter, _Closable):
             self._exporter.close()
 
     def _take_all(self) -> list[list[Span]]:
         """Wait for traces and empty the queue. The result is empty only once the queue is closing."""
         with self._changed:
-            self._changed.wait_for(lambda: self._traces or self._closing)
+            self._changed.wait_for(lambda: self._traces or self._closing.is_set())
             traces = self._traces
             self._traces = []
             self._queued_spans = 0

@@ -1,7 +1,8 @@
 """Gather each request's round records, and export its trace when both the reply and the records are in.
 
 The two arrive separately, and in either order. The replica's event loop calls `follow` and `end`, the
-channel's thread calls `on_rounds`, and the tracer's own thread builds the spans.
+channel's thread calls `on_rounds`, and the tracer's own thread builds the spans. Only then, when it is known
+how the request went, does the budget decide how many of its rounds get spans.
 """
 
 import logging
@@ -9,20 +10,24 @@ import threading
 import time
 from typing import NamedTuple
 
-from opentelemetry.sdk.resources import Resource
-
-from foredraft.cluster.config import Tracing
+from foredraft.cluster.config import Slo, Tracing
 from foredraft.telemetry.export.destinations import Destinations
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Round, Totals
-from foredraft.telemetry.tracing.spans import Attributes, Choice, RequestTrace, TokenText, build_spans
+from foredraft.telemetry.tracing.budget import TOTALS_ONLY, Priority, SpanBudget
+from foredraft.telemetry.tracing.gathered import CANCELLED, Choice, RequestTrace
+from foredraft.telemetry.tracing.outcome import RequestOutcome, UsualAcceptance, sum_up
+from foredraft.telemetry.tracing.span import Attributes, Span
+from foredraft.telemetry.tracing.spans import TokenText, build_spans
+from foredraft.telemetry.verdicts import SloVerdict
 
 _RECORDS_TIMEOUT_SECONDS = 5  # how long an ended request waits for its last records
-_TIMEOUT_CHECK_SECONDS = 0.5
+_PAUSE_SECONDS = 0.1  # between two looks at the ended requests, since waking costs more than a small trace
 _CLOSE_SECONDS = 10
 # The ended requests that may wait for their spans to be built, and the round records that those may hold.
 _MAX_ENDED_REQUESTS = 4096
 _MAX_ENDED_RECORDS = 500_000
+_FEWEST_SPANS_OF_A_ROUND = 2  # itself and its verify
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +52,15 @@ class Tracer:
         self.totals = Totals()
         self.capture_text = config.capture_text
         self.token_text: TokenText = "<{}>".format  # replaced once the engine has a tokenizer
-        self._destinations = Destinations(config, _resource(replica))
+        self.slo: Slo | None = None  # by which requests are judged
+        self._most_spans = config.max_spans_per_trace
+        self._budget = SpanBudget(config.max_spans_per_second)
+        self._usual = UsualAcceptance()
+        self._destinations = Destinations(config, replica)
         self._text_period = object()  # replaced whenever `capture_text` changes
         self._followed: dict[RequestTrace, object] = {}  # ongoing, with the text period in which each began
         self._choices: dict[str, Choice] = {}  # those being traced, by the engine's request id
+        self._adding = threading.Lock()  # held while records are added, so that a forgotten choice gets none
         self._building_guard = Guard(logger, "Could not build the spans of a request")
         self._overflow_guard = Guard(logger, "Dropped a trace, since too many were waiting to be built")
 
@@ -58,7 +68,7 @@ class Tracer:
         self._ended: list[_Ended] = []
         self._ended_records = 0
         self._unbuilt_spans = 0
-        self._closing = False
+        self._closing = threading.Event()
 
         self._thread = threading.Thread(target=self._export_ended, name="foredraft-spans", daemon=True)
         self._thread.start()
@@ -75,11 +85,14 @@ class Tracer:
             self._text_period = object()
             self.capture_text = config.capture_text
             self._text_period = object()
+        self._most_spans = config.max_spans_per_trace
+        self._budget.per_second = config.max_spans_per_second
         self._destinations.follow(config)
 
     def follow(self, trace: RequestTrace, engine_request: str) -> Choice:
         """Add a sequence to the trace. Call it before the engine starts on that sequence."""
-        choice = Choice()
+        # The sequences share the trace's spans, so this one gets at most an equal part with those before it.
+        choice = Choice(room=self._most_spans // _FEWEST_SPANS_OF_A_ROUND // (len(trace.choices) + 1))
         if trace.ended_ns:  # its client left while its prompt was being read
             return choice
         if not trace.choices and self._is_exported(trace):
@@ -95,15 +108,12 @@ class Tracer:
         if remote and remote.outcome == "timeout":
             self.totals.drafter_timeouts += 1
 
-        for record in records:
-            self.totals.add(record)
-            choice = self._choices.get(record.request)
-            if choice is not None:
-                choice.rounds.append(record)
-
-        if self._ended:
-            with self._changed:
-                self._changed.notify()
+        with self._adding:
+            for record in records:
+                self.totals.add(record)
+                choice = self._choices.get(record.request)
+                if choice is not None:
+                    choice.add(record)
 
     def end(self, trace: RequestTrace) -> None:
         """Note that the request's reply has ended. Its trace is exported once its records are in."""
@@ -112,7 +122,8 @@ class Tracer:
             self._followed[trace] = self._text_period
         if trace not in self._followed:
             return
-        ended = _Ended(trace, time.monotonic(), _count_records(trace), self._followed.pop(trace))
+        held_records = sum([len(choice.rounds) for choice in trace.choices.values()])
+        ended = _Ended(trace, time.monotonic(), held_records, self._followed.pop(trace))
         with self._changed:
             if self._has_room_for(ended):
                 self._ended.append(ended)
@@ -126,7 +137,7 @@ class Tracer:
     def close(self) -> None:
         """Export every ended request, without waiting for more records."""
         with self._changed:
-            self._closing = True
+            self._closing.set()
             self._changed.notify()
         self._thread.join(_CLOSE_SECONDS)
         self._destinations.close()
@@ -141,56 +152,66 @@ class Tracer:
         return len(self._ended) < _MAX_ENDED_REQUESTS and records <= _MAX_ENDED_RECORDS
 
     def _forget_choices(self, trace: RequestTrace) -> None:
-        for engine_request in trace.choices:
-            self._choices.pop(engine_request, None)
+        with self._adding:
+            for engine_request in trace.choices:
+                self._choices.pop(engine_request, None)
 
     def _count_unbuilt(self, trace: RequestTrace) -> None:
         with self._changed:
-            self._unbuilt_spans += 1 + _count_records(trace)
+            self._unbuilt_spans += 1 + sum([choice.records for choice in trace.choices.values()])
 
     def _export_ended(self) -> None:
-        while True:
-            ended = self._take_ready()
-            if ended is None:
-                return
-            self._forget_choices(ended.trace)
-            has_text = self.capture_text and ended.text_period is self._text_period
-            try:
-                self._destinations.put(build_spans(ended.trace, self.token_text if has_text else None))
-            except Exception as error:
-                self._count_unbuilt(ended.trace)
-                self._building_guard.count_failure(error)
+        while self._wait_for_ended():
+            for ended in self._take_ready():
+                self._export(ended)
+            self._closing.wait(_PAUSE_SECONDS)
 
-    def _take_ready(self) -> _Ended | None:
-        """Wait for an ended request that is ready to export. Return None once closing has left none."""
+    def _export(self, ended: _Ended) -> None:
+        self._forget_choices(ended.trace)
+        has_text = self.capture_text and ended.text_period is self._text_period
+        try:
+            self._destinations.put(self._build(ended.trace, self.token_text if has_text else None))
+        except Exception as error:
+            self._count_unbuilt(ended.trace)
+            self._building_guard.count_failure(error)
+
+    def _build(self, trace: RequestTrace, token_text: TokenText | None) -> list[Span]:
+        """Return a request's spans, in as much detail as the budget gives it."""
+        outcome = sum_up(trace, self.slo, self._usual.length)
+        self._usual.add(outcome.sums)
+        detail = self._budget.detail_for(_priority_of(trace, outcome), self._most_spans)
+        spans = build_spans(trace, token_text, detail, outcome)
+        if detail is not TOTALS_ONLY:
+            self._budget.spend(len(spans) - 1)  # the request's own span is never in question
+        return spans
+
+    def _wait_for_ended(self) -> bool:
+        """Wait until some request has ended. Return False once closing has left none."""
         with self._changed:
-            while True:
-                for index, ended in enumerate(self._ended):
-                    if self._is_ready(ended):
-                        self._ended_records -= ended.records
-                        return self._ended.pop(index)
-                if self._closing:
-                    return None
-                self._changed.wait(_TIMEOUT_CHECK_SECONDS if self._ended else None)
+            self._changed.wait_for(lambda: self._ended or self._closing.is_set())
+            return bool(self._ended)
+
+    def _take_ready(self) -> list[_Ended]:
+        """Take the ended requests that are ready to export, in the order in which they ended."""
+        ready: list[_Ended] = []
+        waiting: list[_Ended] = []
+        with self._changed:
+            for ended in self._ended:
+                (ready if self._is_ready(ended) else waiting).append(ended)
+            self._ended = waiting
+            self._ended_records = sum([ended.records for ended in waiting])
+        return ready
 
     def _is_ready(self, ended: _Ended) -> bool:
-        if self._closing or time.monotonic() - ended.at > _RECORDS_TIMEOUT_SECONDS:
+        if self._closing.is_set() or time.monotonic() - ended.at > _RECORDS_TIMEOUT_SECONDS:
             return True
         return all(choice.complete for choice in ended.trace.choices.values())
 
 
-def _count_records(trace: RequestTrace) -> int:
-    return sum([len(choice.rounds) for choice in trace.choices.values()])
-
-
-def _resource(replica: Attributes) -> Attributes:
-    """Return the attributes that name this replica in its spans.
-
-    OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES add to them, but override none of `replica`.
-    """
-    resource: Attributes = {"service.name": "foredraft", **replica}
-    for key, value in Resource.create().attributes.items():
-        is_placeholder = str(value).startswith("unknown_")  # the SDK's `unknown_service`
-        if key not in replica and not is_placeholder:
-            resource[key] = str(value)
-    return resource
+def _priority_of(trace: RequestTrace, outcome: RequestOutcome) -> Priority:
+    if trace.error and trace.error != CANCELLED:
+        return Priority.FAILURE
+    has_missed = outcome.verdict not in (None, SloVerdict.MET)
+    if has_missed or outcome.has_low_acceptance or trace.context.failover is not None:
+        return Priority.NOTABLE
+    return Priority.ASKED_FOR if trace.context.parent_id else Priority.ORDINARY

@@ -145,6 +145,20 @@ def test_streams_outlive_a_killed_drafter_and_a_killed_engine_and_serve_replaces
     events = kill_an_engine_under_streams(elastic)
     assert "only a stream of one plain text" in events[-1]["error"]["message"]
 
+    def trace(*words):
+        result = CliRunner().invoke(command, ["trace", str(elastic.run.folder / "traces"), "--json", *words])
+        return json.loads(result.stdout)
+
+    summary = trace("--slowest", "100000")
+    assert [each["status"] for each in summary["slowest"] if each["unanswered"]] == [503]
+    moved = next(each for each in summary["slowest"] if each["cause"]["name"] == "failover")
+    found = trace("--id", moved["trace_id"])
+    last = max(found["requests"], key=lambda each: each["attempt"])
+    ((_, _, again, *_),) = [passage["steps"] for passage in found["gateways"]]
+    assert again["kind"] in ("retry", "continuation")
+    assert again["attributes"]["foredraft.lost_replica"] != last["replica"]
+    assert (last["attempt"], last["error"]) == (again["attributes"]["foredraft.attempt"], None)
+
 
 @pytest.mark.parametrize("name", ["ServeController", ":Gateway"])
 def test_neither_the_controller_nor_the_gateway_loads_pytorch(elastic, name):

@@ -210,7 +210,7 @@ class Lab:
             "speculation": "none" if placement == "plain" else drafting,
             "target": {"tensor_parallel_size": ranks, "engine_args": ENGINE | engine_args},
             "limits": {"stream_messages_per_second": 1e6, **(limits or {})},  # each round is a message
-            "tracing": {"directory": self._traces, **(tracing or {})},
+            "tracing": {"directory": self._traces, "max_spans_per_second": None, **(tracing or {})},
         }
         if placement == "disaggregated":
             pool = {"deadline_ms": 20_000, "engine_args": {"kv_cache_memory_bytes": "8M"}} | (drafter or {})

@@ -1,6 +1,7 @@
 """Run `serve run` as an operator would, and read what it leaves behind."""
 
 import contextlib
+import gzip
 import json
 import os
 import signal
@@ -115,6 +116,8 @@ class StoredSpan:
     start: int
     end: int
     attributes: dict
+    state: str
+    is_error: bool
 
 
 def _value(value):
@@ -124,7 +127,20 @@ def _value(value):
     return int(content) if kind == "intValue" else content
 
 
-def stored_spans(directory, trace_id):
+def _role(resource):
+    attributes = {item["key"]: _value(item["value"]) for item in resource["resource"]["attributes"]}
+    return attributes.get("foredraft.role")
+
+
+def _lines(directory):
+    for path in Path(directory).glob("*.jsonl"):
+        yield from path.read_text().split("\n")[:-1]
+    for path in Path(directory).glob("*.jsonl.gz"):
+        yield from gzip.decompress(path.read_bytes()).decode().split("\n")[:-1]
+
+
+def stored_spans(directory, trace_id, of_gateways=False):
+    """A trace's spans from targets and drafters, or else those from gateways."""
     return [
         StoredSpan(
             span["name"].removeprefix("foredraft."),
@@ -133,11 +149,13 @@ def stored_spans(directory, trace_id):
             int(span["startTimeUnixNano"]),
             int(span["endTimeUnixNano"]),
             {item["key"].removeprefix("foredraft."): _value(item["value"]) for item in span["attributes"]},
+            span.get("traceState", ""),
+            "status" in span,
         )
-        for path in Path(directory).glob("*.jsonl")
-        for line in path.read_text().split("\n")[:-1]
+        for line in _lines(directory)
         if trace_id in line
         for resource in json.loads(line)["resourceSpans"]
+        if (_role(resource) == "gateway") == of_gateways
         for scope in resource["scopeSpans"]
         for span in scope["spans"]
         if span["traceId"] == trace_id
@@ -150,6 +168,10 @@ def read_trace(directory, trace_id):
         lambda: any(span.name == "request" for span in stored_spans(directory, trace_id)), what="the trace"
     )
     return stored_spans(directory, trace_id)
+
+
+def read_gateway_spans(directory, trace_id):
+    return wait_for(lambda: stored_spans(directory, trace_id, of_gateways=True), what="the gateway's spans")
 
 
 def total(spans, attribute):

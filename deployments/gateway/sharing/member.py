@@ -60,6 +60,7 @@ class Member:
         admission: Admission,
         router: Router,
         pacer: Pacer,
+        dropped_spans: Callable[[], int] = lambda: 0,
     ) -> None:
         self.failures = FailureLog(f"Sharing the counts of {app} with its other gateways")
         self._id = uuid.uuid4().hex
@@ -69,6 +70,7 @@ class Member:
         self._admission = admission
         self._router = router
         self._pacer = pacer
+        self._dropped_spans = dropped_spans
 
         self._last_share: Share | None = None
         self._is_alone = True  # the last report got no answer
@@ -180,6 +182,7 @@ class Member:
             "ongoing_requests": self._admission.requests,
             "rejected_requests": self._admission.refused,
             "requests_by_reason": self._router.status().requests_by_reason,
+            "dropped_spans": self._dropped_spans(),
         }
         return self._identity.model_copy(update=counts)
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from foredraft.cluster.config import Config
+from foredraft.cluster.config import Config, Tracing
 from foredraft.cluster.placement.pools import DeploymentSpec
 from foredraft.cluster.policies.routing import Prefix
 from foredraft.cluster.status import GatewayStatus
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
+from foredraft.deployments.launch import with_absolute_trace_directory
 
 # Some prefixes of one prompt, and the target that it was sent to.
 SentPrompt = tuple[Sequence[Prefix], str]
@@ -20,6 +22,12 @@ class Description:
     config: Config
     specs: Sequence[DeploymentSpec]
     needs_key: bool  # whether the application's own gateways ask for an API key
+    base: Path = Path()  # what the config's relative paths are relative to
+
+    @property
+    def tracing(self) -> Tracing:
+        """The config's section, with the same directory that the targets make of it."""
+        return with_absolute_trace_directory(self.config, self.base).tracing
 
 
 @dataclass(frozen=True)

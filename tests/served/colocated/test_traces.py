@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import foredraft
-from tests.support.serving import read_trace, total
+from tests.support.serving import read_gateway_spans, read_trace, total
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -86,3 +86,41 @@ def test_concurrent_requests_share_steps_and_keep_their_own_traces(cluster):
     traces = [read_trace(cluster.folder / "traces", reply.trace_id) for reply in asyncio.run(ask_all())]
     assert [total(spans, "committed") for spans in traces] == list(range(20, 27))
     assert max(span.attributes.get("batch_size", 0) for span in traces[0]) > 5  # Serve's own default limit
+
+
+def test_the_gateways_spans_hang_under_the_request_and_carry_the_callers_state(cluster):
+    headers = [
+        ("traceparent", f"00-{'c' * 32}-{'b' * 16}-01"),
+        ("tracestate", "one=1"),
+        ("tracestate", "two=2"),
+    ]
+    headers += [("baggage", "team=search"), ("baggage", "tier=paid")]
+    reply, spans = complete(cluster, "ngram", headers)
+    gateway, queue, route = read_gateway_spans(cluster.folder / "traces", "c" * 32)
+    request, prefill, *_ = spans
+    assert (gateway.name, queue.name, route.name) == ("gateway", "queue", "route")
+    assert (request.parent, gateway.parent, queue.parent) == ("b" * 16, request.id, gateway.id)
+    assert {span.state for span in [*spans, gateway, queue, route]} == {"one=1,two=2"}
+    assert route.attributes["reason"] == "only replica"
+
+    attributes = request.attributes
+    assert (attributes["tag.team"], attributes["tag.tier"]) == ("search", "paid")
+    assert (attributes["gen_ai.response.id"], attributes["gen_ai.response.model"]) == (
+        reply["id"],
+        reply["model"],
+    )
+    # The target works out the arrival from a duration, so it is late only by a message's way.
+    assert gateway.start <= request.start < prefill.start
+    assert attributes["ttft_ns"] == prefill.end - request.start < gateway.attributes["ttft_ns"]
+
+
+def test_a_clients_mistake_is_no_error_of_the_targets_or_of_the_gateways(cluster):
+    _, (request,) = complete(cluster, "none", temperature=-1)
+    assert (request.attributes["http.response.status_code"], request.is_error) == (400, False)
+    assert not {"error.type", "slo"} & request.attributes.keys()
+
+    for body, status in [(b"{", 400), (b'{"model": "other"}', 404), (bytes(33_000_000), 413)]:
+        response = httpx.post(f"{cluster.url}/none/v1/completions", content=body, timeout=60)
+        gateway, _, refusal = read_gateway_spans(cluster.folder / "traces", response.headers["x-trace-id"])
+        assert response.status_code == refusal.attributes["http.response.status_code"] == status
+        assert (gateway.parent, gateway.is_error, refusal.is_error) == (None, False, False)

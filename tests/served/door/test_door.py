@@ -12,13 +12,17 @@ import pytest
 import ray
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
+from typer.testing import CliRunner
 
 import foredraft
+from foredraft.cli.main import app as command
+from foredraft.cli.trace.sources import ClusterSource
 from foredraft.deployments.changing.running import read_details
+from foredraft.telemetry.analysis.search import Search
 from tests.served.door.conftest import API_KEY, ORIGIN, ROOM
 from tests.support import language
 from tests.support.processes import frozen
-from tests.support.serving import BIN, read_events, streamed_text, wait_for
+from tests.support.serving import BIN, read_events, read_gateway_spans, read_trace, streamed_text, wait_for
 from tests.support.source import ROOT
 from tests.support.statuses import answered_status
 
@@ -184,6 +188,51 @@ def test_the_client_and_the_status_command_find_the_door(door):
     assert "The door door is ready. Its applications are: letters, asleep." in printed
     assert "WARNING: target.engine_args.ssl_ciphers" in printed
     assert json.loads(subprocess.check_output([*command, "--json"]))["absent"] == {}
+
+
+def trace_command(door, *words, prefix="", key=API_KEY):
+    words = ["trace", "--address", door.url + prefix, "--api-key", key, "--json", *words]
+    return CliRunner().invoke(command, words, catch_exceptions=False)
+
+
+def test_traces_are_read_from_every_node_behind_the_key_and_counted_once(door):
+    """The two nodes share a disk, so each finds every request."""
+    with foredraft.Client(door.url, api_key=API_KEY, model="alphabet", tags={"run": "search"}) as client:
+        replies = [client.generate("Aab", max_tokens=8, tags={"team": team}) for team in "aab"]
+    refused = door.complete(headers={"baggage": "run=search,team=b"}, model="another")
+    for reply in replies:
+        read_trace(door.folder / "traces", reply.trace_id)
+    read_gateway_spans(door.folder / "traces", refused.headers["x-trace-id"])
+
+    summary = json.loads(trace_command(door, "--since", "10m", "--tag", "run=search", "--by", "team").stdout)
+    assert {group["value"]: group["requests"] for group in summary["groups"]} == {"a": 2, "b": 2}
+    assert (summary["requests"], summary["unanswered"], summary["notes"]) == (3, 1, [])
+    answers = door.http.post("/foredraft/traces", json={"tags": {"run": "search"}}).text.splitlines()
+    assert {json.loads(answer)["node"] for answer in answers} == {node["NodeID"] for node in ray.nodes()}
+
+    found = json.loads(trace_command(door, "--id", replies[2].raw["id"]).stdout)
+    ((request,), (passage,)) = found["requests"], found["gateways"]
+    assert (request["trace_id"], request["model"]) == (replies[2].trace_id, "alphabet")
+    assert sum(step["committed"] for step in request["steps"]) == 8
+    assert passage["steps"][1]["attributes"]["foredraft.replica"] == request["replica"]
+    assert {each["model"] for each in summary["slowest"]} == {"letters", "another"}  # what served it, if any
+
+    assert "API key" in trace_command(door, key="wrong").stderr
+    assert (
+        "no request of trace" in trace_command(door, "--id", request["trace_id"], prefix="/own/asleep").stderr
+    )
+    assert door.http.post("/foredraft/traces", json={"directory": "/"}).status_code == 400
+
+
+def test_a_clusters_requests_are_followed_as_they_end(door):
+    source = ClusterSource(door.url, API_KEY)
+    search = Search(last_seconds=0)
+    assert source.more_requests(search) == []
+    for _ in range(2):
+        trace_id = door.complete().headers["x-trace-id"]
+        read_trace(door.folder / "traces", trace_id)
+        assert {request.trace_id for request in source.more_requests(search)} == {trace_id}
+    assert not source.notes
 
 
 def test_the_death_of_the_lead_breaks_only_its_own_connections_and_frees_their_requests(door):

@@ -40,6 +40,34 @@ def test_the_api_key_defaults_to_the_environments(server, monkeypatch):
     assert sent == [None, "Bearer theirs", "Bearer mine"]
 
 
+def test_tags_of_the_client_and_of_the_call_go_in_the_baggage_and_not_in_the_body(server):
+    client = foredraft.Client(server.url, tags={"team": "search", "tier": "free"})
+    client.generate("Hi", tags={"tier": 2, "note": "a, é"}, extra_headers={"Baggage": "team=x,theirs=1"})
+    ((_, headers, fields),) = server.requests
+    assert headers["baggage"] == "team=search,tier=2,note=a%2C%20%C3%A9,theirs=1"
+    assert "tags" not in fields
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [
+        (["team"], "got a list"),
+        ({"my team": "a"}, "'my team' is no key"),
+        ({"team": None}, "the value of team is a NoneType"),
+        ({"team": "a" * 129}, "has 129 characters"),
+        ({"team": "\ud800"}, "surrogates"),
+        ({f"k{index}": 1 for index in range(17)}, "got 17"),
+        ({f"k{index}": "你" * 128 for index in range(16)}, "over 8192 bytes"),
+    ],
+)
+def test_a_tag_that_would_not_arrive_whole_is_refused_at_once(server, client, tags, message):
+    with pytest.raises(foredraft.RequestError, match=f"tags: .*{message}"):
+        client.generate("Hi", tags=tags)
+    with pytest.raises(foredraft.RequestError, match=f"tags: .*{message}"):
+        foredraft.Client(server.url, tags=tags)
+    assert not server.requests
+
+
 def test_extra_body_is_merged_last_and_the_clients_own_options_are_not_sent(server, client):
     extra_body = {"top_k": 3, "seed": 2, "return_token_ids": False}
     client.generate("Hi", seed=1, timeout=9, extra_body=extra_body, extra_headers={"X-Request-Id": "r"})

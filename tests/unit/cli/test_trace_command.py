@@ -11,7 +11,8 @@ from foredraft.cli.main import app
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.records import Interval, RemoteDraft, Round
-from foredraft.telemetry.tracing.spans import Choice, RequestTrace, build_spans
+from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
+from foredraft.telemetry.tracing.spans import build_spans
 from tests.support.browser import rendered
 
 MS = 10**6
@@ -191,3 +192,11 @@ def test_the_page_draws_without_errors_or_network_and_keeps_text_as_text(folder)
     assert body.count('class="plot-container') == 4
     assert "<img" not in body
     assert "&lt;img src=x" in body
+
+
+def test_a_file_without_totals_gives_the_same_summary_from_its_rounds(folder, tmp_path_factory):
+    """Earlier releases wrote no totals."""
+    older = tmp_path_factory.mktemp("older") / "spans.jsonl"
+    older.write_text("".join(path.read_text() for path in folder.iterdir()).replace("foredraft.total.", "x."))
+    summaries = [json.loads(trace(path, "--json", "--by", "replica").stdout) for path in (folder, older)]
+    assert summaries[0] == summaries[1]

@@ -2,7 +2,7 @@
 
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.records import Interval, Round
-from foredraft.telemetry.tracing.spans import RequestTrace
+from foredraft.telemetry.tracing.gathered import RequestTrace
 
 
 def make_record(step, proposed, accepted):
@@ -30,9 +30,9 @@ RECORDS = [
 SPANS_A_REQUEST = 11  # the request, its prefill, and three rounds that each have a draft and a verify
 
 
-def serve_request(tracer, delivered=9, sample_ratio=1.0, records=RECORDS, text=""):
+def serve_request(tracer, delivered=9, sample_ratio=1.0, records=RECORDS, text="", headers=None):
     """Take the request through the tracer as a replica would, and return its trace id."""
-    trace = RequestTrace(start_trace({}, sample_ratio), {"gen_ai.request.temperature": 0.5})
+    trace = RequestTrace(start_trace(headers or {}, sample_ratio), {"gen_ai.request.temperature": 0.5})
     choice = tracer.follow(trace, "r")
     choice.delivered = delivered
     choice.text = text

@@ -17,7 +17,7 @@ from foredraft.telemetry.export.queue import ExportQueue
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import ENGINE_SHIFT, Interval, StepCounts, StepTimes, join
 from foredraft.telemetry.tracing import tracer as tracer_module
-from foredraft.telemetry.tracing.spans import RequestTrace
+from foredraft.telemetry.tracing.gathered import RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
 from tests.support.collector import collector
 from tests.support.serving import read_trace, stored_spans, wait_for

@@ -8,10 +8,13 @@ from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from foredraft.cluster.config import Tracing
+from foredraft.telemetry.analysis.reading import TraceFiles
+from foredraft.telemetry.analysis.requests import read_requests
+from foredraft.telemetry.export.directory import make_room
 from foredraft.telemetry.export.queue import ExportQueue
 from foredraft.telemetry.tracing.tracer import Tracer
 from tests.support.collector import collector
-from tests.support.serving import read_trace, stored_spans, wait_for
+from tests.support.serving import read_trace, wait_for
 from tests.unit.telemetry.known_request import SPANS_A_REQUEST, serve_request
 
 
@@ -43,17 +46,43 @@ def test_files_and_otlp_carry_the_same_spans(tmp_path):
     assert output.string_value == awkward_text
 
 
-def test_the_directory_stays_bounded_and_keeps_the_newest_trace_and_other_files(tmp_path):
+def test_a_full_directory_packs_its_oldest_files_and_only_then_deletes_them(tmp_path):
     (tmp_path / "mine.jsonl").write_text("{}\n")
-    tracer = Tracer(Tracing(directory=tmp_path, max_megabytes=0.1), replica={})
-    trace_ids = [serve_request(tracer) for _ in range(100)]
-    tracer.close()
 
-    size = sum(path.stat().st_size for path in tmp_path.glob("foredraft-*"))
-    assert 50_000 < size <= 100_000
-    assert not stored_spans(tmp_path, trace_ids[0])
-    assert stored_spans(tmp_path, trace_ids[-1])
+    def serve_through_replicas(count):
+        """Three at a time, each of which makes room among the others' files."""
+        tracers = [Tracer(Tracing(directory=tmp_path, max_megabytes=0.2), replica={}) for _ in range(3)]
+        trace_ids = [serve_request(tracers[index % 3], delivered=0) for index in range(count)]
+        for tracer in tracers:
+            tracer.close()
+        assert sum(path.stat().st_size for path in tmp_path.glob("foredraft-*")) <= 200_000
+        return trace_ids
+
+    def held():
+        files = TraceFiles(tmp_path)
+        trace_ids = [request.trace_id for request in read_requests(files.spans())]
+        assert not files.notes
+        return trace_ids
+
+    first = serve_through_replicas(150)
+    assert list(tmp_path.glob("*.jsonl.gz"))
+    assert sorted(held()) == sorted(first)
+
+    later = serve_through_replicas(450)
+    assert first[0] not in held()
+    assert later[-1] in held()
+    assert sum(path.stat().st_size for path in tmp_path.glob("foredraft-*.jsonl")) > 35_000
     assert (tmp_path / "mine.jsonl").exists()
+
+
+def test_a_file_that_is_packed_after_it_was_listed_is_still_read(tmp_path):
+    tracer = Tracer(Tracing(directory=tmp_path), replica={})
+    serve_request(tracer)
+    tracer.close()
+    files = TraceFiles(tmp_path)
+    make_room(tmp_path, max_bytes=files.paths[0].stat().st_size - 1, spared=tmp_path)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".gz"]
+    assert sum(len(spans) for _, spans in files.spans()) == SPANS_A_REQUEST
 
 
 def test_an_unwritable_directory_drops_spans_and_recovers(tmp_path):

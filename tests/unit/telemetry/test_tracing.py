@@ -4,7 +4,7 @@ import pytest
 
 from foredraft.cluster.config import Tracing
 from foredraft.telemetry.context import start_trace
-from foredraft.telemetry.tracing.spans import RequestTrace
+from foredraft.telemetry.tracing.gathered import RequestTrace
 from foredraft.telemetry.tracing.tracer import Tracer
 from tests.support.serving import read_trace, stored_spans
 from tests.unit.telemetry.known_request import RECORDS, serve_request

@@ -17,6 +17,7 @@ from tests.support.serving import free_port
 from tests.support.source import ROOT
 from tests.unit.deployments.gateway.stand_ins import in_event_loop
 
+MINUTE_NS = 60 * 10**9
 HEAD = Head(200, {"content-type": "text/event-stream"})
 
 
@@ -44,7 +45,7 @@ async def read_all(reply):
     return parts
 
 
-async def whole_reply(pause):
+async def whole_reply(pause, received_ns):
     yield HEAD
     yield Prefilled()
     yield Body(b"x" * 3_000_000, [1, 2], 7)  # many reads long
@@ -66,13 +67,13 @@ async def test_a_reply_arrives_whole_on_a_line_or_else_through_serve(firewall):
         reply.follow(call)
         head, prefilled, *bodies = await read_all(reply)
     assert (head, type(prefilled)) == (HEAD, Prefilled)
-    assert bodies == [part async for part in whole_reply(None)][2:]
+    assert bodies == [part async for part in whole_reply(None, 0)][2:]
     assert len(call.through_serve) == (103 if firewall else 0)
 
 
 @in_event_loop
 async def test_a_targets_error_comes_as_itself():
-    async def failing(pause):
+    async def failing(pause, received_ns):
         yield HEAD
         raise ConnectionError("the engine has stopped")
 
@@ -87,7 +88,7 @@ async def test_a_targets_error_comes_as_itself():
 async def test_a_broken_line_ends_even_a_silent_request_and_is_not_blamed_on_the_engine():
     has_ended = asyncio.Event()
 
-    async def silent(pause):
+    async def silent(pause, received_ns):
         try:
             yield HEAD
             await asyncio.Event().wait()
@@ -107,7 +108,7 @@ async def test_a_broken_line_ends_even_a_silent_request_and_is_not_blamed_on_the
 @pytest.mark.parametrize("has_begun", [True, False])
 @in_event_loop
 async def test_a_reply_that_the_gateway_gives_up_ends_without_an_error_on_the_target(has_begun):
-    async def endless(pause):
+    async def endless(pause, received_ns):
         assert has_begun
         while True:
             yield Body(b"")
@@ -121,9 +122,23 @@ async def test_a_reply_that_the_gateway_gives_up_ends_without_an_error_on_the_ta
     assert await asyncio.wait_for(target, 10) == []
 
 
+@pytest.mark.parametrize("has_a_line", [True, False])
+@in_event_loop
+async def test_the_target_learns_when_the_request_arrived_by_its_own_clock(has_a_line):
+    async def tell_age(pause, received_ns):
+        yield Body(b"%d" % round((time.time_ns() - received_ns) / MINUTE_NS))
+
+    ages = iter([5 * MINUTE_NS, 7 * MINUTE_NS])  # as the call leaves, and as its target connects
+    lines = lines_of_a_gateway()
+    address = await lines.address_for("here") if has_a_line else None
+    with lines.expect(address, pause=lambda: 0, age_ns=lambda: next(ages)) as reply:
+        reply.follow(StandInCall(reply.terms, tell_age))
+        assert [part.data for part in await read_all(reply)] == [b"7" if has_a_line else b"5"]
+
+
 @in_event_loop
 async def test_the_target_follows_the_gateways_pause():
-    async def until_told(pause):
+    async def until_told(pause, received_ns):
         while pause() != 0.25:
             yield Body(b"")
             await asyncio.sleep(0.001)
@@ -162,7 +177,7 @@ async def cut_off_from_the_gateway():
     """Run in a network of its own, whose only interface goes down as a lost node's does: without a word."""
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)  # noqa: ASYNC221
 
-    async def silent(pause):
+    async def silent(pause, received_ns):
         yield HEAD
         await asyncio.Event().wait()
 

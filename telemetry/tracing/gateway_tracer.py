@@ -1,0 +1,117 @@
+"""The tracer of a gateway, which decides whether each request is traced, and exports the gateway's spans.
+
+It has a budget of spans, as a target has. Past that, a request that a target has answered is left to that
+target's spans. Those that none has answered are counted: each second, one span stands for all of a kind.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from foredraft.cluster.config import Slo, Tracing
+from foredraft.telemetry.context import start_trace
+from foredraft.telemetry.environment import sampler_of
+from foredraft.telemetry.export.destinations import Destinations
+from foredraft.telemetry.guard import Guard
+from foredraft.telemetry.tags import TAG_PREFIX
+from foredraft.telemetry.tracing.budget import Priority, SpanBudget
+from foredraft.telemetry.tracing.gateway_trace import REQUESTS_ATTRIBUTE, GatewayTrace
+from foredraft.telemetry.tracing.gathered import CANCELLED
+from foredraft.telemetry.tracing.span import Attributes, Span
+
+_COUNTING_SECONDS = 1
+_MOST_KINDS = 64  # that are counted apart; any more are counted without their tags and their model
+_MOST_MODEL_CHARACTERS = 256
+_OF_ONE_REQUEST = ("gen_ai.response.id", "foredraft.dropped_tags")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Count:
+    span: Span  # of the first request of its kind
+    requests: int = 0
+
+
+class GatewayTracer:
+    """The tracer of one application in one gateway. It is used on the gateway's event loop."""
+
+    def __init__(self, config: Tracing, slo: Slo, gateway: Attributes) -> None:
+        self._config = config
+        self._slo = slo
+        self._sampler = sampler_of(config)
+        self._budget = SpanBudget(config.max_spans_per_second)
+        self._destinations = Destinations(config, gateway)
+        self._changes = ThreadPoolExecutor(1, thread_name_prefix="foredraft-tracing")  # each may take seconds
+        self._counts: dict[str, _Count] = {}  # by kind
+        self._guard = Guard(logger, "Could not build the gateway's spans of a request")
+
+    @property
+    def dropped_spans(self) -> int:
+        return self._destinations.dropped_spans
+
+    def reconfigure(self, config: Tracing, slo: Slo) -> None:
+        """Follow another config, without blocking."""
+        self._slo = slo
+        if config.as_written() == self._config.as_written():
+            return
+        self._config = config
+        self._sampler = sampler_of(config)
+        self._budget.per_second = config.max_spans_per_second
+        self._changes.submit(self._destinations.follow, config)
+
+    def start(self, headers: Mapping[str, str], model: object, attributes: Attributes) -> GatewayTrace:
+        """Begin the trace of a request that has just arrived. `model` is that field of it, unchecked."""
+        context = start_trace(headers, self._sampler)
+        if isinstance(model, str):
+            context = replace(context, model=model[:_MOST_MODEL_CHARACTERS])
+        return GatewayTrace(context, attributes)
+
+    def end(self, trace: GatewayTrace) -> None:
+        """Export the spans of a request that has just ended, as far as the budget allows."""
+        if not trace.context.sampled or not self._destinations.has_any:
+            return
+        with self._guard:
+            if self._budget.available(self._priority_of(trace)):
+                spans = trace.spans(self._slo)
+                self._budget.spend(len(spans))
+                self._destinations.put(spans)
+            elif not trace.is_answered:
+                self._count(trace.spans(self._slo)[0])
+
+    def close(self) -> None:
+        """Export what is left. It blocks for a few seconds at most, and any thread may call it."""
+        self._export_counts()
+        self._changes.shutdown()
+        self._destinations.close()
+
+    def _priority_of(self, trace: GatewayTrace) -> Priority:
+        if trace.has_lost_a_target:
+            return Priority.FAILURE
+        is_late = trace.ttft_ns is not None and not self._slo.is_met(trace.ttft_ns / 1e9, 0, 0)
+        if is_late or not trace.is_answered or trace.error not in (None, CANCELLED):
+            return Priority.NOTABLE
+        return Priority.ASKED_FOR if trace.context.parent_id else Priority.ORDINARY
+
+    def _count(self, span: Span) -> None:
+        if not self._counts:
+            asyncio.get_running_loop().call_later(_COUNTING_SECONDS, self._export_counts)
+        if _kind_of(span) not in self._counts and len(self._counts) >= _MOST_KINDS:
+            chosen_by_the_client = [key for key in span.attributes if key.startswith((TAG_PREFIX, "gen_ai."))]
+            for key in chosen_by_the_client:
+                del span.attributes[key]
+        count = self._counts.setdefault(_kind_of(span), _Count(span))
+        count.requests += 1
+
+    def _export_counts(self) -> None:
+        counts = self._counts
+        self._counts = {}
+        for count in counts.values():
+            count.span.attributes[REQUESTS_ATTRIBUTE] = count.requests
+            self._destinations.put([count.span])
+
+
+def _kind_of(span: Span) -> str:
+    return str([item for item in span.attributes.items() if item[0] not in _OF_ONE_REQUEST])
