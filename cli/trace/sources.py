@@ -136,6 +136,11 @@ class ClusterSource:
             head, *pieces = [part async for part in reply]
         assert isinstance(head, Head)
         body = b"".join(piece for piece in pieces if isinstance(piece, bytes))
+        if head.status == 404:
+            raise ForedraftError(
+                f"{self} has no route {TRACES}; give the application's URL with its route prefix, "
+                "and check that it runs this release"
+            )
         if head.status != 200:
             refusal = Reply()
             refusal.feed(head)

@@ -131,11 +131,13 @@ def describe_request(request: Timeline) -> list[str]:
         f"{request['prompt_tokens']} + {request['output_tokens']} tokens "
         f"in {request['seconds']:.3f} s ({phases})"
     )
+    if request["attempt"] > 1:
+        description += f"; attempt {request['attempt']}"
     if failure_of(request):
         description += f"; ended in {failure_of(request)}"
     if request["slo"] in _VERDICTS:
         description += f"; {_VERDICTS[request['slo']]}"
-    lines = [one_line(description), f"Likeliest cause of its time, {describe_cause(request['cause'])}"]
+    lines = [one_line(description), f"The likeliest cause of its time is {describe_cause(request['cause'])}"]
     if request["response_id"]:
         lines.append(f"Response: {one_line(request['response_id'])}")
     if request["tags"]:

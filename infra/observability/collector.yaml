@@ -1,11 +1,12 @@
 receivers:
   otlp:
     protocols:
+      grpc: {endpoint: "${env:OTLP_HOST}:4317"}
       http: {endpoint: "${env:OTLP_HOST}:4318"}
 
 processors:
   memory_limiter: {check_interval: 1s, limit_mib: 1024}
-  batch: {send_batch_max_size: 8192}
+  batch: {send_batch_size: 1024, send_batch_max_size: 1024}  # Jaeger takes 4 MiB in a message
 
 exporters:
   otlp/jaeger: {endpoint: "127.0.0.1:14317", tls: {insecure: true}}

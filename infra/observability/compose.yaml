@@ -10,6 +10,7 @@ services:
     <<: *service
     image: otel/opentelemetry-collector-contrib:0.135.0
     environment: {OTLP_HOST: "${OTLP_HOST:-127.0.0.1}"}
+    mem_limit: 1536m  # above the limit in collector.yaml, at which it begins to refuse spans
     user: root  # to write the bind mount
     volumes:
     - ./collector.yaml:/etc/otelcol-contrib/config.yaml:ro
@@ -17,6 +18,11 @@ services:
 
   jaeger:
     image: jaegertracing/jaeger:2.10.0
+    # Its store is in memory, and forgets the oldest traces past this count. Should their size still reach
+    # `mem_limit`, it starts again empty. The collector's files keep them either way.
+    command: ["--set=extensions.jaeger_storage.backends.some_storage.memory.max_traces=${JAEGER_MAX_TRACES:-10000}"]
+    environment: {GOMEMLIMIT: 3GiB}
+    mem_limit: 4g
     restart: unless-stopped
     ports: ["127.0.0.1:16686:16686", "127.0.0.1:14317:4317"]
 

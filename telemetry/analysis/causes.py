@@ -117,8 +117,9 @@ def _late_drafter(request: RequestRecord, usual: float) -> LikelyCause:
 
 def _decoding(request: RequestRecord) -> LikelyCause:
     round_ns = request.decoding_ns * request.sequences / request.rounds
+    rounds = "a round" if request.rounds == 1 else f"{request.rounds:,} rounds"
     evidence = (
-        f"its {request.tokens:,} tokens took {request.rounds:,} rounds of {_time(round_ns)}, "
+        f"its {request.tokens:,} tokens took {rounds} of {_time(round_ns)}, "
         f"in a mean batch of {request.batch_size}"
     )
     return _cause("decoding", request.decoding_ns, evidence)

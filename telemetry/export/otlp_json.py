@@ -52,7 +52,7 @@ def _value(value: Value) -> dict[str, object]:
         case int():
             return {"intValue": str(value)}
         case float():
-            return {"doubleValue": value}
+            return {"doubleValue": float(value)}  # which may have been NumPy's
         case str():
             return {"stringValue": value}
         case _:

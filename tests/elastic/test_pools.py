@@ -4,6 +4,7 @@ Each test brings the pools to the size that it needs, so any order works. This o
 replicas.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -15,7 +16,9 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from foredraft.cli.main import app as command
 from tests.elastic.app import (
     API_KEY,
     EASY_TOPIC,

@@ -148,8 +148,8 @@ class TestWithADraftModel:
         for name in (BASE, "b"):
             (reply,) = engine.generate(case.prompts[:1], model=name, **GREEDY)
             (span,) = [span for span in read_trace(engine.traces, reply.trace_id) if span.name == "request"]
-            named.append(span.attributes.get("adapter"))
-        assert named == [None, "b"]
+            named.append((span.attributes.get("adapter"), span.attributes["gen_ai.response.model"]))
+        assert named == [(None, BASE), ("b", "b")]
 
     def test_a_seed_gives_the_same_tokens_at_any_proposal_length(self, engine, case):
         seeded = {"temperature": 0.9, "seed": 3}

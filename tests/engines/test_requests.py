@@ -452,10 +452,13 @@ def test_an_engines_error_in_the_middle_of_a_stream_is_its_last_event(engine, mo
 def test_the_trace_of_another_route_counts_what_its_reply_does(engine, path, stream):
     reply = answer_on(engine, path, LONGER[path] | {"stream": stream})
     whole = reply.content
+    opening = reply.content
     if stream:
         whole = whole[-1]["response"] if path == RESPONSES else whole[-2]
+        opening = opening[0]["response" if path == RESPONSES else "message"]
     spans = read_trace(engine.traces, reply.trace_id)
     attributes = spans[0].attributes
+    assert attributes["gen_ai.response.id"] == opening["id"]
     assert attributes["gen_ai.usage.input_tokens"] == whole["usage"]["input_tokens"] > 0
     assert attributes["gen_ai.usage.output_tokens"] == whole["usage"]["output_tokens"] == 40
     assert attributes["gen_ai.response.finish_reasons"] == ["length"]

@@ -15,7 +15,15 @@ from tests.elastic.app import Elastic
 from tests.support.changing import applied, apply, drain, kill_controller
 from tests.support.models import TRAINED
 from tests.support.raycluster import ray_cluster
-from tests.support.serving import ServeRun, free_port, read_trace, stored_spans, wait_for, write_config
+from tests.support.serving import (
+    ServeRun,
+    free_port,
+    read_gateway_spans,
+    read_trace,
+    stored_spans,
+    wait_for,
+    write_config,
+)
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone, pytest.mark.long]
 
@@ -116,6 +124,7 @@ def test_bounds_limits_and_tracing_change_in_place_after_a_node_has_joined(servi
     spans = read_trace(service.folder / "second", trace_id)
     assert any("outputs" in span.attributes for span in spans)
     assert not stored_spans(service.folder / "first", trace_id)
+    assert read_gateway_spans(service.folder / "second", trace_id)
 
     def policy_hears_the_targets():  # which started in a pool of a fixed size
         reason = service.app.status()["scaling"].get("Target", {}).get("reason", "")

@@ -164,6 +164,17 @@ def test_every_file_that_compose_mounts_is_there():
     assert all(yaml.safe_load((stack / name).read_text()) for name in files)
 
 
+def test_the_collector_takes_both_protocols_and_it_and_the_store_have_bounded_memory():
+    stack = INFRA / "observability"
+    services = yaml.safe_load((stack / "compose.yaml").read_text())["services"]
+    collector = yaml.safe_load((stack / "collector.yaml").read_text())
+    assert collector["receivers"]["otlp"]["protocols"].keys() == {"grpc", "http"}
+    refuses_from_mib = collector["processors"]["memory_limiter"]["limit_mib"]
+    assert refuses_from_mib < int(services["collector"]["mem_limit"].removesuffix("m"))
+    assert "memory.max_traces=" in services["jaeger"]["command"][0]
+    assert services["jaeger"]["mem_limit"]
+
+
 @pytest.mark.parametrize(("words", "token"), [("head mi300", "x"), ("worker cpu", "x"), ("head cpu", "")])
 def test_the_launch_script_refuses_to_start_without_what_it_needs(words, token):
     env = os.environ | {"RAY_AUTH_TOKEN": token}

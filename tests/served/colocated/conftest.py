@@ -7,6 +7,7 @@ import ray
 import foredraft
 from tests.support.models import SMALL_DRAFTER, SMALL_TARGET
 from tests.support.serving import ServeRun, free_port, write_config
+from tests.support.trace_store import TOKEN, trace_store
 
 ENGINE = {
     "kv_cache_memory_bytes": "256M",
@@ -36,11 +37,31 @@ APPS = {
 
 
 @pytest.fixture(scope="package")
-def cluster(tmp_path_factory):
+def store(tmp_path_factory):
+    with trace_store(tmp_path_factory.mktemp("store")) as store:
+        yield store
+
+
+def exporting_to(store):
+    """The applications and the variables. These send to the store over gRPC, but `suffix` names HTTP."""
+    if store is None:
+        return APPS, {}
+    over_http = {"otlp_endpoint": f"http://127.0.0.1:{store.http_port}", "otlp_protocol": "http/protobuf"}
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{store.grpc_port}",
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        "OTEL_EXPORTER_OTLP_HEADERS": f"authorization=Bearer%20{TOKEN}",
+    }
+    return APPS | {"suffix": APPS["suffix"] | {"tracing": over_http}}, variables
+
+
+@pytest.fixture(scope="package")
+def cluster(tmp_path_factory, store):
     folder = tmp_path_factory.mktemp("served")
     port = free_port()
-    config = write_config(folder, port, APPS)
-    with ServeRun(folder, [config], port) as run:
+    apps, variables = exporting_to(store)
+    config = write_config(folder, port, apps)
+    with ServeRun(folder, [config], port, variables) as run:
         run.wait_until_ready(*(f"/{name}" for name in APPS))
         yield run
         ray.shutdown()

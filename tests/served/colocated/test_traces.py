@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import foredraft
-from tests.support.serving import read_gateway_spans, read_trace, total
+from tests.support.serving import read_gateway_spans, read_trace, total, wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.alone]
 
@@ -90,13 +90,13 @@ def test_concurrent_requests_share_steps_and_keep_their_own_traces(cluster):
 
 def test_the_gateways_spans_hang_under_the_request_and_carry_the_callers_state(cluster):
     headers = [
-        ("traceparent", f"00-{'c' * 32}-{'b' * 16}-01"),
+        ("traceparent", f"00-{'9' * 32}-{'b' * 16}-01"),
         ("tracestate", "one=1"),
         ("tracestate", "two=2"),
     ]
     headers += [("baggage", "team=search"), ("baggage", "tier=paid")]
     reply, spans = complete(cluster, "ngram", headers)
-    gateway, queue, route = read_gateway_spans(cluster.folder / "traces", "c" * 32)
+    gateway, queue, route = read_gateway_spans(cluster.folder / "traces", "9" * 32)
     request, prefill, *_ = spans
     assert (gateway.name, queue.name, route.name) == ("gateway", "queue", "route")
     assert (request.parent, gateway.parent, queue.parent) == ("b" * 16, request.id, gateway.id)
@@ -124,3 +124,19 @@ def test_a_clients_mistake_is_no_error_of_the_targets_or_of_the_gateways(cluster
         gateway, _, refusal = read_gateway_spans(cluster.folder / "traces", response.headers["x-trace-id"])
         assert response.status_code == refusal.attributes["http.response.status_code"] == status
         assert (gateway.parent, gateway.is_error, refusal.is_error) == (None, False, False)
+
+
+@pytest.mark.parametrize("app", ["ngram", "suffix"], ids=["grpc", "http"])
+def test_a_request_arrives_whole_in_a_real_collector_and_its_store(cluster, store, app):
+    if store is None:
+        pytest.skip("otel-tui and tmux are not installed")
+    store.clear()
+    body = {"prompt": REPETITIVE, "max_tokens": 14, "temperature": 0}
+    trace_id = httpx.post(f"{cluster.url}/{app}/v1/completions", json=body, timeout=60).headers["x-trace-id"]
+    written = read_trace(cluster.folder / "traces", trace_id) + read_gateway_spans(
+        cluster.folder / "traces", trace_id
+    )
+    wait_for(lambda: len(store.span_names(trace_id)) == len(written), what="all the spans", pause=0.2)
+    names = store.span_names(trace_id)
+    assert names[0] == "request"
+    assert sorted(names) == sorted(span.name for span in written)

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import numpy as np
+
 from foredraft.cluster.config import Slo, Tracing
 from foredraft.telemetry.analysis.reading import TraceFiles
 from foredraft.telemetry.analysis.requests import read_requests
@@ -9,6 +11,7 @@ from foredraft.telemetry.analysis.summary import summarise_requests
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.tracing.gateway_trace import GatewayTrace, Routing
 from foredraft.telemetry.tracing.gateway_tracer import GatewayTracer
+from tests.support.serving import read_gateway_spans
 from tests.unit.deployments.gateway.stand_ins import in_event_loop
 
 CALLER = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "baggage": "team=search"}
@@ -78,6 +81,16 @@ def test_a_client_that_leaves_before_any_target_has_its_call_is_not_left_without
     gateway, queue = trace.spans(Slo(ttft_ms=1e-6))
     assert (gateway.parent_id, gateway.error, queue.time) == ("b" * 16, "cancelled", gateway.time)
     assert gateway.attributes["foredraft.slo"] == "missed_ttft"
+
+
+def test_the_routers_estimate_is_written_though_it_is_numpys(tmp_path):
+    tracer = GatewayTracer(Tracing(directory=tmp_path), Slo(), {"foredraft.role": "gateway"})
+    trace = tracer.start(CALLER, "model", {})
+    trace.note_route("one", Routing("shortest wait", 2, expected_seconds=np.float64(0.25)))
+    tracer.end(trace)
+    tracer.close()
+    _, _, route = read_gateway_spans(tmp_path, "a" * 32)
+    assert route.attributes["expected_seconds"] == 0.25
 
 
 @in_event_loop
