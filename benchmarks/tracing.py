@@ -38,6 +38,14 @@ STEP_NS = 10_000_000  # so 10,000 rounds a second
 PROPOSAL_LENGTH = 5
 REQUESTS_PER_SECOND = 20  # on a node
 REPLICAS = 8  # on a node
+COST_CASES = [  # the mean rounds of a request, and the protocol of a collector beside the files
+    (200, None),
+    (200, "http/protobuf"),
+    (200, "grpc"),
+    (50, None),
+    (50, "grpc"),
+    (10_000, None),
+]
 BAGGAGE = {"baggage": "team=search,customer=c-20417"}
 ATTRIBUTES = {
     "gen_ai.operation.name": "chat",
@@ -194,13 +202,7 @@ def measure_cost(
 def cost(seconds: int) -> Iterator[dict]:
     """Measure each case in a process of its own."""
     processes = multiprocessing.get_context("spawn")
-    for mean_rounds, protocol in [
-        (200, None),
-        (200, "http/protobuf"),
-        (200, "grpc"),
-        (50, None),
-        (10_000, None),
-    ]:
+    for mean_rounds, protocol in COST_CASES:
         results = processes.Queue()
         process = processes.Process(target=measure_cost, args=(mean_rounds, protocol, seconds, results))
         process.start()
