@@ -237,6 +237,8 @@ def made_up_records(start_ns: int, rounds: int, most_accepted: int = PROPOSAL_LE
 
 @dataclass
 class Clock:
+    """A clock that moves only when it is set."""
+
     seconds: float = 0
 
     def __call__(self) -> float:
@@ -244,15 +246,20 @@ class Clock:
 
 
 def serve(tracer: Tracer, trace: RequestTrace, records: list[Round]) -> None:
-    """Take a request through a tracer, and wait while that has a backlog."""
+    """Take a request through a tracer."""
     choice = tracer.follow(trace, records[0].request)
     tracer.on_rounds(records)
     deliver_all(trace)
     choice.token_ids = [random.randrange(50_000) for _ in range(choice.delivered * tracer.capture_text)]
     choice.text = "".join(map(tracer.token_text, choice.token_ids))
     tracer.end(trace)
-    while len(tracer._choices) > 20:
-        time.sleep(0.001)
+
+
+def catch_up(tracers: list[Tracer]) -> None:
+    """Wait for the tracers and their exporters, which would otherwise be outrun as the clock skips."""
+    queues = [queue for tracer in tracers for queue in tracer._destinations._queues.values()]
+    while any(tracer._choices for tracer in tracers) or any(queue._queued_spans for queue in queues):
+        time.sleep(0.01)
 
 
 def retention(minutes: int) -> dict:
@@ -268,9 +275,12 @@ def retention(minutes: int) -> dict:
         requests = minutes * 60 * REQUESTS_PER_SECOND
         for index in range(requests):
             clock.seconds = index / REQUESTS_PER_SECOND
+            if clock.seconds % 10 == 0:
+                catch_up(tracers)
             trace = new_request(began + int(1e9 * clock.seconds))
             passage = GatewayTrace(trace.context, {})
             trace.context = passage.note_route("a1b2c3d4", Routing("shortest wait", 8, random.random()))
+            passage.note_taken()
             passage.note_tokens()
             gateway.put(passage.spans(Slo()))
             rounds = 1 + int(random.expovariate(1 / 100))

@@ -16,8 +16,8 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio, Sampler
 from foredraft.cluster.config.serving import OtlpProtocol, Tracing
 
 TRACES_PATH = "/v1/traces"
-_HTTP_PORT = 4318
-_DEFAULT_ENDPOINTS = {"grpc": "http://localhost:4317", "http/protobuf": f"http://localhost:{_HTTP_PORT}"}
+_GRPC_PORT = 4317
+_DEFAULT_ENDPOINTS = {"grpc": f"http://localhost:{_GRPC_PORT}", "http/protobuf": "http://localhost:4318"}
 _DEFAULT_SERVICE = "foredraft"
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,13 @@ def sampler_of(config: Tracing) -> Sampler:
     """Return the sampler of `sample_ratio` if that is given, and else that of OTEL_TRACES_SAMPLER."""
     if config.is_given("sample_ratio"):
         return ParentBasedTraceIdRatio(config.sample_ratio)
-    return TracerProvider(shutdown_on_exit=False).sampler
+    try:
+        return TracerProvider(shutdown_on_exit=False).sampler
+    except ValueError as error:  # the SDK reads other variables there too
+        logger.warning(
+            "OpenTelemetry's variables cannot be read, so no sampler is taken from them: %s", error
+        )
+        return ParentBasedTraceIdRatio(config.sample_ratio)
 
 
 def collector_of(config: Tracing) -> Collector | None:
@@ -82,7 +88,7 @@ def resource_variables() -> dict[str, str]:
 
 
 def _protocol_of(config: Tracing) -> OtlpProtocol:
-    if config.is_given("otlp_protocol") or _is_plainly_http(config.otlp_endpoint):
+    if config.is_given("otlp_protocol") or _means_http(config.otlp_endpoint):
         return config.otlp_protocol
     name = _exporter_variable("PROTOCOL").lower()
     if name == "grpc":
@@ -92,10 +98,9 @@ def _protocol_of(config: Tracing) -> OtlpProtocol:
     return "http/protobuf"
 
 
-def _is_plainly_http(endpoint: str | None) -> bool:
-    """Return whether an address is on OTLP/HTTP's own port or has a path, and so is not meant for gRPC."""
-    parts = urlsplit(endpoint or "")
-    return parts.netloc.endswith(f":{_HTTP_PORT}") or bool(parts.path.strip("/"))
+def _means_http(endpoint: str | None) -> bool:
+    """Return whether a config's address is for HTTP whatever the variables say, as it is off gRPC's port."""
+    return endpoint is not None and not urlsplit(endpoint).netloc.endswith(f":{_GRPC_PORT}")
 
 
 def _exporter_variable(name: str) -> str:

@@ -81,6 +81,8 @@ def _show_summary(
     summary = summarise_requests(source.requests(search), slowest, by)
     if by is not None and [group["value"] for group in summary["groups"]] == [None]:
         source.notes[f"No request has a tag {by!r}. --by also takes model, replica and method."] = None
+    if by is not None and summary["short_of_tags"]:
+        source.notes[f"{summary['short_of_tags']:,} requests had tags that their spans did not keep."] = None
     _print_notes(source)
     if not summary["slowest"]:
         what = "Foredraft spans" if search == Search() else "request that --since and --tag let through"

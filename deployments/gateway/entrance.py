@@ -46,7 +46,7 @@ class Entrance:
             id=context.replica_id.unique_id, app=self.app_name, node=node, host=host, pid=os.getpid()
         )
         self.shared = SharedParts(identity, Lines(node, host), Pacer())
-        self._trace_searcher = TraceSearcher(self.app_name)
+        self._trace_searcher = TraceSearcher(self.app_name, needs_key=bool(api_key_digest))
 
     @property
     def models(self) -> Sequence[ServedModel]:

@@ -46,6 +46,11 @@ class IncomingReply:
         self._line: LineEnd | None = None
         self._call: PendingReply | None = None
 
+    @property
+    def has_line(self) -> bool:
+        """Whether its target has connected."""
+        return self._line is not None
+
     def follow(self, call: PendingReply) -> None:
         """Take the call that asks for this reply. Its failure is the reply's."""
         self._call = call

@@ -27,7 +27,7 @@ from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.sharing.member import Member, Settle
 from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.gateway.status import StatusCollector
-from foredraft.deployments.gateway.tracing import begin_trace, note_part, note_refusal, tracer_for
+from foredraft.deployments.gateway.tracing import begin_trace, note_line, note_part, note_refusal, tracer_for
 from foredraft.deployments.messages import BYTES_PER_MEGABYTE, Call, Head, Part, RefusalError, too_large
 from foredraft.deployments.routes import dialect_of
 from foredraft.telemetry.tracing.gateway_trace import GatewayTrace
@@ -254,6 +254,7 @@ class ServedModel:
         pause = partial(self._pause, arrival.entry, target.pool in self._pools_on_cpu)
         address = await self._shared.lines.address_for(target.node)
         reply = attempt.enter_context(self._shared.lines.expect(address, pause, arrival.trace.age_ns))
+        attempt.callback(note_line, arrival.trace, reply)
         reply.follow(self._pools[target.pool].send(call, context, reply.terms, assignment.replica))
         return await attempt.enter_async_context(contextlib.aclosing(assignment.receive(reply)))
 

@@ -7,8 +7,6 @@ replicas have gone. The gateway passes each answer on without decoding it.
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -16,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.served_model import ServedModel
-from foredraft.telemetry.analysis.search import Findings, Search, encode_findings, search_node
+from foredraft.telemetry.analysis.search import Findings, Search, SearchScope, encode_findings, search_node
 
 _NODE_SECONDS = 120
 _MOST_SEARCHES = 2  # at a time through one gateway, since each takes a core on every node; others wait
@@ -26,18 +24,11 @@ _FEWEST_REQUESTS_OF_A_NODE = 2000
 _search_node = ray.remote(num_cpus=0, max_retries=0)(search_node)
 
 
-class _Scope(NamedTuple):
-    """What is read on each node."""
-
-    directories: set[Path]
-    applications: set[str]
-    most_requests: int
-
-
 class TraceSearcher:
     """The searches of one gateway."""
 
-    def __init__(self, own_app: str) -> None:
+    def __init__(self, own_app: str, needs_key: bool) -> None:
+        self._needs_key = needs_key
         self._own_overview = Overview(own_app)  # a door's gateways write spans too
         self._turns = asyncio.Semaphore(_MOST_SEARCHES)
 
@@ -52,10 +43,11 @@ class TraceSearcher:
             return
         async with self._turns:
             nodes = await self._nodes(search, models)
-            scope = _Scope(
+            scope = SearchScope(
                 directories=directories,
                 applications={model.app for model in models},
                 most_requests=max(_MOST_REQUESTS // len(nodes), _FEWEST_REQUESTS_OF_A_NODE),
+                shows_text=self._needs_key,
             )
             questions = [asyncio.create_task(_ask(node, scope, search)) for node in nodes]
             try:
@@ -80,9 +72,9 @@ class TraceSearcher:
         return [node for node in alive if node in in_use]
 
 
-async def _ask(node: str, scope: _Scope, search: Search) -> bytes:
+async def _ask(node: str, scope: SearchScope, search: Search) -> bytes:
     on_node = _search_node.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-    answer = on_node.remote(node, scope.directories, scope.applications, search, scope.most_requests)
+    answer = on_node.remote(node, scope, search)
     try:
         async with asyncio.timeout(_NODE_SECONDS):
             line: bytes = await answer

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from foredraft.cluster.config import Config
 from foredraft.cluster.config.model_names import base_names
 from foredraft.cluster.status import GatewayStatus
+from foredraft.deployments.gateway.lines import IncomingReply
 from foredraft.deployments.gateway.sharing.messages import Description
 from foredraft.deployments.messages import Body, Call, Head, Part, RefusalError
 from foredraft.deployments.routes import ROUTES
@@ -40,6 +41,7 @@ def begin_trace(
 
 def note_part(trace: GatewayTrace, part: Part) -> None:
     """Note a part of a target's reply."""
+    trace.note_taken()
     if isinstance(part, Head):
         trace.status = part.status
     elif isinstance(part, Body):
@@ -48,6 +50,12 @@ def note_part(trace: GatewayTrace, part: Part) -> None:
             trace.note_tokens()
     else:  # an unstreamed reply shows its first token only by this notice
         trace.note_tokens()
+
+
+def note_line(trace: GatewayTrace, reply: IncomingReply) -> None:
+    """Note, as an attempt ends, whether its target had connected. It may have done so and sent nothing."""
+    if reply.has_line:
+        trace.note_taken()
 
 
 def note_refusal(trace: GatewayTrace, refusal: RefusalError) -> None:

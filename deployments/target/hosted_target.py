@@ -286,7 +286,8 @@ def _with_tokens(data: bytes, serving: "Serving", is_stream: bool) -> Body:
 
 def _record_status(trace: RequestTrace, status: int) -> None:
     trace.attributes["http.response.status_code"] = status
-    trace.error = str(status) if status >= FIRST_SERVER_ERROR else None
+    if status >= FIRST_SERVER_ERROR:
+        trace.error = str(status)
 
 
 def _record_error(trace: RequestTrace, error: BaseException) -> None:
@@ -294,8 +295,9 @@ def _record_error(trace: RequestTrace, error: BaseException) -> None:
     client_left = isinstance(error, asyncio.CancelledError | GeneratorExit)
     if not client_left:
         trace.error = type(error).__name__
+        trace.is_lost = True
         return
     choices = trace.choices.values()
     is_finished = bool(choices) and all(choice.finish_reason for choice in choices)
-    if not is_finished:
+    if not is_finished and not trace.error:
         trace.error = CANCELLED

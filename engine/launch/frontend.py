@@ -174,6 +174,8 @@ class TracedEngine(AsyncLLM):
                         self._record_output(output, choices[output.index], serving)
                         if grammar is not None and _ends_with_a_rejected_token(output):
                             raise refusal("structured_outputs", _GRAMMAR_CONFLICT)
+                        if output.finish_reason == "error":  # a stream's status is 200 all the same
+                            serving.trace.error = GenerationError.__name__
                     yield result
         except VLLMClientError as error:
             raise as_refusal(error) from None
@@ -181,7 +183,11 @@ class TracedEngine(AsyncLLM):
             cause = error.__cause__ or error
             if not choices and is_about_the_request(cause):
                 raise as_refusal(cause) from cause
+            serving.trace.error = GenerationError.__name__
             raise GenerationError(f"The engine failed with {describe(cause)}") from cause
+        except GenerationError:
+            serving.trace.error = GenerationError.__name__
+            raise
         finally:
             del self._choices[key]
             if not choices:

@@ -11,13 +11,15 @@ from foredraft.telemetry.analysis.requests import RequestRecord
 from foredraft.telemetry.verdicts import SloVerdict
 
 _LEAST_SHARE = 0.2
+_CLIENT_ERRORS = range(400, 500)
+_GOOD_ACCEPTANCE_RATE = 0.8  # from which short rounds are due to short proposals
 _POOR_ACCEPTANCE_RATE = 0.25  # under which the time spent on drafting is mostly wasted, whatever is usual
 
 
 class LikelyCause(TypedDict):
     """Why a request took as long as it did."""
 
-    name: str  # queueing, prefill, low acceptance, late drafter, failover or decoding
+    name: str  # queueing, prefill, low acceptance, late drafter, failover, decoding or refusal
     seconds: float  # that it seems to have cost
     evidence: str
 
@@ -27,6 +29,10 @@ def likeliest_cause(request: RequestRecord, usual_accepted_length: float = 0) ->
     usual = request.usual_accepted_length or usual_accepted_length
     before_first_token = [_queueing(request), _prefill(request)]
     after_it = [_low_acceptance(request, usual), _late_drafter(request, usual)]
+    if request.unanswered and request.attempt == 1 and request.status in _CLIENT_ERRORS:
+        return _cause("refusal", request.duration_ns, f"the gateway refused it with {request.status}")
+    if request.verdict == SloVerdict.MISSED_TTFT and _was_continued(request):
+        return _dearest(before_first_token)
     if request.verdict == SloVerdict.MISSED_TTFT or not request.rounds:
         return _dearest([*before_first_token, _failover(request)])
     if request.verdict == SloVerdict.MISSED_TPOT:
@@ -36,6 +42,11 @@ def likeliest_cause(request: RequestRecord, usual_accepted_length: float = 0) ->
         cause = _dearest([*before_first_token, *after_it, _failover(request)])
         period_ns = request.duration_ns
     return cause if cause["seconds"] > _LEAST_SHARE * period_ns / 1e9 else _decoding(request)
+
+
+def _was_continued(request: RequestRecord) -> bool:
+    """Return whether its first token came from an earlier target."""
+    return request.attempt > 1 and request.ttft_ns is not None and request.ttft_ns < request.gateway_ns
 
 
 def _dearest(causes: list[LikelyCause]) -> LikelyCause:
@@ -48,6 +59,11 @@ def _cause(name: str, nanoseconds: float, evidence: str) -> LikelyCause:
 
 def _queueing(request: RequestRecord) -> LikelyCause:
     in_target_ns = max(request.queue_ns - request.gateway_ns, 0)
+    if _was_continued(request):
+        ttft_ns = request.ttft_ns or 0
+        return _cause(
+            "queueing", ttft_ns, f"its first token took {_time(ttft_ns)}, on a target that was lost"
+        )
     if request.attempt > 1:  # the time before this target had it is the failover's
         return _cause("queueing", in_target_ns, f"it waited {_time(in_target_ns)} in its last target")
     if request.unanswered:
@@ -81,10 +97,10 @@ def _failover(request: RequestRecord) -> LikelyCause:
 def _low_acceptance(request: RequestRecord, usual: float) -> LikelyCause:
     """The rounds that the usual acceptance would have spared it, or else the drafting that it wasted."""
     rounds = request.rounds - request.late_rounds
-    if rounds <= 0 or not (request.proposed or usual > 1):
+    if rounds <= 0 or request.accepted >= _GOOD_ACCEPTANCE_RATE * request.proposed:
         return _cause("low acceptance", 0, "")
     length = 1 + request.accepted / rounds
-    rate = request.accepted / max(request.proposed, 1)
+    rate = request.accepted / request.proposed
     evidence = (
         f"{request.accepted:,} of {request.proposed:,} drafts were accepted, for {length:.2f} tokens a round"
     )
@@ -93,7 +109,7 @@ def _low_acceptance(request: RequestRecord, usual: float) -> LikelyCause:
         evidence += f" where {usual:.2f} is usual"
         decoding_ns = max(request.decoding_ns - request.drafter_wait_ns / request.sequences, 0)
         lost_ns = decoding_ns * rounds / request.rounds * (1 - length / usual)
-    if request.proposed and rate < _POOR_ACCEPTANCE_RATE:
+    if rate < _POOR_ACCEPTANCE_RATE:
         drafting_ns = request.draft_ns + request.transfer_ns - request.drafter_wait_ns
         lost_ns = max(lost_ns, (1 - rate) * drafting_ns / request.sequences)
     return _cause("low acceptance", lost_ns, evidence)
@@ -122,6 +138,8 @@ def _decoding(request: RequestRecord) -> LikelyCause:
         f"its {request.tokens:,} tokens took {rounds} of {_time(round_ns)}, "
         f"in a mean batch of {request.batch_size}"
     )
+    if not request.proposed:
+        evidence += ", with no drafts"
     return _cause("decoding", request.decoding_ns, evidence)
 
 

@@ -13,6 +13,7 @@ import msgspec
 from foredraft.telemetry.analysis.stored import Batch, StoredSpan, StoredValue
 from foredraft.telemetry.positions import MAX_POSITIONS, count_by_position
 from foredraft.telemetry.tags import TAG_PREFIX
+from foredraft.telemetry.tracing.gateway_trace import REQUESTS_ATTRIBUTE
 
 _ROUNDS_TOTAL = "foredraft.total.rounds"  # every request span that has totals has this one
 
@@ -30,6 +31,7 @@ class RequestRecord(msgspec.Struct, omit_defaults=True, gc=False):
     model: str = ""  # that served it, or else the one that it asked for
     method: str = ""
     tags: dict[str, str] = {}
+    dropped_tags: int = 0
     status: int = 0
     error: str = ""
     verdict: str = ""
@@ -113,7 +115,7 @@ def read_requests(batches: Iterable[Batch]) -> Iterator[RequestRecord]:
                     yield record
                 else:
                     older.records[span.span_id] = record
-            elif span.name == "foredraft.gateway" and span.count("foredraft.requests"):
+            elif span.name == "foredraft.gateway" and span.count(REQUESTS_ATTRIBUTE):
                 yield _unanswered_record(span, replica)
             elif span.trace_id not in with_totals:
                 older.add(span, replica)
@@ -122,7 +124,7 @@ def read_requests(batches: Iterable[Batch]) -> Iterator[RequestRecord]:
 
 def _unanswered_record(span: StoredSpan, gateway: str) -> RequestRecord:
     record = _record(span, gateway, span.values())
-    record.unanswered = span.count("foredraft.requests")
+    record.unanswered = span.count(REQUESTS_ATTRIBUTE)
     record.queue_ns = record.duration_ns
     record.gateway_ns = record.duration_ns
     return record
@@ -151,6 +153,7 @@ def _record(span: StoredSpan, replica: str, values: Mapping[str, StoredValue]) -
         model=text("gen_ai.response.model") or text("foredraft.adapter") or text("gen_ai.request.model"),
         method=text("foredraft.method"),
         tags={key.removeprefix(TAG_PREFIX): text(key) for key in values if key.startswith(TAG_PREFIX)},
+        dropped_tags=count("foredraft.dropped_tags"),
         status=count("http.response.status_code"),
         error=text("error.type"),
         verdict=text("foredraft.slo"),

@@ -1,9 +1,9 @@
 """A search of trace files, and what it finds. `POST /foredraft/traces` carries both as JSON."""
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,10 @@ from foredraft.telemetry.analysis.stored import Batch
 from foredraft.telemetry.export.directory import own_files
 
 _MOST_SPANS = 200_000  # that a node gives for a trace id, of which a few digits may match many
+_TEXT_ATTRIBUTES = {
+    f"foredraft.{name}"
+    for name in ("prompts", "outputs", "accepted_tokens", "rejected_tokens", "target_tokens")
+}
 
 Offsets = dict[
     str, Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -58,6 +62,15 @@ class Findings(msgspec.Struct, omit_defaults=True):
     failure: str = ""  # why it could not be searched
 
 
+class SearchScope(NamedTuple):
+    """What a search may read on each node, and give."""
+
+    directories: Collection[Path]
+    applications: Collection[str]
+    most_requests: int
+    shows_text: bool  # that was captured
+
+
 def find_requests(files: TraceFiles, search: Search) -> Iterator[RequestRecord]:
     """Yield the requests in some files that a search matches."""
     files.skip_written_before(search.since)
@@ -72,21 +85,23 @@ def read_on(files: TraceFiles, offsets: Offsets | None) -> None:
     files.offsets = {path: offset for path, offset in (offsets or {}).items() if path in listed}
 
 
-def search_node(
-    node: str, directories: Iterable[Path], applications: Collection[str], search: Search, most_requests: int
-) -> bytes:
+def search_node(node: str, scope: SearchScope, search: Search) -> bytes:
     """Return a line of JSON with the `Findings` in the files that Foredraft has written on this machine."""
-    files = TraceFiles([file.path for directory in directories for file in own_files(directory)])
-    files.applications = applications
+    files = TraceFiles([file.path for directory in scope.directories for file in own_files(directory)])
+    files.applications = scope.applications
     findings = Findings(node, search.since)
     if search.trace_id:
         files.skip_written_before(search.since)
         _find_spans(files, search.trace_id, findings)
+        if not scope.shows_text:
+            _remove_text(findings)
     else:
         if search.offsets_by_node is not None:
             read_on(files, search.offsets_by_node.get(node))
-        latest = heapq.nlargest(most_requests + 1, find_requests(files, search), key=lambda each: each.end_ns)
-        if len(latest) > most_requests:
+        latest = heapq.nlargest(
+            scope.most_requests + 1, find_requests(files, search), key=lambda each: each.end_ns
+        )
+        if len(latest) > scope.most_requests:
             findings.cut_at_ns = latest.pop().end_ns + 1
         findings.requests = latest
         findings.offsets = files.offsets or {}
@@ -107,3 +122,14 @@ def _find_spans(files: TraceFiles, trace_id: str, findings: Findings) -> None:
             return
         if spans:
             findings.spans.append((replica, spans))
+
+
+def _remove_text(findings: Findings) -> None:
+    has_text = False
+    for _, spans in findings.spans:
+        for span in spans:
+            kept = [attribute for attribute in span.attributes if attribute.key not in _TEXT_ATTRIBUTES]
+            has_text = has_text or len(kept) < len(span.attributes)
+            span.attributes = kept
+    if has_text:
+        findings.notes.append("the captured text is left out, since the application has no API key")

@@ -57,6 +57,7 @@ class Summary(TypedDict):
     replicas: list[ReplicaSummary]
     slowest: list[RequestSummary]
     unanswered: int  # refused by a gateway, or given up there
+    short_of_tags: int  # of all those, the requests that had more tags than their spans kept
     slo_attainment: float | None
     by: str | None
     groups: list[GroupSummary]  # for each value of `by`, from the lowest mean accepted length up
@@ -71,6 +72,7 @@ def summarise_requests(requests: Iterable[RequestRecord], slowest: int, by: str 
     """Summarise requests, list the `slowest`, and group them `by` a key. It keeps a few numbers of each."""
     overall = RequestTally()
     unanswered = 0
+    short_of_tags = 0
     replicas: defaultdict[str, RequestTally] = defaultdict(RequestTally)
     phases: defaultdict[str, Counter[str]] = defaultdict(Counter)  # each replica's nanoseconds
     groups: defaultdict[str | None, RequestTally] = defaultdict(RequestTally)
@@ -78,6 +80,8 @@ def summarise_requests(requests: Iterable[RequestRecord], slowest: int, by: str 
     for index, request in enumerate(requests):
         overall.add(request)
         unanswered += request.unanswered
+        if request.dropped_tags:
+            short_of_tags += request.unanswered or 1
         if not request.unanswered:
             replicas[request.replica].add(request)
             phases[request.replica].update(_phases_of(request))
@@ -96,6 +100,7 @@ def summarise_requests(requests: Iterable[RequestRecord], slowest: int, by: str 
         replicas=[_summarise_replica(name, replicas[name], phases[name]) for name in sorted(replicas)],
         slowest=[summarise_request(request, usual) for _, _, request in sorted(longest, reverse=True)],
         unanswered=unanswered,
+        short_of_tags=short_of_tags,
         slo_attainment=overall.slo_attainment,
         by=by,
         groups=sorted([tally.summary(value) for value, tally in groups.items()], key=_worst_first),

@@ -1,5 +1,7 @@
 """Write spans to trace files: OTLP JSON, one trace a line, in a directory of bounded size."""
 
+import contextlib
+import os
 import secrets
 import time
 from collections.abc import Iterable
@@ -57,21 +59,27 @@ class FileExporter:
 
     def _append(self, lines: bytearray) -> None:
         is_full = self._size + len(lines) > min(_FILE_SHARE * self._max_bytes, _MOST_FILE_BYTES)
-        if is_full or not self._path.exists():  # a name is never used twice, since readers go by it
+        if is_full:
             self._start_file()
-            self._directory.mkdir(parents=True, exist_ok=True)
         while not self._write(lines):
             self._start_file()
 
     def _write(self, lines: bytearray) -> bool:
-        """Append some lines. Return False if another replica has just packed the file away."""
-        with self._path.open("ab", buffering=0) as file:
+        """Append some lines. Return False if the file has gone, as when another replica has packed it.
+
+        It is not made again then, since packing that would overwrite what was packed before.
+        """
+        if not self._size:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+        with contextlib.suppress(FileNotFoundError), self._path.open("r+b", buffering=0) as file:
             if not lock(file):
                 return False
-            start = file.tell()
+            start = file.seek(0, os.SEEK_END)
             written = file.write(lines)
             if written < len(lines):
                 file.truncate(start)  # half a line would spoil the next one too
                 raise OSError("the disk is full")
-        self._size = start + len(lines)
-        return True
+            self._size = start + len(lines)
+            return True
+        return False

@@ -45,7 +45,8 @@ class _Attempt:
 
     start: int
     resumed_tokens: int = 0
-    replica: str = ""  # empty while no target has the call
+    replica: str = ""  # empty while none has been chosen
+    is_taken: bool = False  # the target has been heard from, and so will write a span
     routing: Routing = field(default_factory=Routing)
     routed_at: int = 0
     span_id: str = field(default_factory=new_span_id)  # of the request's span on that target
@@ -65,7 +66,7 @@ class GatewayTrace:
     def __init__(self, context: TraceContext, attributes: Attributes) -> None:
         self.context = context
         self.ttft_ns: int | None = None
-        self.status = 0  # as the client was told
+        self.status = 0  # of the target's reply
         self._attributes = attributes
         self._arrived_at = time.monotonic_ns()
         self._attempts = [_Attempt(start=0)]
@@ -87,13 +88,18 @@ class GatewayTrace:
     def is_answered(self) -> bool:
         """Whether a target's span stands for the request."""
         attempt = self._attempts[-1]
-        return bool(attempt.replica) and attempt.error is None and self._refusal is None
+        # A reply that ends with no refusal and no error is whole, even if its target was then lost.
+        is_lost = attempt.error is not None and self._error is not None
+        return attempt.is_taken and not is_lost and self._refusal is None
+
+    @property
+    def _final_status(self) -> int:
+        return self.status if self._refusal is None else self._refusal.status
 
     @property
     def error(self) -> str | None:
         """The type of the error that ended the request, unless that was the client's mistake."""
-        status = self.status if self._refusal is None else self._refusal.status
-        return str(status) if status >= FIRST_SERVER_ERROR else self._error
+        return str(self._final_status) if self._final_status >= FIRST_SERVER_ERROR else self._error
 
     def note_retry(self, resumed_tokens: int) -> None:
         """Note that the request is to be sent again, with so many tokens that its client already has."""
@@ -122,6 +128,10 @@ class GatewayTrace:
     def note_not_taken(self) -> None:
         """Note that the call never reached the target that was chosen."""
         self._attempts[-1].replica = ""
+
+    def note_taken(self) -> None:
+        """Note that the chosen target has taken up the call."""
+        self._attempts[-1].is_taken = True
 
     def note_loss(self, error: Exception) -> None:
         self._attempts[-1].error = type(error).__name__.partition("(")[0]  # Ray appends the cause's type
@@ -177,7 +187,7 @@ class GatewayTrace:
         )
 
     def _unanswered_span(self, age: int, slo: Slo) -> Span:
-        status = self.status if self._refusal is None else self._refusal.status
+        status = self._final_status
         optional: Attributes = {
             "gen_ai.request.model": self.context.model,
             "gen_ai.response.id": self._response_id,

@@ -8,31 +8,23 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from foredraft.cluster.config import Slo, Tracing
 from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.environment import sampler_of
 from foredraft.telemetry.export.destinations import Destinations
 from foredraft.telemetry.guard import Guard
-from foredraft.telemetry.tags import TAG_PREFIX
 from foredraft.telemetry.tracing.budget import Priority, SpanBudget
-from foredraft.telemetry.tracing.gateway_trace import REQUESTS_ATTRIBUTE, GatewayTrace
+from foredraft.telemetry.tracing.gateway_trace import GatewayTrace
 from foredraft.telemetry.tracing.gathered import CANCELLED
 from foredraft.telemetry.tracing.span import Attributes, Span
+from foredraft.telemetry.tracing.unanswered import UnansweredCounts
 
 _COUNTING_SECONDS = 1
-_MOST_KINDS = 64  # that are counted apart; any more are counted without their tags and their model
 _MOST_MODEL_CHARACTERS = 256
-_OF_ONE_REQUEST = ("gen_ai.response.id", "foredraft.dropped_tags")
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class _Count:
-    span: Span  # of the first request of its kind
-    requests: int = 0
 
 
 class GatewayTracer:
@@ -45,7 +37,7 @@ class GatewayTracer:
         self._budget = SpanBudget(config.max_spans_per_second)
         self._destinations = Destinations(config, gateway)
         self._changes = ThreadPoolExecutor(1, thread_name_prefix="foredraft-tracing")  # each may take seconds
-        self._counts: dict[str, _Count] = {}  # by kind
+        self._counts = UnansweredCounts()
         self._guard = Guard(logger, "Could not build the gateway's spans of a request")
 
     @property
@@ -96,22 +88,12 @@ class GatewayTracer:
         return Priority.ASKED_FOR if trace.context.parent_id else Priority.ORDINARY
 
     def _count(self, span: Span) -> None:
-        if not self._counts:
+        if self._counts.is_empty:
             asyncio.get_running_loop().call_later(_COUNTING_SECONDS, self._export_counts)
-        if _kind_of(span) not in self._counts and len(self._counts) >= _MOST_KINDS:
-            chosen_by_the_client = [key for key in span.attributes if key.startswith((TAG_PREFIX, "gen_ai."))]
-            for key in chosen_by_the_client:
-                del span.attributes[key]
-        count = self._counts.setdefault(_kind_of(span), _Count(span))
-        count.requests += 1
+        self._counts.add(span)
 
     def _export_counts(self) -> None:
         counts = self._counts
-        self._counts = {}
-        for count in counts.values():
-            count.span.attributes[REQUESTS_ATTRIBUTE] = count.requests
-            self._destinations.put([count.span])
-
-
-def _kind_of(span: Span) -> str:
-    return str([item for item in span.attributes.items() if item[0] not in _OF_ONE_REQUEST])
+        self._counts = UnansweredCounts()
+        for span in counts.spans():
+            self._destinations.put([span])

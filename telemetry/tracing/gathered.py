@@ -107,3 +107,4 @@ class RequestTrace:
     generates: bool = True  # False for a call that only the tokenizer answers
     longest_prefill: int = 0  # the most tokens of one of its prompts that were not in the cache
     taken_ns: int = 0  # when this target took it up
+    is_lost: bool = False  # its error was raised to the gateway, which may try another target

@@ -155,8 +155,7 @@ def _verdict(trace: RequestTrace, slo: Slo, ttft_ns: int | None) -> SloVerdict |
     """Judge a request as its client saw it. One that was cancelled is judged on its time until then."""
     if trace.error and trace.error != CANCELLED:
         # An attempt that is lost is judged by what follows it: the next attempt, or the gateway's refusal.
-        is_answered = trace.error.isdecimal()
-        return SloVerdict.FAILED if is_answered else None
+        return None if trace.is_lost else SloVerdict.FAILED
     seconds = (trace.ended_ns - trace.context.received_ns) / 1e9
     if ttft_ns is None:
         has_waited_too_long = trace.error == CANCELLED and not slo.is_met(seconds, 0, 0)

@@ -445,6 +445,8 @@ def test_an_engines_error_in_the_middle_of_a_stream_is_its_last_event(engine, mo
     failed = answer_on(engine, path, LONGER[path] | {"stream": True})
     assert (failed.status, failed.content[-1]["type"]) == (200, "error")
     assert failed.content[-1]["error"]["message"] == "It failed midway."
+    request, *_ = read_trace(engine.traces, failed.trace_id)
+    assert (request.attributes["slo"], request.is_error) == ("failed", True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from foredraft.cli.main import app
 from foredraft.cli.trace import sources
-from foredraft.cluster.config import Slo
-from foredraft.telemetry.analysis.search import Findings, Search, encode_findings, search_node
+from foredraft.cluster.config import Slo, Tracing
+from foredraft.telemetry.analysis.search import Findings, Search, SearchScope, encode_findings, search_node
 from foredraft.telemetry.context import Failover, start_trace
 from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.records import Interval, RemoteDraft, Round
@@ -21,8 +21,10 @@ from foredraft.telemetry.tracing.budget import TOTALS_ONLY
 from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
 from foredraft.telemetry.tracing.outcome import sum_up
 from foredraft.telemetry.tracing.spans import build_spans
+from foredraft.telemetry.tracing.tracer import Tracer
 from tests.support.browser import rendered
 from tests.support.serving import BIN
+from tests.unit.telemetry.known_request import serve_request
 
 MS = 10**6
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[2J[bold]\n%{x}"
@@ -178,6 +180,11 @@ def test_a_response_id_finds_its_own_request_in_a_callers_trace(tmp_path):
             "failover",
             "lost a target, which cost 2.00 s",
         ),
+        (
+            {"queue_ms": 3010, "failover": Failover(2, 3000 * MS, ttft_ns=2900 * MS)},
+            "queueing",
+            "first token took 2.90 s",
+        ),
         ({}, "decoding", "81 tokens took 20 rounds of 10.0 ms"),
         # It missed only the TPOT, so its wait is beside the point, though that was longer.
         ({"accepted": 0, "queue_ms": 79, "prefill_ms": 1}, "low acceptance", "0 of 80"),
@@ -238,9 +245,23 @@ def test_following_shows_each_request_once_as_it_ends_even_if_its_line_comes_in_
         assert (*command.communicate(timeout=30), command.returncode) == ("", "", 0)
 
 
+def scope_of(folder, most_requests=10, shows_text=False):
+    return SearchScope([folder], {"llm"}, most_requests, shows_text)
+
+
+@pytest.mark.parametrize("has_a_key", [True, False])
+def test_a_node_gives_captured_text_only_behind_a_key(tmp_path, has_a_key):
+    tracer = Tracer(Tracing(directory=tmp_path, capture_text=True), replica={})
+    trace_id = serve_request(tracer, text="a secret")
+    tracer.close()
+    line = search_node("node", scope_of(tmp_path, shows_text=has_a_key), Search(trace_id=trace_id))
+    assert [word in line for word in (b"a secret", b"accepted_tokens")] == [has_a_key] * 2
+    assert (b"no API key" in line, b"foredraft.round" in line) == (not has_a_key, True)
+
+
 def test_a_node_gives_only_its_applications_requests_and_then_only_new_ones(tmp_path):
     def search(**fields):
-        return json.loads(search_node("node", [tmp_path], {"llm"}, Search(**fields), most_requests=10))
+        return json.loads(search_node("node", scope_of(tmp_path, most_requests=10), Search(**fields)))
 
     first = write(tmp_path)
     of_another = write(tmp_path, application="another")
@@ -260,7 +281,10 @@ def test_a_node_with_too_many_requests_cuts_every_nodes_at_the_same_time(tmp_pat
             write(tmp_path / node, {"node": node}, ago_seconds=60 * minutes)
 
     async def post(source, search):
-        lines = [search_node(node, [tmp_path / node], {"llm"}, search, 3) for node in ("busy", "quiet")]
+        lines = [
+            search_node(node, scope_of(tmp_path / node, most_requests=3), search)
+            for node in ("busy", "quiet")
+        ]
         return b"".join([*lines, encode_findings(Findings("gone", failure="it did not answer"))])
 
     monkeypatch.setattr(sources.ClusterSource, "_post", post)

@@ -74,7 +74,7 @@ def test_traces_that_together_pass_grpcs_limit_on_a_message_all_arrive():
         ({"TRACES_ENDPOINT": "http://a:1"}, {"otlp_endpoint": "http://c:3"}, ("http://c:3/v1/traces", HTTP)),
         ({"ENDPOINT": "http://a:1"}, {"otlp_endpoint": None}, None),
         ({"PROTOCOL": "grpc"}, {"otlp_endpoint": "http://c:4317"}, ("http://c:4317", "grpc")),
-        ({"PROTOCOL": "grpc"}, {"otlp_endpoint": "http://c:4318"}, ("http://c:4318/v1/traces", HTTP)),
+        ({"PROTOCOL": "grpc"}, {"otlp_endpoint": "https://c"}, ("https://c/v1/traces", HTTP)),
         ({"ENDPOINT": "http://a:1", "PROTOCOL": HTTP}, {"otlp_protocol": "gRPC"}, ("http://a:1", "grpc")),
     ],
 )
@@ -112,6 +112,12 @@ def test_a_given_sample_ratio_wins_over_the_samplers_variables(set_variables, sa
         set_variables(TRACES_SAMPLER=sampler, TRACES_SAMPLER_ARG="0")
     chosen = sampler_of(Tracing(**keys))
     assert [start_trace(headers, chosen).sampled for headers in ({}, SAMPLED, UNSAMPLED)] == expected
+
+
+def test_a_bad_variable_of_the_sdks_stops_no_gateway(set_variables, caplog):
+    set_variables(ATTRIBUTE_COUNT_LIMIT="many")
+    assert start_trace({}, sampler_of(Tracing())).sampled
+    assert "OTEL_ATTRIBUTE_COUNT_LIMIT" in caplog.text
 
 
 def test_a_live_change_can_give_a_key_and_leave_it_to_the_variables_again():

@@ -10,8 +10,12 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from foredraft.cluster.config import Tracing
 from foredraft.telemetry.analysis.reading import TraceFiles
 from foredraft.telemetry.analysis.requests import read_requests
+from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.export.directory import make_room
+from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.export.queue import ExportQueue
+from foredraft.telemetry.tracing.gathered import RequestTrace
+from foredraft.telemetry.tracing.spans import build_spans
 from foredraft.telemetry.tracing.tracer import Tracer
 from tests.support.collector import collector
 from tests.support.serving import read_trace, wait_for
@@ -83,6 +87,15 @@ def test_a_file_that_is_packed_after_it_was_listed_is_still_read(tmp_path):
     make_room(tmp_path, max_bytes=files.paths[0].stat().st_size - 1, spared=tmp_path)
     assert [path.suffix for path in tmp_path.iterdir()] == [".gz"]
     assert sum(len(spans) for _, spans in files.spans()) == SPANS_A_REQUEST
+
+
+def test_a_replica_whose_file_was_packed_goes_on_in_another_so_that_nothing_is_overwritten(tmp_path):
+    exporter = FileExporter(tmp_path, 10**8, {"service.name": "foredraft"})
+    for _ in range(2):
+        exporter.export([build_spans(RequestTrace(start_trace({}, 1), {}), None)] * 20)
+        size = sum(path.stat().st_size for path in tmp_path.iterdir())
+        make_room(tmp_path, max_bytes=size - 1, spared=tmp_path)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".gz", ".gz"]
 
 
 def test_an_unwritable_directory_drops_spans_and_recovers(tmp_path):

@@ -37,6 +37,7 @@ def test_a_retry_and_a_continuation_each_have_their_own_wait_and_route():
     trace.note_tokens()
     trace.note_retry(resumed_tokens=7)
     third = trace.note_route("three", Routing("only replica"))
+    trace.note_taken()
     trace.note_body(b'data: {"id":"cmpl-hidden"}')
     spans = trace.spans(Slo())
 
@@ -83,10 +84,29 @@ def test_a_client_that_leaves_before_any_target_has_its_call_is_not_left_without
     assert gateway.attributes["foredraft.slo"] == "missed_ttft"
 
 
+def test_a_target_stands_for_a_request_once_it_is_heard_from_and_unless_it_breaks_the_reply_off():
+    def requests_of_the_gateway(is_taken, is_lost, is_cancelled):
+        trace = new_trace()
+        trace.note_route("one", Routing())
+        if is_taken:
+            trace.note_taken()
+        if is_lost:
+            trace.note_loss(ConnectionError())
+        if is_cancelled:
+            trace.note_error(GeneratorExit())
+        return trace.spans(Slo())[0].attributes.get("foredraft.requests")
+
+    assert requests_of_the_gateway(is_taken=False, is_lost=False, is_cancelled=True) == 1  # a frozen target
+    assert requests_of_the_gateway(is_taken=True, is_lost=False, is_cancelled=True) is None
+    assert requests_of_the_gateway(is_taken=True, is_lost=True, is_cancelled=True) == 1
+    assert requests_of_the_gateway(is_taken=True, is_lost=True, is_cancelled=False) is None  # after its end
+
+
 def test_the_routers_estimate_is_written_though_it_is_numpys(tmp_path):
     tracer = GatewayTracer(Tracing(directory=tmp_path), Slo(), {"foredraft.role": "gateway"})
     trace = tracer.start(CALLER, "model", {})
     trace.note_route("one", Routing("shortest wait", 2, expected_seconds=np.float64(0.25)))
+    trace.note_taken()
     tracer.end(trace)
     tracer.close()
     _, _, route = read_gateway_spans(tmp_path, "a" * 32)
@@ -96,9 +116,9 @@ def test_the_routers_estimate_is_written_though_it_is_numpys(tmp_path):
 @in_event_loop
 async def test_a_storm_of_refusals_takes_few_spans_and_every_one_is_counted_under_its_tag(tmp_path):
     tracer = GatewayTracer(Tracing(directory=tmp_path, max_spans_per_second=1), Slo(), {})
-    teams = ["noisy"] * 2000 + ["quiet"] * 3 + [f"team-{index}" for index in range(500)]
-    for team in teams:
-        trace = tracer.start({"baggage": f"team={team}"}, "model", {})
+    teams = ["noisy"] * 2000 + ["quiet"] * 3
+    for user, team in enumerate(teams):
+        trace = tracer.start({"baggage": f"user={user},team={team}"}, "model", {})
         trace.note_refusal(429, "Full.")
         tracer.end(trace)
     tracer.close()
@@ -107,4 +127,5 @@ async def test_a_storm_of_refusals_takes_few_spans_and_every_one_is_counted_unde
     summary = summarise_requests(read_requests(TraceFiles(tmp_path).spans()), slowest=1, by="team")
     groups = {group["value"]: group["failed"] for group in summary["groups"]}
     assert (groups["noisy"], groups["quiet"], summary["unanswered"]) == (2000, 3, len(teams))
+    assert 1900 < summary["short_of_tags"] < len(teams)  # which have lost their user
     assert (summary["requests"], summary["slo_attainment"]) == (0, 0)

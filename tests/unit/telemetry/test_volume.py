@@ -1,4 +1,4 @@
-"""The cap on a trace and the budget of a replica: what they merge, what they keep, and that sums still hold."""
+"""The cap on a trace and the budget of a replica: what they merge, and what they keep."""
 
 import random
 import time
@@ -207,6 +207,7 @@ def test_a_notable_request_that_cannot_have_its_rounds_gets_an_outline():
     ("error", "age_seconds", "verdict"),
     [
         ("500", 0, "failed"),
+        ("GenerationError", 0, "failed"),
         ("ConnectionError", 0, None),
         ("cancelled", 0, None),
         ("cancelled", 5, "missed_ttft"),
@@ -216,7 +217,7 @@ def test_a_request_without_a_token_is_judged_by_what_its_client_saw(tmp_path, er
     tracer = Tracer(Tracing(directory=tmp_path), replica={})
     tracer.slo = Slo(ttft_ms=4000)
     context = replace(start_trace({}, 1), received_ns=time.time_ns() - age_seconds * 10**9)
-    tracer.end(RequestTrace(context, {}, error=error))
+    tracer.end(RequestTrace(context, {}, error=error, is_lost=error == "ConnectionError"))
     tracer.close()
     (request,) = stored_spans(tmp_path, context.trace_id)
     assert request.attributes.get("slo") == verdict
