@@ -17,6 +17,7 @@ from foredraft.deployments.gateway.served_model import ServedModel
 from foredraft.telemetry.analysis.search import Findings, Search, SearchScope, encode_findings, search_node
 
 _NODE_SECONDS = 120
+_FOLLOWED_NODE_SECONDS = 10  # it has little to read, and holds up the others' requests
 _MOST_SEARCHES = 2  # at a time through one gateway, since each takes a core on every node; others wait
 _MOST_REQUESTS = 100_000  # over all nodes
 _FEWEST_REQUESTS_OF_A_NODE = 2000
@@ -75,12 +76,13 @@ class TraceSearcher:
 async def _ask(node: str, scope: SearchScope, search: Search) -> bytes:
     on_node = _search_node.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
     answer = on_node.remote(node, scope, search)
+    seconds = _FOLLOWED_NODE_SECONDS if search.offsets_by_node else _NODE_SECONDS
     try:
-        async with asyncio.timeout(_NODE_SECONDS):
+        async with asyncio.timeout(seconds):
             line: bytes = await answer
             return line
     except TimeoutError:
-        failure = f"it did not answer in {_NODE_SECONDS} s"
+        failure = f"it did not answer in {seconds} s"
     except RayError as error:
         failure = str(error).strip().rpartition("\n")[-1]
     finally:
