@@ -41,6 +41,7 @@ class RequestSummary(TypedDict):
     model: str
     status: int  # HTTP's, or 0 if the reply never began
     unanswered: int  # if no target answered it, how many such requests it stands for
+    attempt: int  # above 1 if it had lost a target
     tags: dict[str, str]
     ttft_seconds: float | None
     slo: str  # a `SloVerdict`, or empty
@@ -123,6 +124,7 @@ def summarise_request(request: RequestRecord, usual_accepted_length: float = 0) 
         model=request.model,
         status=request.status,
         unanswered=request.unanswered,
+        attempt=request.attempt,
         tags=request.tags,
         ttft_seconds=None if request.ttft_ns is None else request.ttft_ns / 1e9,
         slo=request.verdict,

@@ -152,15 +152,13 @@ def test_streams_outlive_a_killed_drafter_and_a_killed_engine_and_serve_replaces
         result = CliRunner().invoke(command, ["trace", str(elastic.run.folder / "traces"), "--json", *words])
         return json.loads(result.stdout)
 
-    summary = trace("--slowest", "100000")
-    assert [each["status"] for each in summary["slowest"] if each["unanswered"]] == [503]
-    moved = next(each for each in summary["slowest"] if each["cause"]["name"] == "failover")
-    found = trace("--id", moved["trace_id"])
-    last = max(found["requests"], key=lambda each: each["attempt"])
-    ((_, _, again, *_),) = [passage["steps"] for passage in found["gateways"]]
-    assert again["kind"] in ("retry", "continuation")
-    assert again["attributes"]["foredraft.lost_replica"] != last["replica"]
-    assert (last["attempt"], last["error"]) == (again["attributes"]["foredraft.attempt"], None)
+    (broken,) = [each for each in trace("--slowest", "100000")["slowest"] if each["status"] == 503]
+    assert (broken["unanswered"], broken["slo"]) == (1, "failed")
+    found = trace("--id", broken["trace_id"])
+    ((attempt,), (passage,)) = found["requests"], found["gateways"]
+    assert (attempt["error"], attempt["slo"]) == ("ConnectionError", "")  # the refusal is judged in its place
+    assert "round" in {step["kind"] for step in attempt["steps"]}
+    assert [step["kind"] for step in passage["steps"]] == ["queue", "route", "refusal"]
 
 
 @pytest.mark.parametrize("name", ["ServeController", ":Gateway"])

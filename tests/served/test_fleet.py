@@ -248,6 +248,21 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
     wait_for(lambda: fleet.target_on("mi300x")["committed"] >= committed_for_both, what="the last records")
     wait_for(lambda: any("Target-mi355x" in line for line in fleet.status()["waiting"]), 90, pause=1)
 
+    def trace(*words):
+        words = [BIN / "foredraft", "trace", "--address", fleet.url(), "--json", *words]
+        return json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
+
+    streams = [each for each in trace("--slowest", "1000")["slowest"] if each["tokens"] == 150]
+    moved = [each for each in streams if each["attempt"] > 1]
+    assert len(streams) == len(prompts) > len(moved) > 0
+    found = trace("--id", moved[0]["response_id"])
+    ((request,), (passage,)) = found["requests"], found["gateways"]
+    _, route, continuation, *_ = passage["steps"]
+    assert continuation["kind"] == "continuation"
+    lost_replica = continuation["attributes"]["foredraft.lost_replica"]
+    assert route["attributes"]["foredraft.replica"] == lost_replica != request["replica"]
+    assert request["ttft_seconds"] == passage["attributes"]["foredraft.ttft_ns"] / 1e9
+
 
 def test_a_redeploy_lets_a_stream_finish_that_could_not_continue_elsewhere(fleet):
     def stopping():

@@ -85,7 +85,9 @@ def test_a_wheel_serves_guards_its_routes_and_stops_cleanly(tmp_path, tiny, whee
 
     spans = stored_spans(tmp_path / "traces", response.headers["x-trace-id"])
     assert total(spans, "committed") == 9
-    assert {span.span_id.hex() for span in received} == {span.id for span in spans}
+    of_the_gateway = stored_spans(tmp_path / "traces", response.headers["x-trace-id"], of_gateways=True)
+    assert len(of_the_gateway) == 3
+    assert {span.span_id.hex() for span in received} == {span.id for span in spans + of_the_gateway}
     assert key not in run.log
 
 
