@@ -13,7 +13,7 @@ from foredraft.telemetry.analysis.timeline import TOKEN_KINDS, Timeline, Timelin
 from foredraft.telemetry.verdicts import SloVerdict
 
 SLOWEST_HEADINGS = ("trace", "replica", "seconds", "queue", "prefill", "tokens", "tokens/round")
-GROUP_HEADINGS = ("requests", "failed", "accepted", "tokens/round", "TTFT", "p95", "tokens/s", "SLO")
+GROUP_HEADINGS = ("requests", "failed", "accepted", "length", "TTFT", "p95", "tokens/s", "SLO")
 TRACE_ID_DIGITS = 12  # enough for `--id`
 _MOST_GROUPS = 40
 _FIRST_ERROR_STATUS = 400
