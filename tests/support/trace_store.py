@@ -8,6 +8,8 @@ import re
 import shutil
 import subprocess
 
+import psutil
+
 from tests.support.serving import free_port, wait_for
 
 TOKEN = "the-collectors-token"
@@ -63,8 +65,11 @@ def trace_store(folder):
         *ports,
     ]
     store.tmux("-u", "new-session", "-d", "-x", "240", "-y", "120", *command)
+    process = psutil.Process(int(store.tmux("display-message", "-p", "#{pane_pid}")))
     try:
         wait_for(lambda: "Service Name" in store.screen(), what="the store")
         yield store
     finally:
         store.tmux("kill-server")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()  # a Collector takes the hang-up as an order to reload
