@@ -48,9 +48,13 @@ class Slo(Section):
 
         It took `ttft` seconds to its first token, and `decoding` seconds more to its last.
         """
-        meets_ttft = ttft <= self.ttft_ms / 1e3
-        meets_tpot = tokens < 2 or decoding <= (tokens - 1) * self.tpot_ms / 1e3
-        return meets_ttft and meets_tpot
+        return self.meets_ttft(ttft) and self.meets_tpot(decoding, tokens)
+
+    def meets_ttft(self, ttft: float) -> bool:
+        return ttft <= self.ttft_ms / 1e3
+
+    def meets_tpot(self, decoding: float, tokens: int) -> bool:
+        return tokens < 2 or decoding <= (tokens - 1) * self.tpot_ms / 1e3
 
 
 class Tracing(Section):

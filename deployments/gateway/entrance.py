@@ -100,11 +100,9 @@ class Entrance:
             return self.models[0].refuse(call, request, refusal)
         return refuse(dialect_of(call.path), refusal, start_trace(call.headers, sample_ratio=0).trace_id)
 
-    async def search_traces(self, search: Search) -> AsyncGenerator[bytes]:
-        """Yield a line of JSON with what each node's trace files hold of these models' requests."""
-        async with contextlib.aclosing(self._trace_searcher.search(search, self.models)) as lines:
-            async for line in lines:
-                yield line
+    def search_traces(self, search: Search) -> AsyncGenerator[bytes]:
+        """Return lines of JSON with what each node's trace files hold of these models' requests."""
+        return self._trace_searcher.search(search, self.models)
 
     def __del__(self) -> None:
         """Export the last spans. Serve calls this once the replica has drained."""

@@ -205,7 +205,7 @@ class GatewayTrace:
         """Return nothing for a request that says nothing of the SLO."""
         if status == _QUEUE_IS_FULL or self.error not in (None, CANCELLED):
             return SloVerdict.FAILED.value
-        if self.error == CANCELLED and self.ttft_ns is None and not slo.is_met(age / 1e9, 0, 0):
+        if self.error == CANCELLED and self.ttft_ns is None and not slo.meets_ttft(age / 1e9):
             return SloVerdict.MISSED_TTFT.value
         return ""
 

@@ -82,7 +82,7 @@ class GatewayTracer:
     def _priority_of(self, trace: GatewayTrace) -> Priority:
         if trace.has_lost_a_target:
             return Priority.FAILURE
-        is_late = trace.ttft_ns is not None and not self._slo.is_met(trace.ttft_ns / 1e9, 0, 0)
+        is_late = trace.ttft_ns is not None and not self._slo.meets_ttft(trace.ttft_ns / 1e9)
         if is_late or not trace.is_answered or trace.error not in (None, CANCELLED):
             return Priority.NOTABLE
         return Priority.ASKED_FOR if trace.context.parent_id else Priority.ORDINARY

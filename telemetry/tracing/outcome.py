@@ -158,14 +158,13 @@ def _verdict(trace: RequestTrace, slo: Slo, ttft_ns: int | None) -> SloVerdict |
         return None if trace.is_lost else SloVerdict.FAILED
     seconds = (trace.ended_ns - trace.context.received_ns) / 1e9
     if ttft_ns is None:
-        has_waited_too_long = trace.error == CANCELLED and not slo.is_met(seconds, 0, 0)
+        has_waited_too_long = trace.error == CANCELLED and not slo.meets_ttft(seconds)
         return SloVerdict.MISSED_TTFT if has_waited_too_long else None
 
     choices = trace.choices.values()
     tokens = sum([choice.committed if trace.error else choice.delivered for choice in choices])
     ttft = ttft_ns / 1e9
-    meets_ttft = slo.is_met(ttft, 0, 0)
-    meets_tpot = slo.is_met(0, seconds - ttft, tokens // max(len(choices), 1))
-    if meets_ttft:
+    meets_tpot = slo.meets_tpot(seconds - ttft, tokens // max(len(choices), 1))
+    if slo.meets_ttft(ttft):
         return SloVerdict.MET if meets_tpot else SloVerdict.MISSED_TPOT
     return SloVerdict.MISSED_TTFT if meets_tpot else SloVerdict.MISSED_BOTH

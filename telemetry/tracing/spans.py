@@ -106,12 +106,12 @@ class _SequenceSpans:
 
         most_merged = min(detail.most_merged, math.ceil(_SHARE_FOR_MERGED * room))
         records_before = [sequence.chunks[-1], *sequence.rounds]
-        if sequence.later or sum(map(_count_spans, sequence.rounds, records_before)) > room:
+        counts = list(map(_count_spans, sequence.rounds, records_before))
+        if sequence.later or sum(counts) > room:
             room -= most_merged
         singles = 0
-        for record in sequence.rounds:
-            previous = self._record_before(singles)
-            room -= _count_spans(record, previous)
+        for record, previous, count in zip(sequence.rounds, records_before, counts, strict=False):
+            room -= count
             if room < 0:
                 break
             yield from self._round_spans(record, previous)
