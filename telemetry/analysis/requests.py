@@ -105,19 +105,21 @@ def read_requests(batches: Iterable[Batch]) -> Iterator[RequestRecord]:
     """Yield a record for each request. Those of an earlier release are held until the spans end."""
     older = _OlderRequests()
     for replica, spans in batches:
-        with_totals: set[str] = set()  # the traces of this batch whose other spans can be passed over
+        counted: set[str] = set()  # the traces of this batch whose other spans can be passed over
         for span in spans:
             if span.name == "foredraft.request":
                 values = span.values()
                 record = _record(span, replica, values)
                 if _ROUNDS_TOTAL in values:
-                    with_totals.add(span.trace_id)
+                    counted.add(span.trace_id)
                     yield record
+                elif span.span_id in older.records:  # this is a copy, and its rounds must not count again
+                    counted.add(span.trace_id)
                 else:
                     older.records[span.span_id] = record
             elif span.name == "foredraft.gateway" and span.count(REQUESTS_ATTRIBUTE):
                 yield _unanswered_record(span, replica)
-            elif span.trace_id not in with_totals:
+            elif span.trace_id not in counted:
                 older.add(span, replica)
     yield from older.completed()
 

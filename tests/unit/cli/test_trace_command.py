@@ -14,6 +14,7 @@ from foredraft.telemetry.records import Interval, RemoteDraft, Round
 from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
 from foredraft.telemetry.tracing.spans import build_spans
 from tests.support.browser import rendered
+from tests.support.released import RELEASED
 
 MS = 10**6
 ORIGIN_NS = 1_800_000_000 * 10**9 + 1  # too precise for a float
@@ -200,3 +201,10 @@ def test_a_file_without_totals_gives_the_same_summary_from_its_rounds(folder, tm
     older.write_text("".join(path.read_text() for path in folder.iterdir()).replace("foredraft.total.", "x."))
     summaries = [json.loads(trace(path, "--json", "--by", "replica").stdout) for path in (folder, older)]
     assert summaries[0] == summaries[1]
+
+
+def test_a_copy_of_an_earlier_releases_file_changes_no_figure(tmp_path):
+    (sample,) = (RELEASED / "2ed99c4/traces").iterdir()
+    for name in ("one.jsonl", "copy.jsonl"):
+        (tmp_path / name).write_bytes(sample.read_bytes())
+    assert json.loads(trace(tmp_path, "--json").stdout) == json.loads(trace(sample, "--json").stdout)
