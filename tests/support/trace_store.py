@@ -14,6 +14,10 @@ from tests.support.serving import free_port, wait_for
 
 TOKEN = "the-collectors-token"
 
+_LIST_FOOTER = "Search traces"
+_TREE_FOOTER = "Toggle folding"
+_RECENT_TRACES = 12  # those of earlier requests may arrive later, since each process has its own batches
+
 
 class TraceStore:
     def __init__(self, socket):
@@ -27,23 +31,31 @@ class TraceStore:
     def screen(self):
         return self.tmux("capture-pane", "-p")
 
-    def clear(self):
-        self.tmux("send-keys", "C-x")
-
     def span_names(self, trace_id):
-        """The names of the spans that a trace has so far, from the store's tree, top down."""
+        """The names of the spans that a recent trace has so far, top down. It has none until it arrives."""
+        for age in range(_RECENT_TRACES):
+            tree = self._tree(age)
+            if trace_id in tree:
+                return re.findall(r"^││[ └▼]*foredraft\.(\w+)", tree, re.MULTILINE)
+        return []
 
-        def is_selected():
-            self.tmux("send-keys", "Down")
-            return trace_id in self.screen()
-
-        wait_for(is_selected, what="the trace in the store", pause=0.2)
-        self.tmux("send-keys", "Enter")
-        wait_for(lambda: "Trace Timeline" in self.screen(), what="the trace's tree", pause=0.2)
-        names = re.findall(r"^││[ └▼]*foredraft\.(\w+)", self.screen(), re.MULTILINE)
+    def _tree(self, age):
+        """The page of the trace that is `age` rows above the newest."""
+        wait_for(lambda: "foredraft." in self.screen(), what="a first trace")
+        self.tmux("send-keys", "End", *["Up"] * age, "Enter")
+        tree = self.drawn_page(_TREE_FOOTER)
         self.tmux("send-keys", "Escape")
-        wait_for(lambda: "Trace Timeline" not in self.screen(), what="the list of traces", pause=0.2)
-        return names
+        self.drawn_page(_LIST_FOOTER)
+        return tree
+
+    def drawn_page(self, footer):
+        """Wait for a page. It is drawn from the top down, so it is whole once it has its footer."""
+
+        def whole_page():
+            screen = self.screen()
+            return screen if footer in screen.splitlines()[-1] else None
+
+        return wait_for(whole_page, what=f"the page that ends in {footer!r}")
 
 
 @contextlib.contextmanager
@@ -67,7 +79,7 @@ def trace_store(folder):
     store.tmux("-u", "new-session", "-d", "-x", "240", "-y", "120", *command)
     process = psutil.Process(int(store.tmux("display-message", "-p", "#{pane_pid}")))
     try:
-        wait_for(lambda: "Service Name" in store.screen(), what="the store")
+        store.drawn_page(_LIST_FOOTER)
         yield store
     finally:
         store.tmux("kill-server")

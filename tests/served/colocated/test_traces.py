@@ -130,13 +130,16 @@ def test_a_clients_mistake_is_no_error_of_the_targets_or_of_the_gateways(cluster
 def test_a_request_arrives_whole_in_a_real_collector_and_its_store(cluster, store, app):
     if store is None:
         pytest.skip("otel-tui and tmux are not installed")
-    store.clear()
     body = {"prompt": REPETITIVE, "max_tokens": 14, "temperature": 0}
     trace_id = httpx.post(f"{cluster.url}/{app}/v1/completions", json=body, timeout=60).headers["x-trace-id"]
     written = read_trace(cluster.folder / "traces", trace_id) + read_gateway_spans(
         cluster.folder / "traces", trace_id
     )
-    wait_for(lambda: len(store.span_names(trace_id)) == len(written), what="all the spans", pause=0.2)
-    names = store.span_names(trace_id)
+
+    def all_names():
+        names = store.span_names(trace_id)
+        return names if len(names) >= len(written) else None
+
+    names = wait_for(all_names, 60, "all the spans")
     assert names[0] == "request"
     assert sorted(names) == sorted(span.name for span in written)
