@@ -99,7 +99,7 @@ def _protocol_of(config: Tracing) -> OtlpProtocol:
 
 
 def _means_http(endpoint: str | None) -> bool:
-    """Return whether a config's address is for HTTP whatever the variables say, as it is off gRPC's port."""
+    """Return whether a config's address is for HTTP whatever the variables say: any is, but on port 4317."""
     return endpoint is not None and not urlsplit(endpoint).netloc.endswith(f":{_GRPC_PORT}")
 
 

@@ -74,7 +74,7 @@ def trace_page(requests: list[Timeline], passages: Sequence[Passage] = ()) -> Pa
     return page
 
 
-def _replicas_height(rows: Sized) -> int:
+def _figure_height(rows: Sized) -> int:
     """Return the height, in pixels, of a figure with a row for each replica or group."""
     return 90 + 30 * len(rows)
 
@@ -103,7 +103,7 @@ def _add_groups(page: Page, groups: list[GroupSummary]) -> None:
     ]
     page.figure(
         bars,
-        _replicas_height(groups),
+        _figure_height(groups),
         showlegend=False,
         xaxis=_column_axis("mean accepted length", left=0),
         xaxis2=_column_axis("tokens a second, of one request", left=0.35),
@@ -146,7 +146,7 @@ def _add_time_shares(page: Page, replicas: list[ReplicaSummary]) -> None:
     page.add("h2", "Where the time went")
     page.figure(
         bars,
-        _replicas_height(replicas),
+        _figure_height(replicas),
         barmode="stack",
         barnorm="percent",
         xaxis={"ticksuffix": "%"},
@@ -179,7 +179,7 @@ def _add_acceptance(page: Page, replicas: list[ReplicaSummary]) -> None:
     page.add("h2", "Acceptance by position")
     page.figure(
         [heatmap],
-        _replicas_height(replicas),
+        _figure_height(replicas),
         xaxis={"dtick": 1, "showgrid": False},
         yaxis={**_REPLICA_AXIS, "showgrid": False},
     )

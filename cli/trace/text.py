@@ -13,9 +13,8 @@ from foredraft.telemetry.analysis.timeline import Timeline, TimelineStep
 from foredraft.telemetry.verdicts import SloVerdict
 
 _TOKEN_STYLES = {"accepted": "green", "rejected": "red strike", "target": "bold blue"}
-_STEP_HEADINGS = (
-    "              at ms   draft transfer  verify batch  accepted"  # aligned with `_step_figures`
-)
+# These are aligned with `_step_figures`.
+_STEP_HEADINGS = "              at ms   draft transfer  verify batch  accepted"
 
 
 def print_summary(summary: Summary) -> None:

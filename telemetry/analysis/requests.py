@@ -19,7 +19,7 @@ _ROUNDS_TOTAL = "foredraft.total.rounds"  # every request span that has totals h
 
 
 class RequestRecord(msgspec.Struct, omit_defaults=True, gc=False):
-    """One request on one target, or some requests that no target answered. docs/tracing.md has the terms."""
+    """One request on one target, or some requests that no target answered. docs/spans.md has the terms."""
 
     trace_id: str = ""
     span_id: str = ""

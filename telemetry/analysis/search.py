@@ -18,9 +18,8 @@ _TEXT_ATTRIBUTES = {
     for name in ("prompts", "outputs", "accepted_tokens", "rejected_tokens", "target_tokens")
 }
 
-Offsets = dict[
-    str, Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-]  # how far each file has been read, by path
+# How far each file has been read, by path.
+Offsets = dict[str, Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]]
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 

@@ -22,9 +22,8 @@ from foredraft.telemetry.tracing.gathered import CANCELLED
 from foredraft.telemetry.tracing.span import FIRST_SERVER_ERROR, Attributes, Span, server_span
 from foredraft.telemetry.verdicts import SloVerdict
 
-REQUESTS_ATTRIBUTE = (
-    "foredraft.requests"  # of a gateway's span that stands for requests in place of a target's
-)
+# Of a gateway's span that stands for requests in place of a target's.
+REQUESTS_ATTRIBUTE = "foredraft.requests"
 _QUEUE_IS_FULL = 429
 _MOST_REASON_CHARACTERS = 256
 
@@ -100,6 +99,11 @@ class GatewayTrace:
     def error(self) -> str | None:
         """The type of the error that ended the request, unless that was the client's mistake."""
         return str(self._final_status) if self._final_status >= FIRST_SERVER_ERROR else self._error
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended in a failure of the server's. A client's leaving is none."""
+        return self.error not in (None, CANCELLED)
 
     def note_retry(self, resumed_tokens: int) -> None:
         """Note that the request is to be sent again, with so many tokens that its client already has."""
@@ -203,7 +207,7 @@ class GatewayTrace:
 
     def _verdict(self, status: int, age: int, slo: Slo) -> str:
         """Return nothing for a request that says nothing of the SLO."""
-        if status == _QUEUE_IS_FULL or self.error not in (None, CANCELLED):
+        if status == _QUEUE_IS_FULL or self.has_failed:
             return SloVerdict.FAILED.value
         if self.error == CANCELLED and self.ttft_ns is None and not slo.meets_ttft(age / 1e9):
             return SloVerdict.MISSED_TTFT.value

@@ -17,7 +17,6 @@ from foredraft.telemetry.export.destinations import Destinations
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.tracing.budget import Priority, SpanBudget
 from foredraft.telemetry.tracing.gateway_trace import GatewayTrace
-from foredraft.telemetry.tracing.gathered import CANCELLED
 from foredraft.telemetry.tracing.span import Attributes, Span
 from foredraft.telemetry.tracing.unanswered import UnansweredCounts
 
@@ -83,7 +82,7 @@ class GatewayTracer:
         if trace.has_lost_a_target:
             return Priority.FAILURE
         is_late = trace.ttft_ns is not None and not self._slo.meets_ttft(trace.ttft_ns / 1e9)
-        if is_late or not trace.is_answered or trace.error not in (None, CANCELLED):
+        if is_late or not trace.is_answered or trace.has_failed:
             return Priority.NOTABLE
         return Priority.ASKED_FOR if trace.context.parent_id else Priority.ORDINARY
 

@@ -108,3 +108,8 @@ class RequestTrace:
     longest_prefill: int = 0  # the most tokens of one of its prompts that were not in the cache
     taken_ns: int = 0  # when this target took it up
     is_lost: bool = False  # its error was raised to the gateway, which may try another target
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended in a failure of the server's. A client's leaving is none."""
+        return bool(self.error) and self.error != CANCELLED

@@ -153,7 +153,7 @@ def _ttft_ns(trace: RequestTrace, sequences: list[SequenceRecords]) -> int | Non
 
 def _verdict(trace: RequestTrace, slo: Slo, ttft_ns: int | None) -> SloVerdict | None:
     """Judge a request as its client saw it. One that was cancelled is judged on its time until then."""
-    if trace.error and trace.error != CANCELLED:
+    if trace.has_failed:
         # An attempt that is lost is judged by what follows it: the next attempt, or the gateway's refusal.
         return None if trace.is_lost else SloVerdict.FAILED
     seconds = (trace.ended_ns - trace.context.received_ns) / 1e9

@@ -15,7 +15,7 @@ from foredraft.telemetry.export.destinations import Destinations
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.records import Round, Totals
 from foredraft.telemetry.tracing.budget import TOTALS_ONLY, Priority, SpanBudget
-from foredraft.telemetry.tracing.gathered import CANCELLED, Choice, RequestTrace
+from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
 from foredraft.telemetry.tracing.outcome import RequestOutcome, UsualAcceptance, sum_up
 from foredraft.telemetry.tracing.span import Attributes, Span
 from foredraft.telemetry.tracing.spans import TokenText, build_spans
@@ -209,7 +209,7 @@ class Tracer:
 
 
 def _priority_of(trace: RequestTrace, outcome: RequestOutcome) -> Priority:
-    if trace.error and trace.error != CANCELLED:
+    if trace.has_failed:
         return Priority.FAILURE
     has_missed = outcome.verdict not in (None, SloVerdict.MET)
     if has_missed or outcome.has_low_acceptance or trace.context.failover is not None:
