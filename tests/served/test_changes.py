@@ -74,11 +74,16 @@ class Service:
     def settle(self):
         """Wait until both targets draft with the one drafter. Fails if any stream so far has."""
         self.app.wait_for_pairs(targets=2, drafters=1)
-        passes = self.app.reports("drafters")[0]["passes"]
+        passes = self.drafter_passes()
         sent = len(self.streams)
         wait_for(lambda: len(self.streams) > sent + 3 or self.raise_any_failure(), 120, "more streams")
         self.raise_any_failure()
-        assert self.app.reports("drafters")[0]["passes"] > passes
+        assert self.drafter_passes() > passes
+
+    def drafter_passes(self):
+        """The gateway may still list the drafter as recovering, just after a new controller has found it."""
+        (drafter,) = wait_for(lambda: self.app.reports("drafters"), what="a running drafter", pause=0.2)
+        return drafter["passes"]
 
     def raise_any_failure(self):
         for stream in list(self.streams):

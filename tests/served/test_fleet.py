@@ -20,6 +20,7 @@ from ray import serve
 import foredraft
 from foredraft.cli.sweep.deploying import deploy_on_ray
 from foredraft.cluster.config import parse_config
+from foredraft.cluster.status import SILENT_ALARM
 from tests.support import language
 from tests.support.models import TRAINED
 from tests.support.processes import frozen
@@ -226,12 +227,17 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
             begun.add(prompt)
         return prompt + "".join(chunks)
 
+    def survivor_is_silent():
+        return any(SILENT_ALARM in alarm for alarm in fleet.status()["alarms"])
+
     async def lose_the_node():
         client = foredraft.AsyncClient(app="llm")
-        streams = asyncio.gather(*(stream(client, prompt) for prompt in prompts))
-        await asyncio.to_thread(wait_for, lambda: len(begun) == len(prompts), pause=0.005)
-        for process in family:
-            process.kill()
+        with frozen(survivor):  # or else the router may give it every stream, if it has seemed faster
+            await asyncio.to_thread(wait_for, survivor_is_silent, 30, "the gateway to give it up")
+            streams = asyncio.gather(*(stream(client, prompt) for prompt in prompts))
+            await asyncio.to_thread(wait_for, lambda: len(begun) == len(prompts), pause=0.005)
+            for process in family:
+                process.kill()
         # The gateway still lists the lost target, and sends some of these to its empty pool.
         late = asyncio.gather(*(client.generate(prompt, max_tokens=5, temperature=0) for prompt in prompts))
         texts = [reply.text for reply in await asyncio.wait_for(late, 200)]
@@ -240,6 +246,7 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
 
     prompts = [f"D{a}{b}" for a in "abcd" for b in "abcd"]
     begun = set()
+    survivor = psutil.Process(fleet.target_on("mi300x")["pid"])
     raylet = psutil.Process(fleet.target_on("mi355x")["pid"]).parent()
     family = [raylet, *raylet.children(recursive=True)]
     committed_before = fleet.target_on("mi300x")["committed"]
@@ -254,7 +261,7 @@ def test_streams_go_on_in_the_other_pool_when_a_node_dies(fleet):
 
     streams = [each for each in trace("--slowest", "1000")["slowest"] if each["tokens"] == 150]
     moved = [each for each in streams if each["attempt"] > 1]
-    assert len(streams) == len(prompts) > len(moved) > 0
+    assert len(streams) == len(moved) == len(prompts)
     found = trace("--id", moved[0]["response_id"])
     ((request,), (passage,)) = found["requests"], found["gateways"]
     _, route, continuation, *_ = passage["steps"]
