@@ -8,6 +8,7 @@ the time in question, the request was simply long, or its target's steps were sl
 from typing import TypedDict
 
 from foredraft.telemetry.analysis.requests import RequestRecord
+from foredraft.telemetry.tracing.sums import FEWEST_ROUNDS_TO_JUDGE
 from foredraft.telemetry.verdicts import SloVerdict
 
 _LEAST_SHARE = 0.2
@@ -96,10 +97,10 @@ def _failover(request: RequestRecord) -> LikelyCause:
 
 def _low_acceptance(request: RequestRecord, usual: float) -> LikelyCause:
     """The rounds that the usual acceptance would have spared it, or else the drafting that it wasted."""
-    rounds = request.rounds - request.late_rounds
-    if rounds <= 0 or request.accepted >= _GOOD_ACCEPTANCE_RATE * request.proposed:
+    rounds = request.timely_rounds
+    if not rounds or request.accepted >= _GOOD_ACCEPTANCE_RATE * request.proposed:
         return _cause("low acceptance", 0, "")
-    length = 1 + request.accepted / rounds
+    length = request.timely_accepted_length
     rate = request.accepted / request.proposed
     evidence = (
         f"{request.accepted:,} of {request.proposed:,} drafts were accepted, for {length:.2f} tokens a round"
@@ -116,10 +117,12 @@ def _low_acceptance(request: RequestRecord, usual: float) -> LikelyCause:
 
 
 def _late_drafter(request: RequestRecord, usual: float) -> LikelyCause:
-    """The wait for a remote drafter, and the rounds that drafts would have saved."""
-    drafted_rounds = request.rounds - request.late_rounds
-    length = 1 + request.accepted / drafted_rounds if drafted_rounds > 0 else max(usual, 1)
-    extra_rounds = request.late_rounds * (1 - 1 / length)
+    """The wait for a remote drafter, and the rounds that its drafts would have saved, lookups aside."""
+    length = request.timely_accepted_length
+    if request.timely_rounds < FEWEST_ROUNDS_TO_JUDGE and usual >= 1:
+        length = usual
+    late_tokens = request.late_rounds + request.late_accepted
+    extra_rounds = max(request.late_rounds - late_tokens / length, 0)
     lost_ns = request.drafter_wait_ns + extra_rounds * request.verify_ns / max(request.rounds, 1)
     waited = _time(request.drafter_wait_ns / request.sequences)
     evidence = f"it spent {waited} in the drafter's queue"

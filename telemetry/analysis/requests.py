@@ -43,6 +43,7 @@ class RequestRecord(msgspec.Struct, omit_defaults=True, gc=False):
 
     rounds: int = 0
     late_rounds: int = 0
+    late_accepted: int = 0
     proposed: int = 0
     accepted: int = 0
     proposed_by_position: list[int] = []
@@ -79,6 +80,16 @@ class RequestRecord(msgspec.Struct, omit_defaults=True, gc=False):
     def mean_accepted_length(self) -> float:
         return 1 + self.accepted / max(self.rounds, 1)
 
+    @property
+    def timely_rounds(self) -> int:
+        """The rounds that had their drafter."""
+        return max(self.rounds - self.late_rounds, 0)
+
+    @property
+    def timely_accepted_length(self) -> float:
+        """The mean accepted length of those rounds."""
+        return 1 + max(self.accepted - self.late_accepted, 0) / max(self.timely_rounds, 1)
+
 
 class _Steps(msgspec.Struct, gc=False):
     """What the prefill and round spans of a request add up to."""
@@ -86,6 +97,7 @@ class _Steps(msgspec.Struct, gc=False):
     outcomes: Counter[tuple[int, int]] = msgspec.field(default_factory=Counter)  # by (proposed, accepted)
     round_ns: int = 0
     batch_sizes: int = 0
+    looked_up: dict[str, int] = {}  # the accepted drafts of each lookup, by the id of its round's span
     prefill_start_ns: int | None = None  # of its earliest sequence
     prefill_ns: int = 0
     longest_prefill_ns: int = 0
@@ -166,6 +178,7 @@ def _record(span: StoredSpan, replica: str, values: Mapping[str, StoredValue]) -
         ttft_ns=count("foredraft.ttft_ns") if "foredraft.ttft_ns" in values else None,
         rounds=count(_ROUNDS_TOTAL),
         late_rounds=count("foredraft.total.late_rounds"),
+        late_accepted=count("foredraft.total.late_accepted"),
         proposed=count("foredraft.total.proposed"),
         accepted=count("foredraft.total.accepted"),
         proposed_by_position=counts("foredraft.total.proposed_by_position"),
@@ -196,6 +209,7 @@ class _OlderRequests:
         self.records: dict[str, RequestRecord] = {}  # by span id
         self._steps: dict[str, _Steps] = {}  # by the id of the request's span
         self._parts: dict[tuple[str, str], _Parts] = {}  # by trace and replica
+        self._late_rounds: set[str] = set()  # the ids of their spans
 
     def add(self, span: StoredSpan, replica: str) -> None:
         match span.name:
@@ -207,6 +221,7 @@ class _OlderRequests:
                 parts.transfer_ns += transfer_ns
                 parts.draft_ns += span.nanoseconds - transfer_ns
                 if span.get("foredraft.outcome") not in (None, "answered"):
+                    self._late_rounds.add(span.parent_span_id)
                     parts.late_rounds += 1
                     parts.drafter_wait_ns += span.nanoseconds
             case "foredraft.round":
@@ -214,6 +229,8 @@ class _OlderRequests:
                 steps.outcomes[span.count("foredraft.proposed"), span.count("foredraft.accepted")] += 1
                 steps.round_ns += span.nanoseconds
                 steps.batch_sizes += span.count("foredraft.batch_size")
+                if span.get("foredraft.source") == "lookup":
+                    steps.looked_up[span.span_id] = span.count("foredraft.accepted")
             case "foredraft.prefill":
                 steps = self._steps_of(span)
                 steps.prefill_ns += span.nanoseconds
@@ -225,7 +242,10 @@ class _OlderRequests:
         """Yield each record with its totals. Requests of one trace and replica share their parts by time."""
         round_ns_by_trace: Counter[tuple[str, str]] = Counter()
         for record in self.records.values():
-            _add_steps(record, self._steps.get(record.span_id) or _Steps())
+            steps = self._steps.get(record.span_id) or _Steps()
+            _add_steps(record, steps)
+            late_lookups = steps.looked_up.keys() & self._late_rounds
+            record.late_accepted = sum(steps.looked_up[round_id] for round_id in late_lookups)
             round_ns_by_trace[record.trace_id, record.replica] += record.round_ns
         for record in self.records.values():
             key = (record.trace_id, record.replica)

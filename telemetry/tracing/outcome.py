@@ -12,11 +12,10 @@ from foredraft.telemetry.positions import count_by_position
 from foredraft.telemetry.records import Interval, Round
 from foredraft.telemetry.tracing.gathered import CANCELLED, Choice, RequestTrace
 from foredraft.telemetry.tracing.span import Attributes
-from foredraft.telemetry.tracing.sums import RoundSums, combine, sum_rounds
+from foredraft.telemetry.tracing.sums import FEWEST_ROUNDS_TO_JUDGE, RoundSums, combine, sum_rounds
 from foredraft.telemetry.verdicts import SloVerdict
 
 _LOW_SHARE = 0.6  # of the usual accepted drafts a round, under which a request's are unusually low
-_FEWEST_ROUNDS_TO_JUDGE = 8
 _FEWEST_USUAL_ROUNDS = 100
 _USUAL_DECAY = 0.995  # for each request, so the usual is that of about the last 200
 
@@ -49,10 +48,10 @@ class RequestOutcome:
     @property
     def has_low_acceptance(self) -> bool:
         """Whether far fewer of its drafts were accepted than of other requests'."""
-        rounds = self.sums.rounds - self.sums.late_rounds
-        if self.usual_accepted_length is None or rounds < _FEWEST_ROUNDS_TO_JUDGE or not self.sums.proposed:
+        rounds = self.sums.timely_rounds
+        if self.usual_accepted_length is None or rounds < FEWEST_ROUNDS_TO_JUDGE or not self.sums.proposed:
             return False
-        return self.sums.accepted / rounds < _LOW_SHARE * (self.usual_accepted_length - 1)
+        return self.sums.timely_accepted / rounds < _LOW_SHARE * (self.usual_accepted_length - 1)
 
 
 class UsualAcceptance:
@@ -68,10 +67,9 @@ class UsualAcceptance:
         return 1 + self._accepted / self._rounds if self._rounds >= _FEWEST_USUAL_ROUNDS else None
 
     def add(self, request: RoundSums) -> None:
-        rounds = request.rounds - request.late_rounds
-        if rounds:
-            self._rounds = _USUAL_DECAY * self._rounds + rounds
-            self._accepted = _USUAL_DECAY * self._accepted + request.accepted
+        if request.timely_rounds:
+            self._rounds = _USUAL_DECAY * self._rounds + request.timely_rounds
+            self._accepted = _USUAL_DECAY * self._accepted + request.timely_accepted
 
 
 def sum_up(trace: RequestTrace, slo: Slo | None = None, usual_length: float | None = None) -> RequestOutcome:
@@ -102,6 +100,7 @@ def total_attributes(trace: RequestTrace, outcome: RequestOutcome) -> Attributes
         "foredraft.total.proposed_by_position": proposed_by_position,
         "foredraft.total.accepted_by_position": accepted_by_position,
         "foredraft.total.late_rounds": sums.late_rounds,
+        "foredraft.total.late_accepted": sums.late_accepted,
         "foredraft.total.gateway_ns": max(trace.taken_ns - received_ns, 0),
         "foredraft.total.queue_ns": max(queue_end - received_ns, 0),
         "foredraft.total.prefill_ns": sum(prefill_times),

@@ -7,6 +7,8 @@ import msgspec
 
 from foredraft.telemetry.records import Interval, RemoteDraft, Round
 
+FEWEST_ROUNDS_TO_JUDGE = 8  # with fewer, a request's acceptance is mostly chance
+
 
 class RoundSums(msgspec.Struct, gc=False):
     """What some rounds add up to. Each time is the sum of those that their own spans would have had."""
@@ -22,6 +24,7 @@ class RoundSums(msgspec.Struct, gc=False):
     transfer_ns: int = 0
     verify_ns: int = 0
     late_rounds: int = 0  # a remote drafter missed its deadline, or was away
+    late_accepted: int = 0  # the accepted drafts of those rounds, which only a lookup can have made
     drafter_wait_ns: int = 0  # in a remote drafter's queue, or for an answer that never came
 
     @property
@@ -31,6 +34,16 @@ class RoundSums(msgspec.Struct, gc=False):
     @property
     def accepted(self) -> int:
         return sum([accepted * count for (_, accepted), count in self.outcomes.items()])
+
+    @property
+    def timely_rounds(self) -> int:
+        """The rounds that had their drafter."""
+        return self.rounds - self.late_rounds
+
+    @property
+    def timely_accepted(self) -> int:
+        """The accepted drafts of those rounds."""
+        return self.accepted - self.late_accepted
 
     @property
     def mean_batch_size(self) -> int:
@@ -65,17 +78,23 @@ def sum_rounds(records: Sequence[Round], previous: Round) -> RoundSums:
         round_ns=ends - sum(starts),
         verify_ns=ends - sum([verify.start for verify in verifies]),
     )
-    _add_drafts(sums, drafts, [record.remote for record in earlier])
+    _add_drafts(sums, records, drafts, [record.remote for record in earlier])
     return sums
 
 
-def _add_drafts(sums: RoundSums, drafts: list[Interval | None], remotes: list[RemoteDraft | None]) -> None:
-    for draft, remote in zip(drafts, remotes, strict=True):
+def _add_drafts(
+    sums: RoundSums,
+    records: Sequence[Round],
+    drafts: list[Interval | None],
+    remotes: list[RemoteDraft | None],
+) -> None:
+    for record, draft, remote in zip(records, drafts, remotes, strict=True):
         if draft is None:
             continue
         draft_ns = draft.end - draft.start
         if remote is not None and remote.outcome != "answered":
             sums.late_rounds += 1
+            sums.late_accepted += record.accepted
             sums.drafter_wait_ns += draft_ns
         elif remote is not None and remote.drafter:
             transfer_ns = remote.transfer_ns if remote.transfer_ns < draft_ns else draft_ns
@@ -102,6 +121,7 @@ def combine(parts: Iterable[RoundSums]) -> RoundSums:
         sums.transfer_ns += part.transfer_ns
         sums.verify_ns += part.verify_ns
         sums.late_rounds += part.late_rounds
+        sums.late_accepted += part.late_accepted
         sums.drafter_wait_ns += part.drafter_wait_ns
     return sums
 

@@ -17,7 +17,7 @@ from foredraft.telemetry.context import Failover, start_trace
 from foredraft.telemetry.export.files import FileExporter
 from foredraft.telemetry.records import Interval, RemoteDraft, Round
 from foredraft.telemetry.tags import baggage_with
-from foredraft.telemetry.tracing.budget import TOTALS_ONLY
+from foredraft.telemetry.tracing.budget import TOTALS_ONLY, Detail
 from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
 from foredraft.telemetry.tracing.outcome import sum_up
 from foredraft.telemetry.tracing.spans import build_spans
@@ -38,13 +38,18 @@ def write(
     queue_ms=10,
     prefill_ms=20,
     late_rounds=0,
+    looked_up=0,
+    detail=TOTALS_ONLY,
     failover=None,
     ago_seconds=0,
     response_id="cmpl-1",
     application="llm",
     headers=None,
 ):
-    """Write a request of 20 rounds of 10 ms, where 4 tokens a round are usual. A late round takes 40 more."""
+    """Write a request of 20 rounds of 10 ms, where 4 tokens a round are usual.
+
+    A late round takes 40 more, and has only the `looked_up` drafts of a lookup, which are all right.
+    """
     start = time.time_ns() - ago_seconds * 10**9
     now = start + queue_ms * MS
     records = []
@@ -52,11 +57,12 @@ def write(
         verified = now + (8 if step else prefill_ms) * MS
         is_late = step < late_rounds
         drafted = verified + (42 if is_late else 2) * MS
-        proposed = 4 if step > late_rounds else 0
-        kept = min(accepted, proposed)
+        is_looked_up = 0 < step <= late_rounds and looked_up > 0
+        proposed = looked_up if is_looked_up else 4 if step > late_rounds else 0
+        kept = looked_up if is_looked_up else min(accepted, proposed)
         remote = RemoteDraft("timeout") if is_late else None
         times = (Interval(now, verified), Interval(verified, drafted))
-        records.append(Round("r", not step, proposed, kept, kept + 1, 8, *times, remote))
+        records.append(Round("r", not step, proposed, kept, kept + 1, 8, *times, remote, copied=is_looked_up))
         now = drafted
 
     context = start_trace({"baggage": baggage_with(tags or {})} | (headers or {}), 1)
@@ -67,7 +73,7 @@ def write(
         ended_ns=verified,
         taken_ns=start + (failover.lost_ns if failover else MS),
     )
-    spans = build_spans(request, None, TOTALS_ONLY, sum_up(request, SLO, usual_length=4))
+    spans = build_spans(request, None, detail, sum_up(request, SLO, usual_length=4))
     resource = {"service.name": "f", "service.instance.id": "one", "foredraft.application": application}
     FileExporter(folder, 10**8, resource).export([spans])
     return context.trace_id
@@ -196,6 +202,34 @@ def test_the_likeliest_cause_is_named_with_its_evidence(tmp_path, request_option
     assert slowest["cause"]["name"] == cause
     assert evidence in slowest["cause"]["evidence"]
     assert f"{cause}: {slowest['cause']['evidence']}" in trace(tmp_path, "--id", trace_id).stdout
+
+
+@pytest.mark.parametrize(
+    ("late_rounds", "looked_up", "accepted", "spared_rounds"),
+    [
+        (10, 0, 3, 7.5),
+        (10, 1, 3, 5),
+        (19, 3, 3, 0),  # its lookups did as well as the drafter would have
+        (19, 0, 0, 14.25),  # one round says too little, so the usual acceptance is taken
+    ],
+)
+def test_a_late_drafter_costs_its_wait_and_the_rounds_that_no_lookup_made_up_for(
+    tmp_path, late_rounds, looked_up, accepted, spared_rounds
+):
+    write(tmp_path, late_rounds=late_rounds, looked_up=looked_up, accepted=accepted, detail=Detail(3000))
+    expected = pytest.approx(late_rounds * 0.042 + spared_rounds * 0.008)
+    assert as_json(tmp_path)["slowest"][0]["cause"]["seconds"] == expected
+
+    (path,) = tmp_path.iterdir()
+    path.write_text(path.read_text().replace("foredraft.total.", "x."))  # as in an earlier release
+    assert as_json(tmp_path)["slowest"][0]["cause"]["seconds"] == expected
+
+
+def test_lookups_in_a_drafters_absence_do_not_hide_its_low_acceptance(tmp_path):
+    write(tmp_path, late_rounds=1, looked_up=20, accepted=0)
+    cause = as_json(tmp_path)["slowest"][0]["cause"]
+    assert cause["name"] == "low acceptance"
+    assert "1.00 tokens a round where 4.00 is usual" in cause["evidence"]
 
 
 def test_a_tag_stays_text_in_a_terminal(tmp_path):

@@ -5,6 +5,7 @@ import time
 import tracemalloc
 from dataclasses import replace
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from foredraft.telemetry.context import start_trace
 from foredraft.telemetry.records import Interval, RemoteDraft, Round
 from foredraft.telemetry.tracing.budget import TOTALS_ONLY, Detail, Priority, SpanBudget
 from foredraft.telemetry.tracing.gathered import Choice, RequestTrace
+from foredraft.telemetry.tracing.outcome import UsualAcceptance, sum_up
 from foredraft.telemetry.tracing.spans import build_spans
 from foredraft.telemetry.tracing.tracer import Tracer
 from tests.support.serving import stored_spans, total
@@ -92,6 +94,8 @@ def test_a_capped_trace_adds_up_to_what_its_single_rounds_would(
     drafting_ns = attribute_sum(capped, "total.draft_ns") + attribute_sum(capped, "total.transfer_ns")
     assert drafting_ns == nanoseconds(whole, "draft")
     assert attribute_sum(capped, "total.late_rounds") == (all_rounds if remote is LATE else 0)
+    late_accepted = attribute_sum(whole, "accepted") if remote is LATE else 0
+    assert attribute_sum(capped, "total.late_accepted") == late_accepted
     if has_single_rounds and len(whole) <= cap and len(lengths) == 1:
         assert [span.name for span in capped] == [span.name for span in whole]
 
@@ -117,6 +121,19 @@ def test_a_reply_of_30000_tokens_is_under_5_mb_even_with_its_text_and_a_long_tra
     assert 32 <= len(merged) <= 64
     assert max(span.attributes["rounds"] for span in merged) < 2 * 30_000 / 32
     assert 2900 < len(spans) <= 3000
+
+
+def test_acceptance_is_judged_and_learnt_only_from_the_rounds_that_had_their_drafter():
+    """The drafter is away for 50 rounds, in which lookups are right. In the other 100, no draft is."""
+    records = list(make_records([4] * 50 + [0] * 100, remote=ANSWERED))
+    records[:50] = [msgspec.structs.replace(record, remote=LATE) for record in records[:50]]
+    trace = RequestTrace(start_trace({}, 1), {}, {"r": Choice(records, delivered=351)})
+    outcome = sum_up(trace, usual_length=3)
+    assert outcome.has_low_acceptance
+
+    usual = UsualAcceptance()
+    usual.add(outcome.sums)
+    assert usual.length == 1
 
 
 def test_a_running_reply_holds_no_more_memory_as_it_grows():
