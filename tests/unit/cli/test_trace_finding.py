@@ -58,8 +58,12 @@ def write(
         is_late = step < late_rounds
         drafted = verified + (42 if is_late else 2) * MS
         is_looked_up = 0 < step <= late_rounds and looked_up > 0
-        proposed = looked_up if is_looked_up else 4 if step > late_rounds else 0
-        kept = looked_up if is_looked_up else min(accepted, proposed)
+        if is_looked_up:
+            proposed = looked_up
+            kept = looked_up
+        else:
+            proposed = 4 if step > late_rounds else 0
+            kept = min(accepted, proposed)
         remote = RemoteDraft("timeout") if is_late else None
         times = (Interval(now, verified), Interval(verified, drafted))
         records.append(Round("r", not step, proposed, kept, kept + 1, 8, *times, remote, copied=is_looked_up))
