@@ -11,13 +11,18 @@ LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
 .PHONY: install serve test test-quick test-gpu soak check format bench checkpoints constraints
 
-install: .venv/compiled
+install: .venv/compiled .venv/foredraft-training
 
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing vLLM and Ray into .venv: about 9 GB and a few minutes, once."
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet -c constraints.txt uv; }
 	$(INSTALL) --compile-bytecode -c constraints.txt -r pyproject.toml --extra dev
 	@touch $@
+
+.venv/foredraft-training: training.txt | .venv/installed
+	@rm -rf $@ $@.partial
+	$(INSTALL) --compile-bytecode --no-deps --target $@.partial -r training.txt
+	@mv $@.partial $@
 
 $(LINKED): .venv/installed
 	$(INSTALL) --no-deps --reinstall-package foredraft -e . -C editable_mode=strict
@@ -78,10 +83,8 @@ bench: install
 bench-%:
 	$(MAKE) bench ONLY=$*
 
-# `speculators` needs an older transformers than ours, so both go in a folder of their own.
 checkpoints: install
-	$(INSTALL) --no-deps --target .venv/training -r tests/support/training.txt
-	PYTHONPATH=.venv/training OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.train $(ARGS)
+	PYTHONPATH=.venv/foredraft-training OMP_NUM_THREADS=1 $(BIN)/python -m tests.support.train $(ARGS)
 
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt

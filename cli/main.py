@@ -14,11 +14,14 @@ from foredraft.cli.size import size
 from foredraft.cli.status import status
 from foredraft.cli.sweep import sweep
 from foredraft.cli.trace import trace
+from foredraft.cli.train import train
+from foredraft.cli.versions import versions
 
 app = Program(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (check, plan, size, apply, status, trace, bench, sweep):
+for command in (check, plan, size, apply, status, trace, bench, sweep, train):
     app.command()(command)
 app.add_typer(simulate, name="simulate")
+app.add_typer(versions, name="versions")
 
 
 @app.callback()

@@ -19,6 +19,7 @@ from foredraft.cli.output.terminal import JsonFlag, fail, out, print_json, print
 from foredraft.cluster.config import Config
 from foredraft.cluster.errors import DeployError, suggest
 from foredraft.cluster.placement.hardware import CPU, NAMED, Hardware, Node
+from foredraft.cluster.placement.pools import TRAINER
 
 if TYPE_CHECKING:
     from foredraft.cluster.placement.memory import MemorySplit
@@ -174,7 +175,8 @@ def _print_plan(plan: "Plan", nodes: list[Node]) -> None:
     gpu_nodes = [node for node in nodes if node.gpus]
     if gpu_nodes:
         out.print(_gpu_grid(plan, gpu_nodes))
-        out.print("\nT: a target's rank   D: a drafter   .: free\n")
+        learner = "   L: the trainer" if any(spec.name == TRAINER for spec in plan.specs) else ""
+        out.print(f"\nT: a target's rank   D: a drafter{learner}   .: free\n")
     out.print(_deployment_table(plan))
     if plan.gateways.most > 1:
         out.print(f"Gateways: from {plan.gateways.least} to {plan.gateways.most}, spread over the nodes.")
@@ -201,7 +203,7 @@ def _replica_labels(plan: "Plan") -> dict[tuple[Node, int], list[str]]:
     labels: dict[tuple[Node, int], list[str]] = defaultdict(list)
     labelled: Counter[str] = Counter()
     for placed in plan.placement.seats:
-        initial = placed.deployment[0]
+        initial = "L" if placed.deployment == TRAINER else placed.deployment[0]
         for gpu in placed.gpus:
             labels[placed.node, gpu].append(f"{initial}{labelled[initial]}")
         labelled[initial] += 1

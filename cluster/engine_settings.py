@@ -51,6 +51,7 @@ class EngineSettings(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=Tr
     longest_draft: int | None = None  # set only if a proposal has more slots than the drafter may fill
     int8_drafter: bool = False  # on a CPU
     float32_products: bool = False  # on a CPU, even if it has faster bfloat16 arithmetic
+    learns: bool = False  # a target samples features, and the drafter's weights may change
 
     @classmethod
     def of(cls, vllm_config: "VllmConfig") -> Self:

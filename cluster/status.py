@@ -9,9 +9,14 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Tag
 
+from foredraft.cluster.versions import Version
+
 # The alarms that the gateway raises about a target.
 STALLED_ALARM = "its engine has stalled, so it gets no requests"
 SILENT_ALARM = "it has stopped answering the gateway"
+# And about an application that learns. Each of those begins with the first.
+LEARNING_ALARM = "learning: "
+SILENT_REGISTRY_ALARM = "the registry does not answer, so each replica keeps the version that it has"
 
 
 class StatusModel(BaseModel):
@@ -66,6 +71,15 @@ class AdapterStatus(StatusModel):
     accepted: int = 0
 
 
+class SamplingStatus(StatusModel):
+    """A target's part in learning: the version of the drafter that it uses, and what it has sampled."""
+
+    version: int
+    sampled_requests: int
+    sampled_tokens: int
+    dropped_requests: int  # that were sampled, and that the trainer could not take
+
+
 class EngineStatus(SteeringStatus):
     """A target's engine: its limits, its policies, and its counts since it started.
 
@@ -92,6 +106,7 @@ class EngineStatus(SteeringStatus):
     dropped_spans: int
     stalled: bool = False  # it has had work for `limits.stall_s`, and has taken no step
     adapters: dict[str, AdapterStatus] = {}  # by name, with the target's own; empty if it has no adapters
+    learning: SamplingStatus | None = None
 
 
 class TargetReport(EngineStatus):
@@ -136,6 +151,7 @@ class DrafterInfo(DraftServerStatus):
     host: str
     port: int
     pairing_key: str = ""  # it can draft for the targets that have the same one
+    version: int | None = None  # of its weights, if the application learns
 
 
 class ReplicaStatus(StatusModel):
@@ -206,6 +222,32 @@ class GatewayStatus(StatusModel):
     dropped_spans: int = 0  # of its own
 
 
+class TrainerReport(StatusModel):
+    """What the Trainer replica says of itself."""
+
+    activity: str  # such as "training", or "waiting for traffic"
+    problem: str | None = None
+    steps: int = 0
+    loss: float | None = None
+    buffered_requests: int = 0
+    buffered_bytes: int = 0
+    held_out_requests: int = 0
+    candidates: int = 0  # that it has judged
+    last_verdict: str | None = None
+
+
+class LearningStatus(StatusModel):
+    """What the Registry replica knows: the versions of the drafter, and how learning stands."""
+
+    id: str
+    directory: str
+    in_use: int
+    pinned: int | None
+    versions: list[Version]
+    trainer: TrainerReport | None  # None while it does not report
+    problems: list[str]
+
+
 class Status(StatusModel):
     """A whole application."""
 
@@ -229,6 +271,7 @@ class Status(StatusModel):
     ongoing_requests: int
     rejected_requests: int
     gateways: list[GatewayStatus] = []  # the counts above are their sums
+    learning: LearningStatus | None = None  # None if it does not learn, or if its registry does not answer
 
 
 class DoorStatus(StatusModel):

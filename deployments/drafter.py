@@ -6,14 +6,17 @@ replica's address from `status`, and then talks to its `DraftServer` over a sock
 
 import asyncio
 import logging
+import tempfile
 import threading
 import time
 from concurrent.futures import Future
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import ray
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from foredraft.cluster.config.live import Settings, describes_the_drafter
 from foredraft.cluster.errors import DeployError
@@ -25,8 +28,11 @@ from foredraft.deployments.changing.capacity_basis import capacity_basis
 from foredraft.deployments.changing.differences import Difference, compare
 from foredraft.deployments.drafter_health import HangDetector
 from foredraft.deployments.launch import Launch
+from foredraft.deployments.learning.calling import RegistryLink
+from foredraft.deployments.learning.following import VersionFollower
 from foredraft.deployments.pairing_key import pairing_key
 from foredraft.deployments.replica import drafter_secret, starting
+from foredraft.drafters.learning.messages import LocalVersion, VersionError, basis_of
 from foredraft.engine.causes import cause_of
 from foredraft.engine.startup import without_collection
 
@@ -42,7 +48,10 @@ logger = logging.getLogger(__name__)
 class Drafter:
     """A Serve replica that runs a `DraftServer` on a thread, which leaves Serve's event loop free."""
 
-    async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, launch: Launch, registry: DeploymentHandle[object] | None = None
+    ) -> None:
+        """It has a `registry` if the application learns."""
         began = time.monotonic()
         self._launch = launch.with_settings(ray_internals.starting_user_config())
         self._built_with = launch
@@ -61,10 +70,33 @@ class Drafter:
             self._server = await asyncio.wrap_future(started)
 
         self._hang_detector = HangDetector(self._thread)
+        self._why_unfit: str | None = None
+        self._follower = None if registry is None else await self._start_following(registry)
         self._startup_seconds = time.monotonic() - began
         config = self._launch.config
         self._pool_report = pool_report(config.drafter, capacity_basis(config, self._launch.spec))
         self._meter = DrafterMeter(config.drafter.utilisation, time.monotonic())
+
+    async def _start_following(self, registry: DeploymentHandle[object]) -> VersionFollower:
+        self._private = tempfile.TemporaryDirectory(prefix="foredraft-")
+        basis = basis_of(self._launch.config)
+        directory = Path(self._private.name)
+        follower = VersionFollower(RegistryLink(registry), self._id, basis, directory, self._use_version)
+        await follower.refresh()
+        self._following = asyncio.create_task(follower.keep_refreshing())
+        return follower
+
+    async def _use_version(self, version: LocalVersion) -> None:
+        """Draft with this version from the next pass on. Raises `VersionError`."""
+        try:
+            load_weights = await asyncio.to_thread(self._model.prepare_version, version.file)
+        except Exception as error:
+            raise VersionError(str(error)) from None
+        try:
+            await asyncio.wrap_future(self._server.change_version(version.key, load_weights))
+        except Exception as error:
+            self._why_unfit = f"version {version.number} is half loaded: {error}"
+            raise VersionError(str(error)) from None
 
     def _run(self, started: "Future[DraftServer]") -> None:
         """Load the model and serve until stopped. The model is built and used on this one thread."""
@@ -88,11 +120,11 @@ class Drafter:
             # vLLM comes first, since it prepares the environment for PyTorch, Triton and the GPU.
             from foredraft.engine.launch.drafting import load_drafter
 
-            model = load_drafter(self._pair, launch.on_cpu)
+            self._model = load_drafter(self._pair, launch.on_cpu)
             from foredraft.drafters.service.server import DraftServer
 
         overlap = launch.config.drafter.overlap
-        return DraftServer(model, self._host, drafter_secret(), self._id, self._node, overlap)
+        return DraftServer(self._model, self._host, drafter_secret(), self._id, self._node, overlap)
 
     async def reconfigure(self, settings: Settings) -> None:
         """Take new live settings. Serve calls this after the constructor, and whenever they change.
@@ -116,6 +148,7 @@ class Drafter:
             host=self._host,
             port=self._server.port,
             pairing_key=pairing_key(self._pair),
+            version=None if self._follower is None else self._follower.version.number,
             **self._server.status().model_dump(),
         )
 
@@ -136,6 +169,8 @@ class Drafter:
         """Raise if the server has ended, hangs or is outdated, so that Serve replaces the replica."""
         if self._outdated_by:
             raise RuntimeError(f"the drafter is being replaced: {'; '.join(map(str, self._outdated_by))}")
+        if self._why_unfit is not None:
+            raise RuntimeError(self._why_unfit)
         if not self._thread.is_alive():
             raise RuntimeError("the drafter's loop has ended; its log has the cause")
         if self._is_hung():
@@ -154,3 +189,5 @@ class Drafter:
             time.sleep(_DRAIN_POLL_SECONDS)
         self._server.stop()
         self._thread.join(_DRAIN_SECONDS)
+        if hasattr(self, "_private"):
+            self._private.cleanup()

@@ -4,6 +4,7 @@ import hashlib
 
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.learning.messages import basis_of
 from foredraft.drafters.methods import method_of
 
 # The keys of `speculation`, beside `model`, that decide which hidden states travel and in what form.
@@ -24,6 +25,8 @@ def pairing_key(pair: Pair) -> str:
         parts.append(_size_of_target(pair, "hidden_size"))
         parts.append(config.speculation.model or "")
         parts += [str(config.speculation.options.get(option) or "") for option in _CHECKPOINT_OPTIONS]
+    if config.learning is not None:  # a drafter that does not learn would be asked for versions that it lacks
+        parts.append(basis_of(config))
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
 

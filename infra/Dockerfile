@@ -8,9 +8,12 @@ WORKDIR /opt/foredraft
 
 # The image's packages stay as they are, but for any that REPLACE names. New ones follow constraints.txt.
 ARG REPLACE=""
-COPY pyproject.toml constraints.txt ./
+COPY pyproject.toml constraints.txt training.txt ./
 COPY infra/install_in_image.py infra/
 RUN python3 infra/install_in_image.py . --also pytest --replace $REPLACE && rm -rf /root/.cache/pip
+# Training's packages go into a folder that only a trainer imports from.
+RUN python3 -m pip install --no-cache-dir --no-deps -r training.txt \
+    --target "$(python3 -c 'import sys; print(sys.prefix)')/foredraft-training"
 # Else each new pod compiles whatever the image has no bytecode for. Some packages hold files that do not compile.
 RUN python3 -m compileall -qq -j 0 $(python3 -c "import site; print(*site.getsitepackages())") || true
 

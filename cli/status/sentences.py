@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from foredraft.cluster.status import (
+    LEARNING_ALARM,
     SILENT_ALARM,
     STALLED_ALARM,
     DoorStatus,
@@ -96,7 +97,10 @@ def problems(status: Status) -> Iterator[Remark]:
     """Describe each failure, each alarm, each pool that lacks a node or misses its SLO, and what is stale."""
     for failure in status.failures:
         yield Remark(f"FAILED: {failure}", _FAILURE_ADVICE)
-    for alarm in status.alarms:  # each starts with the id of its target
+    for alarm in status.alarms:  # each starts with the id of its target, unless it is about learning
+        if alarm.startswith(LEARNING_ALARM):
+            yield Remark(f"ALARM on {alarm}.", "Requests are served all the same.")
+            continue
         advice = next((advice for part, advice in _ALARM_ADVICE.items() if part in alarm), "")
         yield Remark(f"ALARM on target {alarm}.", advice)
     for waiting in status.waiting:  # each starts with the name of its pool

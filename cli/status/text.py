@@ -15,6 +15,7 @@ from rich.table import Table
 from foredraft.cli.output.terminal import out, printable
 from foredraft.cli.status import sentences
 from foredraft.cli.status.adapters import adapter_table
+from foredraft.cli.status.learning import describe_learning
 from foredraft.cli.status.sentences import Remark
 from foredraft.cluster.status import DoorStatus, DrafterStatus, ReplicaStatus, Status, TargetStatus
 from foredraft.results import Acceptance
@@ -79,6 +80,7 @@ def _print_application(status: Status) -> None:
     _print_drafters(status)
     _print_gateways(status)
     _print_remarks("Proposal length", sentences.proposal_lengths(status))
+    _print_remarks("Learning", map(Remark, describe_learning(status)))
     _print_remarks("Load", sentences.loads(status))
     _print_remarks("Drafting ahead", sentences.overlaps(status))
     _print_remarks("Scaling", sentences.scaling(status))

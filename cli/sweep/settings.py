@@ -33,7 +33,7 @@ class Setting:
     def arguments(self, config: Config) -> dict[str, object]:
         """Return the arguments of the user's config, with this setting as their `speculation`."""
         arguments: dict[str, object] = config.model_dump(
-            mode="json", exclude_defaults=True, exclude={"preset"}
+            mode="json", exclude_defaults=True, exclude={"preset", "learning"}
         )
         arguments["model"] = config.model
         arguments["speculation"] = self._speculation(config)

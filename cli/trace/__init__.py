@@ -46,7 +46,8 @@ def trace(
         list[str] | None, Option(metavar="KEY=VALUE", help="Only requests with this tag. It may be repeated.")
     ] = None,
     by: Annotated[
-        str | None, Option(metavar="KEY", help="Compare by `model`, `replica`, `method`, or a tag's key.")
+        str | None,
+        Option(metavar="KEY", help="Compare by `model`, `replica`, `method`, `drafter_version`, or a tag."),
     ] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Show each request as it ends.")] = False,
 ) -> None:

@@ -10,6 +10,7 @@ from foredraft.cluster.config.application import (
     Config,
     parse_config,
 )
+from foredraft.cluster.config.learning import Learning
 from foredraft.cluster.config.pools import DrafterPool, HardwareName, Pool, TargetPool
 from foredraft.cluster.config.serving import Limits, Slo, Tracing
 from foredraft.cluster.config.speculation import Speculation
@@ -21,6 +22,7 @@ __all__ = [
     "Config",
     "DrafterPool",
     "HardwareName",
+    "Learning",
     "Limits",
     "Pool",
     "Slo",

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from foredraft.cluster.config.gateways import Gateways
+from foredraft.cluster.config.learning import Learning
 from foredraft.cluster.config.pools import DrafterPool, HardwareName, TargetPool
 from foredraft.cluster.config.presets import with_preset
 from foredraft.cluster.config.section import Section, as_mapping, describe, from_text, one_of
@@ -27,6 +28,13 @@ _REQUIRED_WHEN_DISAGGREGATED = {
     "draft_tensor_parallel_size": 1,
 }
 
+# The first would have a blank drafter propose, and the others load the drafter otherwise than a version is.
+_NOT_WITH_LEARNING = (
+    "num_speculative_tokens_per_batch_size",
+    "draft_lm_head_quantization",
+    "draft_load_config",
+)
+
 _PlacementName = Annotated[Literal["colocated", "disaggregated"], one_of(["colocated", "disaggregated"])]
 
 
@@ -45,6 +53,17 @@ class Config(Section):
     slo: Slo = Slo()
     limits: Limits = Limits()
     tracing: Tracing = Tracing()
+    learning: Learning | None = Field(default=None, exclude_if=lambda section: section is None)
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Unpickle the config, which in a running application of an earlier release has no `learning`."""
+        super().__setstate__(state)
+        self.__dict__.setdefault("learning", None)
+
+    @property
+    def starts_from_nothing(self) -> bool:
+        """Whether it learns, and names no drafter to begin with."""
+        return self.learning is not None and not self.speculation.model and not self.speculation.subfolder
 
     @classmethod
     def with_defaults(cls, data: dict[str, object]) -> dict[str, object]:
@@ -68,6 +87,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         self._check_hardware()
+        if self.learning is not None:
+            self._check_learning(self.learning)
         if self.placement == "disaggregated":
             self._check_remote_drafting()
         elif self.drafter != DrafterPool():
@@ -79,6 +100,29 @@ class Config(Section):
         has_auto_among_others = "auto" in self.hardware and len(self.hardware) > 1
         if has_repeats or has_auto_among_others:
             raise ValueError(f"hardware: list each kind once, and auto only alone, not {list(self.hardware)}")
+
+    def _check_learning(self, learning: Learning) -> None:
+        """Refuse the settings under which a drafter cannot be trained, or cannot be changed in place."""
+        speculation = self.speculation
+        if speculation.method != "eagle3":
+            raise ValueError(
+                f"learning: only an EAGLE-3 drafter can learn, and the method is {speculation.method}; set "
+                "`speculation: {method: eagle3}`, with or without a `model` to start from"
+            )
+        splits_contexts = any(
+            key.endswith("context_parallel_size") and int(size) > 1
+            for key, size in self.target.engine_args.items()
+        )
+        if self.target.ranks != self.target.tensor_parallel_size or splits_contexts:
+            raise ValueError("learning: targets that learn are only tensor parallel; add replicas instead")
+        for key in _NOT_WITH_LEARNING:
+            if key in speculation.options:
+                raise ValueError(f"speculation.{key}: it cannot go with `learning`; remove one of the two")
+        if learning.draft_vocab_size is not None and not self.starts_from_nothing:
+            raise ValueError(
+                "learning.draft_vocab_size: the drafter in `speculation` has its own already; remove one of "
+                "the two"
+            )
 
     def _check_remote_drafting(self) -> None:
         """Refuse the settings that cannot work with the drafter in a pool of its own."""

@@ -16,6 +16,7 @@ NAMED_IN_USER_CONFIG = "@user_config"
 
 _WHOLE_SECTIONS = ("gateway", "slo", "limits", "tracing")
 _SCALING_KEYS = ("min_replicas", "max_replicas", "upscale_delay_s", "downscale_delay_s", "max_hold_s")
+_LEARNING_KEYS = ("tokens_per_second", "request_tokens", "epochs", "interval_s", "min_gain", "keep")
 
 
 def has_replaceable_drafter(config: Config) -> bool:
@@ -34,6 +35,8 @@ def live_settings(config: Config) -> Settings:
     settings["target"] = {key: values["target"][key] for key in _SCALING_KEYS}
     if config.placement == "disaggregated":
         settings["drafter"] = {key: values["drafter"][key] for key in (*_SCALING_KEYS, "utilisation")}
+    if config.learning is not None:
+        settings["learning"] = {key: values["learning"][key] for key in _LEARNING_KEYS}
     if has_replaceable_drafter(config):
         settings["speculation"] = {"model": config.speculation.model}
     return settings
@@ -50,5 +53,7 @@ def with_settings(config: Config, settings: Mapping[str, Mapping[str, object]]) 
     values["tracing"] = config.tracing.as_written()
     values["preset"] = None  # it has been applied, and must not bring back what the settings replace
     for name, section in settings.items():
+        if name == "learning" and config.learning is None:  # it takes a restart to begin learning
+            continue
         values[name] = {**values.get(name, {}), **section}
     return parse_config(values).model_copy(update={"preset": config.preset})

@@ -26,7 +26,7 @@ def application_bounds(
     given: Gateways, specs: Sequence[DeploymentSpec], nodes: Sequence[Node]
 ) -> GatewayBounds:
     """Return the bounds that suit these pools. `nodes` is empty if the cluster is not known."""
-    targets = [spec for spec in specs if not spec.is_drafter]
+    targets = [spec for spec in specs if spec.is_target]
     most_gpus = sum(spec.gpus * spec.pool.max_replicas for spec in targets)
     if most_gpus <= _GPUS_OF_ONE_MACHINE:
         return _as_given(given, GatewayBounds(1, 1))

@@ -1,20 +1,26 @@
-"""The deployments of model replicas that a configuration asks for."""
+"""The deployments that a configuration asks for, beside its gateways."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from foredraft.cluster.config import Config, DrafterPool, Pool
+from foredraft.cluster.config.learning import Learning, TrainerPool
 from foredraft.cluster.placement.hardware import CPU, Hardware, Node, resolve
 
 # The names of the Serve deployments. In a mixed fleet, each target pool's name ends in its hardware.
 TARGET = "Target"
 DRAFTER = "Drafter"
+TRAINER = "Trainer"
+REGISTRY = "Registry"
+
+# For each worker of a trainer on the CPU beside targets on GPUs, whose own cores it must leave alone.
+_CORES_BESIDE_GPUS = 4
 
 
 @dataclass(frozen=True)
 class DeploymentSpec:
-    """One Serve deployment of targets or of drafters, and what each of its replicas needs."""
+    """One Serve deployment other than the gateways, and what each of its replicas needs."""
 
     name: str  # the Serve deployment's
     hardware: Hardware
@@ -27,12 +33,23 @@ class DeploymentSpec:
         return self.name == DRAFTER
 
     @property
+    def is_for_learning(self) -> bool:
+        """Whether it is the trainer or the registry, which run no engine and serve no request."""
+        return self.name in (TRAINER, REGISTRY)
+
+    @property
+    def is_target(self) -> bool:
+        return not self.is_drafter and not self.is_for_learning
+
+    @property
     def on_cpu(self) -> bool:
         """Whether the replicas compute on the CPU, wherever they are placed."""
         return self.rehearsed or self.hardware == CPU
 
     def under(self, config: Config) -> Self:
         """Return the spec with its pool's section taken from another configuration."""
+        if self.is_for_learning:  # no live setting concerns their resources
+            return self
         return replace(self, pool=config.drafter if self.is_drafter else config.target)
 
     def on(self, hardware: Hardware) -> Self:
@@ -53,7 +70,7 @@ class DeploymentSpec:
 
 
 def deployment_specs(config: Config, nodes: Sequence[Node]) -> list[DeploymentSpec]:
-    """Return one target pool for each kind of hardware, and then the drafters if they are disaggregated."""
+    """Return one target pool for each kind of hardware, then any drafters, and then those for learning."""
     kinds = [resolve(name, nodes) for name in config.hardware]
     specs = []
     for kind in kinds:
@@ -75,11 +92,27 @@ def deployment_specs(config: Config, nodes: Sequence[Node]) -> list[DeploymentSp
             rehearsed=config.rehearsal,
         )
         specs.append(drafter)
+    if config.learning is not None:
+        specs.append(trainer_spec(config.learning, specs[0], nodes))
+        specs.append(DeploymentSpec(REGISTRY, CPU, gpus=0, pool=Pool()))
     return specs
+
+
+def trainer_spec(learning: Learning, target: DeploymentSpec, nodes: Sequence[Node]) -> DeploymentSpec:
+    """Return the Trainer deployment of an application whose first pool of targets is `target`."""
+    given = learning.trainer
+    kind = resolve(given.hardware, nodes) if given.hardware else target.hardware
+    cpus = given.cpus
+    if cpus is None and kind == CPU and not target.on_cpu:
+        cpus = _CORES_BESIDE_GPUS
+    pool = TrainerPool(
+        workers=given.workers, gpus=given.gpus * given.workers, cpus=cpus and cpus * given.workers
+    )
+    return DeploymentSpec(TRAINER, kind, _gpus(kind, pool), pool, target.rehearsed)
 
 
 def _gpus(hardware: Hardware, pool: Pool) -> float:
     """Return the GPUs that one replica of a pool takes on this hardware."""
     if hardware == CPU:
         return 0
-    return pool.gpus if isinstance(pool, DrafterPool) else pool.ranks
+    return pool.gpus if isinstance(pool, DrafterPool | TrainerPool) else pool.ranks

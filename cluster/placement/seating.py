@@ -2,7 +2,8 @@
 
 Ray gives a replica the first node in its deployment's order of preference that has room. So a plan is an
 order of nodes for each deployment, chosen such that the outcome is the same whichever replica asks first:
-drafters fill whole nodes and then one more, and targets come to that last node only after all others.
+drafters fill whole nodes and then one more, and targets come to that last node only after all others. A
+trainer is placed as one more drafter would be.
 """
 
 import math
@@ -11,7 +12,9 @@ from dataclasses import dataclass, field
 
 from foredraft.cluster.placement.free_gpus import FreeGpus, replicas_per_gpu
 from foredraft.cluster.placement.hardware import CPU, OTHER_GPU, Node
-from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.cluster.placement.pools import DRAFTER, TRAINER, DeploymentSpec
+
+_TAKERS = {DRAFTER: "the drafters", TRAINER: "the trainer"}
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ def place(demands: Sequence[DeploymentSpec], nodes: Sequence[Node]) -> Placement
 def _place_on_gpus(plan: Placement, specs: list[DeploymentSpec], nodes: Sequence[Node]) -> None:
     """Place every pool's minimum, the drafters' first, and then count how far each pool could grow."""
     free = FreeGpus(nodes)
-    drafters = [spec for spec in specs if spec.is_drafter]
-    targets = [spec for spec in specs if not spec.is_drafter]
+    drafters = [spec for spec in specs if not spec.is_target]  # and the trainer
+    targets = [spec for spec in specs if spec.is_target]
     for spec in drafters:
         plan.order[spec.name] = _drafter_order(spec, targets, nodes)
         _place_minimum(plan, spec, free)
@@ -84,7 +87,8 @@ def _drafter_order(
     eligible = _eligible_nodes(drafter, nodes)
     competing = [target for target in targets if _eligible_nodes(target, eligible)]
     gpus_per_target = max((int(target.gpus) for target in competing), default=1)
-    gpus_needed = math.ceil(drafter.pool.min_replicas / replicas_per_gpu(drafter.gpus))
+    gpus_needed = math.ceil(drafter.pool.min_replicas / replicas_per_gpu(min(drafter.gpus, 1)))
+    gpus_needed = max(gpus_needed, int(drafter.gpus))  # a trainer may have several
 
     def cost(node: Node) -> tuple[float, int]:
         """The targets displaced for each GPU taken. Among equals, a node that holds more comes first."""
@@ -163,16 +167,19 @@ def _describe_shortfall(spec: DeploymentSpec, plan: Placement, nodes: Sequence[N
 
     largest = max(node.gpus for node in eligible)
     if largest < spec.gpus:
-        return (
-            f"{opening} the largest has {largest}; a replica cannot span nodes, so lower tensor_parallel_size"
-        )
+        size = "learning.trainer.workers" if spec.name == TRAINER else "tensor_parallel_size"
+        return f"{opening} the largest has {largest}; a replica cannot span nodes, so lower {size}"
 
     total = sum(node.gpus for node in eligible)
     finding = f"only {plan.room[spec.name]} fit on the {total} {kind} GPUs"
-    taken_by_others: set[tuple[Node, int]] = set()
-    for seat in plan.seats:
-        if seat.node in eligible and seat.deployment != spec.name:
-            taken_by_others.update((seat.node, gpu) for gpu in seat.gpus)
+    others = [seat for seat in plan.seats if seat.node in eligible and seat.deployment != spec.name]
+    taken_by_others = {(seat.node, gpu) for seat in others for gpu in seat.gpus}
+    takers = " and ".join(sorted({_TAKERS.get(seat.deployment, "the targets") for seat in others}))
     if taken_by_others:
-        finding += f", of which the drafters take {len(taken_by_others)}"
-    return f"{opening} {finding}; add a node, or lower min_replicas"
+        finding += (
+            f", of which {takers} {'takes' if takers == _TAKERS[TRAINER] else 'take'} {len(taken_by_others)}"
+        )
+    fix = "add a node, or lower min_replicas"
+    if spec.name == TRAINER or _TAKERS[TRAINER] in takers:
+        fix = "add a node, lower min_replicas, or set `learning.trainer.hardware: cpu`"
+    return f"{opening} {finding}; {fix}"

@@ -89,6 +89,12 @@ class AcceptanceModel:
         self._trials[column] += trials
         self._committed[column] += at_least.sum()  # Entry 0 counts the target's own tokens.
 
+    def forget(self) -> None:
+        """Drop all evidence, which was of another drafter."""
+        self._discount(0)
+        self._recent_trials = 0.0
+        self._recent_accepted = 0.0
+
     def survival(self) -> Floats:
         """Return the share of rounds that accept each position, as [positions]."""
         return np.cumprod(self._chances(), dtype=np.float64)

@@ -116,6 +116,7 @@ class LengthController:
         self.max_batch = max_batch
         self.fixed = fixed
         self.suspended = False  # Set this while the drafter is broken, to propose nothing but probes.
+        self._has_drafter = True
         self.gain_by_reshaping = 1.0  # Set this to what making room for lookups gains, which a probe loses.
         self.model = RoundModel(lengths, max_batch, guess, drafting)
         self.acceptance = self.model.acceptance
@@ -185,6 +186,18 @@ class LengthController:
         if was_probing or is_new or self.rounds % _REPLAN_ROUNDS == 0:
             self._replan()
 
+    def change_drafter(self, has_drafter: bool) -> None:
+        """Start afresh with another drafter's weights. While there are none, nothing is even probed."""
+        self._has_drafter = has_drafter
+        self.suspended = False
+        self.acceptance.forget()
+        self._credit = _FIRST_CREDIT
+        self._probe_rounds_left = 0
+        self._changed_at = [self.rounds - _SOON_ROUNDS] * len(self.tiers)
+        self._estimate_rates()
+        self._columns = self._rates.argmax(axis=1).tolist()
+        self._replan()
+
     def observe_catching_up(self, seconds: float) -> None:
         """Count the time in which an idle drafter read what it had skipped. A probe that woke it pays."""
         tier = self.current_tier()
@@ -215,7 +228,9 @@ class LengthController:
         tier = self.current_tier()
         column = self._columns[tier]
         length = self.lengths[column]
-        if self.suspended:
+        if not self._has_drafter:
+            reason = "no drafter has been learnt yet"
+        elif self.suspended:
             reason = "the drafter is broken"
         elif self.fixed is not None:
             reason = "set by the configuration"
@@ -307,7 +322,7 @@ class LengthController:
 
     def _choose_columns(self, current_tier: int) -> None:
         """Give each tier its best length, or the one that is forced on all."""
-        forced_length = 0 if self.suspended else self.fixed
+        forced_length = 0 if self.suspended or not self._has_drafter else self.fixed
         if forced_length is not None:
             self._columns = [self.lengths.index(forced_length)] * len(self.tiers)
             return
@@ -339,7 +354,7 @@ class LengthController:
             return
 
         column: int | None = None
-        may_choose = self.fixed is None or self.suspended
+        may_choose = self._has_drafter and (self.fixed is None or self.suspended)
         if self._take_plain_probe(tier):
             column = 0
         elif may_choose and self._rounds_since_probe >= _PROBE_ROUNDS:

@@ -15,7 +15,7 @@ from foredraft.cluster.config import Config, DrafterPool
 from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.placement.hardware import Node
-from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
+from foredraft.cluster.placement.pools import TRAINER, DeploymentSpec, deployment_specs, trainer_spec
 from foredraft.deployments import ray_internals
 from foredraft.deployments.changing import versions
 from foredraft.deployments.changing.running import RunningApplication, config_of
@@ -80,16 +80,20 @@ def _continuing(
     when pools of other hardware come or go, since Serve would take another name for another deployment.
     """
     running_by_name = {spec.name: spec for spec in running.specs}
-    running_targets = [spec for spec in running.specs if not spec.is_drafter]
+    running_targets = [spec for spec in running.specs if spec.is_target]
     before = config_of(running.deployments[running_targets[0].name])
     stays_auto = config.hardware == before.hardware == ("auto",)
 
-    continuing = []
+    continuing: list[DeploymentSpec] = []
     for spec in specs:
-        old = running_by_name.get(spec.name) if spec.is_drafter else running_targets[0]
-        if old is not None and _keeps_auto_hardware(spec, old, stays_auto):
+        old = running_targets[0] if spec.is_target else running_by_name.get(spec.name)
+        if spec.name == TRAINER:
+            assert config.learning is not None
+            if config.learning.trainer.hardware is None:  # it follows the targets
+                spec = trainer_spec(config.learning, continuing[0], nodes=[])
+        elif old is not None and _keeps_auto_hardware(spec, old, stays_auto):
             spec = spec.on(old.hardware)
-        if not spec.is_drafter:
+        if spec.is_target:
             names = [target.name for target in running_targets if target.hardware == spec.hardware]
             spec = replace(spec, name=names[0] if names else spec.name)
         continuing.append(spec)

@@ -7,6 +7,7 @@ from foredraft.cluster.config import Config
 from foredraft.cluster.config.http_options import is_read_by_the_gateway
 from foredraft.cluster.config.live import Settings, has_replaceable_drafter, live_settings
 from foredraft.cluster.config.secret_names import holds_a_secret
+from foredraft.cluster.placement.pools import DRAFTER, REGISTRY, TRAINER, DeploymentSpec
 from foredraft.engine.launch.options import option_shapes_the_drafter, variable_shapes_the_drafter
 from foredraft.engine.launch.speculation import VERIFIER_KEYS
 
@@ -14,7 +15,16 @@ from foredraft.engine.launch.speculation import VERIFIER_KEYS
 _LINK_KEYS = ("drafter.deadline_ms", "drafter.overlap", "drafter.eight_bit_features")
 _KEYS_THAT_NO_DRAFTER_READS = ("drafter.deadline_ms", "drafter.hardware", "speculation.lookup")
 # The keys that say what the whole application is.
-_IDENTITY_KEYS = ("model", "placement", "rehearsal", "speculation.method")
+_IDENTITY_KEYS = ("model", "placement", "rehearsal", "speculation.method", "learning")
+# The keys that say what a drafter's versions are versions of. `basis_of` reads them.
+_BASIS_KEYS = (
+    "model",
+    "target.engine_args.revision",
+    "speculation.model",
+    "speculation.subfolder",
+    "speculation.revision",
+    "learning.draft_vocab_size",
+)
 # These have no effect of their own: a preset shows in other keys, and hardware in each pool's resources.
 _INDIRECT_KEYS = ("preset", "hardware")
 
@@ -43,6 +53,12 @@ class Differences:
     gateway: list[Difference]
     targets: list[Difference]
     drafters: list[Difference]
+    trainer: list[Difference]
+    registry: list[Difference]
+
+    def that_restart(self, spec: DeploymentSpec) -> list[Difference]:
+        by_name = {DRAFTER: self.drafters, TRAINER: self.trainer, REGISTRY: self.registry}
+        return by_name.get(spec.name, self.targets)
 
 
 def compare(old: Config, new: Config) -> Differences:
@@ -68,15 +84,23 @@ def settings_by_restart(config: Config) -> Differences:
 def _sort_differences(
     old_values: dict[str, object], new_values: dict[str, object], live: Settings, is_replaceable: bool
 ) -> Differences:
-    live_keys = _by_dotted_key(live).keys() - {"speculation.model"}
-    differences = Differences(in_place=[], gateway=[], targets=[], drafters=[])
+    live_keys = _by_dotted_key(live).keys() - {"speculation.model", "learning"}
+    keeps_learning = "learning" in old_values and "learning" in new_values
+    differences = Differences(in_place=[], gateway=[], targets=[], drafters=[], trainer=[], registry=[])
     for key in old_values | new_values:
         difference = Difference(key, old_values.get(key), new_values.get(key))
         is_same = difference.old == difference.new and (key in old_values) == (key in new_values)
-        if is_same or key in _INDIRECT_KEYS:
+        comes_with_its_section = key.startswith("learning.") and not keeps_learning
+        if is_same or comes_with_its_section or key in _INDIRECT_KEYS:
             continue
         if key in live_keys:
             differences.in_place.append(difference)
+            continue
+        if keeps_learning and (key in _BASIS_KEYS or key == "learning.directory"):
+            differences.registry.append(difference)
+        if keeps_learning and _restarts_the_trainer(key):
+            differences.trainer.append(difference)
+        if key.startswith("learning.") and key not in _BASIS_KEYS:  # no other replica reads it
             continue
         if _restarts_the_gateway(key, is_replaceable):
             differences.gateway.append(difference)
@@ -112,6 +136,12 @@ def _restarts_targets(difference: Difference, is_replaceable: bool) -> bool:
     return True
 
 
+def _restarts_the_trainer(key: str) -> bool:
+    if key.startswith("target.env."):
+        return variable_shapes_the_drafter(key.removeprefix("target.env."))
+    return key in (*_BASIS_KEYS, "rehearsal") or key.startswith(("learning.trainer.", "learning.buffer_"))
+
+
 def _restarts_drafters(key: str) -> bool:
     if key.startswith("target.engine_args."):
         return option_shapes_the_drafter(key.removeprefix("target.engine_args."))
@@ -121,14 +151,16 @@ def _restarts_drafters(key: str) -> bool:
 
 
 def _by_dotted_key(sections: Mapping[str, object]) -> dict[str, object]:
-    """Flatten a configuration. Each entry of an `engine_args` or an `env` is a key of its own."""
+    """Flatten a configuration. Each entry of `engine_args`, `env` or `trainer` is a key of its own."""
     values: dict[str, object] = {}
     for section_name, section in sections.items():
         if not isinstance(section, Mapping):
             values[section_name] = section
             continue
+        if section_name == "learning":
+            values["learning"] = "on"
         for name, value in section.items():
-            if name in ("engine_args", "env"):
+            if name in ("engine_args", "env", "trainer"):
                 values.update({f"{section_name}.{name}.{entry}": given for entry, given in value.items()})
             else:
                 values[f"{section_name}.{name}"] = value

@@ -85,6 +85,8 @@ def _args(config: Config, settings: Settings) -> dict[str, object]:
         "target": config.target.model_dump(mode="json", exclude_defaults=True),
         "drafter": config.drafter.model_dump(mode="json", exclude_defaults=True),
     }
+    if config.learning is not None:
+        given_by_section["learning"] = config.learning.model_dump(mode="json", exclude_defaults=True)
     for name, given in given_by_section.items():
         section = {key: value for key, value in given.items() if key not in settings.get(name, {})}
         if name == "speculation" and has_replaceable_drafter(config):
@@ -96,7 +98,7 @@ def _args(config: Config, settings: Settings) -> dict[str, object]:
 
 def _pool_overrides(spec: DeploymentSpec, config: Config, settings: Settings) -> Entry:
     overrides: Entry = {"user_config": settings, "autoscaling_config": _bounds_and_policy(spec.pool)}
-    if not spec.is_drafter:
+    if spec.is_target:
         overrides["graceful_shutdown_timeout_s"] = config.limits.drain_s
     return overrides
 

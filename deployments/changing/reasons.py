@@ -28,8 +28,7 @@ def restart_reasons(
         if api_key_digest_of(old) != api_key_digest_of(new):
             reasons.append("the API key changes")
     else:
-        own = differences.drafters if new_launch.spec.is_drafter else differences.targets
-        reasons = [str(difference) for difference in own]
+        reasons = [str(difference) for difference in differences.that_restart(new_launch.spec)]
         if old_launch.spec.hardware != new_launch.spec.hardware:
             reasons.append(f"hardware: {old_launch.spec.hardware.name} -> {new_launch.spec.hardware.name}")
     # A key of the config that changes a replica's resources has been named already.

@@ -102,7 +102,7 @@ class ServedModel:
         self._status.update(description, handles)
         self.tracer.reconfigure(description.tracing, description.config.slo)
         for spec in description.specs:
-            if not spec.is_drafter and spec.name not in self._pools:
+            if spec.is_target and spec.name not in self._pools:
                 self._pools[spec.name] = PoolHandle(handles[spec.name])
         self._pools_on_cpu = {spec.name for spec in description.specs if spec.on_cpu}
 
@@ -269,4 +269,8 @@ class ServedModel:
         of_pools = await asyncio.gather(*[pool.metrics() for pool in pools])
         census = await self._member.census()
         own = describe_application(self.app, application, census)
-        return [own, *(exposition for of_pool in of_pools for exposition in of_pool)]
+        return [
+            own,
+            *await self._status.learning_metrics(application),
+            *(exposition for of_pool in of_pools for exposition in of_pool),
+        ]

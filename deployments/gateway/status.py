@@ -11,12 +11,15 @@ from collections.abc import Mapping, Sequence
 from ray.serve.handle import DeploymentHandle
 
 from foredraft.cluster.config.http_options import key_warnings, option_warnings
-from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.cluster.placement.pools import REGISTRY, DeploymentSpec
 from foredraft.cluster.status import (
+    LEARNING_ALARM,
     SILENT_ALARM,
+    SILENT_REGISTRY_ALARM,
     STALLED_ALARM,
     DrafterInfo,
     DrafterStatus,
+    LearningStatus,
     ReplicaStatus,
     RoutingStatus,
     ScalingStatus,
@@ -27,6 +30,7 @@ from foredraft.cluster.status import (
 from foredraft.deployments.autoscaling import last_decision
 from foredraft.deployments.background import FailureLog, SharedCall
 from foredraft.deployments.broadcast import Answer, ask_replicas
+from foredraft.deployments.exposition import Exposition
 from foredraft.deployments.gateway.overview import Overview
 from foredraft.deployments.gateway.routing import Router
 from foredraft.deployments.gateway.serve_details import ApplicationDetails
@@ -54,6 +58,7 @@ class StatusCollector:
         """Follow a config. `handles` has a handle for each of its pools, by the pool's name."""
         self._config = description.config
         self._specs = description.specs
+        self._registry_specs = [spec for spec in self._specs if spec.name == REGISTRY]
         self._warnings = option_warnings(description.config)
         if not description.needs_key:
             self._warnings += key_warnings(os.environ)
@@ -65,12 +70,14 @@ class StatusCollector:
         """Return the status now. The counts of requests are those of all the gateways."""
         router = self._router
         application = await self._overview.application()
-        target_specs = [spec for spec in self._specs if not spec.is_drafter]
+        target_specs = [spec for spec in self._specs if spec.is_target]
         drafter_specs = [spec for spec in self._specs if spec.is_drafter]
-        target_reports, drafter_reports = await asyncio.gather(
+        target_reports, drafter_reports, learning_reports = await asyncio.gather(
             self._ask(application, target_specs, TargetReport),
             self._ask(application, drafter_specs, DrafterInfo),
+            self._ask(application, self._registry_specs, LearningStatus),
         )
+        learning = next(iter(learning_reports.values()), None)
         targets = _join(_replicas(application, target_specs), target_reports, TargetStatus)
         drafters = _join(_replicas(application, drafter_specs), drafter_reports, DrafterStatus)
         await self._scaling_read.wait(_STORE_SECONDS)
@@ -90,7 +97,7 @@ class StatusCollector:
             targets=targets,
             drafters=drafters,
             scaling=self._scaling,
-            alarms=describe_alarms(targets, router.silent_ids),
+            alarms=describe_alarms(targets, router.silent_ids) + self._learning_alarms(learning),
             waiting=describe_waiting(application, self._specs) + self._delays,
             failures=describe_failures(application),
             warnings=self._warnings,
@@ -99,14 +106,29 @@ class StatusCollector:
             ongoing_requests=census.ongoing_requests,
             rejected_requests=census.rejected_requests,
             gateways=sorted(census.gateways, key=lambda gateway: (gateway.app, gateway.id)),
+            learning=learning,
         )
 
+    async def learning_metrics(self, application: ApplicationDetails) -> list[Exposition]:
+        """Return the registry's metrics, if the application learns."""
+        answers = await self._ask(application, self._registry_specs, Exposition, method="metrics")
+        return list(answers.values())
+
+    def _learning_alarms(self, learning: LearningStatus | None) -> list[str]:
+        if learning is not None:
+            return [LEARNING_ALARM + problem for problem in learning.problems]
+        return [LEARNING_ALARM + SILENT_REGISTRY_ALARM] if self._registry_specs else []
+
     async def _ask(
-        self, application: ApplicationDetails, specs: Sequence[DeploymentSpec], report_type: type[Answer]
+        self,
+        application: ApplicationDetails,
+        specs: Sequence[DeploymentSpec],
+        report_type: type[Answer],
+        method: str = "status",
     ) -> dict[str, Answer]:
         """Return what the replicas of these deployments say of themselves, by their ids."""
         running = [spec.name for spec in specs if application.deployment(spec.name).may_answer]
-        questions = [ask_replicas(self._handles[name], "status", report_type) for name in running]
+        questions = [ask_replicas(self._handles[name], method, report_type) for name in running]
         reports: dict[str, Answer] = {}
         for answers in await asyncio.gather(*questions):
             reports.update(answers)

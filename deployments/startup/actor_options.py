@@ -1,7 +1,8 @@
 """What Ray is told of a replica's resources, and of the nodes on which it may run."""
 
 from foredraft.cluster.placement.hardware import Hardware, Node, selectors
-from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.cluster.placement.pools import REGISTRY, TRAINER, DeploymentSpec
+from foredraft.deployments.ray_internals import HEAD_NODE_RESOURCE
 
 LabelSelector = dict[str, str]  # Ray's: a condition on each of some node labels
 
@@ -11,7 +12,12 @@ _MOST_RANKED_NODES = 64  # any further ones share the last rank
 
 def actor_options(spec: DeploymentSpec, preferred_nodes: list[Node]) -> dict[str, object]:
     """A replica's resources and nodes. One actor holds all of its GPUs, which keeps its ranks on one node."""
+    if spec.name == REGISTRY:  # so that it always finds its directory
+        return {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}}
+    has_workers = spec.name == TRAINER and spec.pool.ranks > 1  # for which Ray Train reserves the resources
     options: dict[str, object] = {"num_cpus": spec.pool.cpus or 0, "num_gpus": spec.gpus}
+    if has_workers:
+        options = {"num_cpus": 0}
     if spec.gpus:
         node_ids = [node.id for node in preferred_nodes if node.id]
         fallbacks = _fallback_selectors(spec.hardware, node_ids)

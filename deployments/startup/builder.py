@@ -1,7 +1,8 @@
 """Build the Serve application from its configuration.
 
 The application is its gateways in front of a pool of targets for each kind of hardware, and behind those a
-pool of drafters if they are disaggregated. A door is gateways alone.
+pool of drafters if they are disaggregated. One that learns also has a trainer and a registry. A door is
+gateways alone.
 """
 
 import logging
@@ -19,13 +20,15 @@ from foredraft.cluster.config.secret_names import holds_a_secret
 from foredraft.cluster.placement.auto_hardware import describe_auto_hardware
 from foredraft.cluster.placement.gateways import application_bounds, door_bounds
 from foredraft.cluster.placement.hardware import Node
-from foredraft.cluster.placement.pools import DeploymentSpec, deployment_specs
+from foredraft.cluster.placement.pools import DRAFTER, REGISTRY, TRAINER, DeploymentSpec, deployment_specs
 from foredraft.cluster.placement.seating import place
 from foredraft.deployments.drafter import Drafter
 from foredraft.deployments.gateway.access import key_digest
 from foredraft.deployments.gateway.deployment import Gateway
 from foredraft.deployments.gateway.door import Door
 from foredraft.deployments.launch import Launch, with_absolute_trace_directory
+from foredraft.deployments.learning.registry import Registry
+from foredraft.deployments.learning.trainer import Trainer
 from foredraft.deployments.startup.nodes import joined_cluster, running_cluster, this_machine, under_serve_run
 from foredraft.deployments.startup.refusal import refuse_for_cluster, refuse_on_this_machine
 from foredraft.deployments.startup.serve_options import gateway_deployment, pool_deployment
@@ -85,15 +88,21 @@ def bind_app(
         preferred_nodes = placement.order.get(spec.name, [])
         return pool_deployment(replica_class, config, spec, preferred_nodes).bind(launch, *arguments)
 
-    drafter_pools = {spec.name: bind(Drafter, spec) for spec in wanted if spec.is_drafter}
-    drafters = next(iter(drafter_pools.values()), None)
-    target_pools = {spec.name: bind(Target, spec, drafters) for spec in wanted if not spec.is_drafter}
+    specs = {spec.name: spec for spec in wanted}
+    pools: dict[str, Application] = {}
+    if config.learning is not None:
+        pools[REGISTRY] = bind(Registry, specs[REGISTRY])
+        pools[TRAINER] = bind(Trainer, specs[TRAINER], pools[REGISTRY])
+    if DRAFTER in specs:
+        pools[DRAFTER] = bind(Drafter, specs[DRAFTER], pools.get(REGISTRY))
+    behind_targets = [pools.get(name) for name in (DRAFTER, REGISTRY, TRAINER)]
+    pools |= {spec.name: bind(Target, spec, *behind_targets) for spec in wanted if spec.is_target}
     bounds = application_bounds(config.gateway, wanted, nodes)
     gateways = gateway_deployment(
         Gateway, config.gateway, bounds, live_settings(config), config.limits.drain_s
     )
     # A gateway is given the API key's digest, and never the key.
-    return gateways.bind(config, api_key_digest, wanted, target_pools | drafter_pools, base)
+    return gateways.bind(config, api_key_digest, wanted, pools, base)
 
 
 def build_door(config: DoorConfig) -> Application:

@@ -54,7 +54,8 @@ def make_plan(config: Config, nodes: Sequence[Node], base: Path) -> Plan:
     pair = Pair.open(config, base)
     for spec in specs:
         _note_limited_room(plan, spec)
-        _plan_memory(plan, pair, spec)
+        if not spec.is_for_learning:
+            _plan_memory(plan, pair, spec)
 
     plan.problems.extend(Review().run(pair, method_and_placement).problems)
     if all(checkpoint.size() for checkpoint in pair.loaded_by(is_drafter=False)):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from foredraft.cluster.errors import DeployError, PassingError
-from foredraft.cluster.placement.pools import DeploymentSpec
+from foredraft.cluster.placement.pools import TRAINER, DeploymentSpec
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.engine.launch.options import cpu_cache_bytes
@@ -73,6 +73,9 @@ def check_memory(pair: Pair, replicas: Iterable[DeploymentSpec]) -> None:
     cache = 0
     runtime = 0
     for spec in replicas:
+        if spec.is_for_learning:
+            runtime += _RUNTIME_BYTES * spec.pool.ranks if spec.name == TRAINER else 0
+            continue
         weights += sum(_weight_bytes(checkpoint) for checkpoint in pair.loaded_by(spec.is_drafter))
         cache += cpu_cache_bytes(spec.pool, spec.is_drafter) * spec.pool.ranks
         runtime += _RUNTIME_BYTES

@@ -131,7 +131,7 @@ def _node_for_a_target(
 ) -> Node | None:
     with_cores = [node for node in nodes if node.cpus]
     for spec in wanted:
-        if spec.is_drafter:
+        if not spec.is_target:
             continue
         for node in placement.order.get(spec.name, with_cores):  # only GPU pools have an order
             if node.id:  # so it has joined

@@ -28,7 +28,7 @@ _HEALTH_CHECK_TIMEOUT_SECONDS = 40
 # Serve allows the lesser of this and three failed starts for each replica that it wants. Its own default, 20,
 # would let one lost node end a large pool. `deployments/start_attempt.py` decides how the tries are spent.
 _MOST_FAILED_STARTS = 1_000_000
-_DRAFTER_SHUTDOWN_SECONDS = 20
+_SHUTDOWN_SECONDS = 20  # of a replica that holds no requests
 _DRAIN_POLL_SECONDS = 0.2
 _REPORTS_TO_LOOK_BACK = 5
 
@@ -87,7 +87,7 @@ def gateway_autoscaling(given: Gateways, bounds: GatewayBounds) -> AutoscalingCo
 def pool_deployment(
     replica_class: type, config: Config, spec: DeploymentSpec, preferred_nodes: list[Node]
 ) -> Deployment:
-    """The deployment of a pool of targets or of drafters."""
+    """The deployment of a pool of targets or of drafters, of the trainer, or of the registry."""
     pool = spec.pool
     deployment = serve.deployment(
         replica_class,
@@ -97,7 +97,7 @@ def pool_deployment(
         max_ongoing_requests=_UNLIMITED_REQUESTS,
         health_check_period_s=_HEALTH_CHECK_SECONDS,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_SECONDS,
-        graceful_shutdown_timeout_s=_DRAFTER_SHUTDOWN_SECONDS if spec.is_drafter else config.limits.drain_s,
+        graceful_shutdown_timeout_s=config.limits.drain_s if spec.is_target else _SHUTDOWN_SECONDS,
         graceful_shutdown_wait_loop_s=_DRAIN_POLL_SECONDS,
         max_constructor_retry_count=_MOST_FAILED_STARTS,
         logging_config={"enable_access_log": False},

@@ -64,7 +64,7 @@ def vet(
         return Verdict(findings, engines=[])
 
     is_readable = _can_read_configs(pair)
-    questions = [Question(pair, spec, is_readable) for spec in wanted]
+    questions = [Question(pair, spec, is_readable) for spec in wanted if not spec.is_for_learning]
     if may_be_elsewhere:
         questions = [_without_file_options(question) for question in questions]
     if not is_readable:  # then vLLM can judge only the engine options

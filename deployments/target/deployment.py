@@ -23,6 +23,9 @@ from foredraft.deployments.broadcast import ask_replicas
 from foredraft.deployments.changing.capacity_basis import capacity_basis
 from foredraft.deployments.exposition import Exposition, expose
 from foredraft.deployments.launch import Launch
+from foredraft.deployments.learning.calling import RegistryLink
+from foredraft.deployments.learning.following import VersionFollower
+from foredraft.deployments.learning.shipping import keep_shipping
 from foredraft.deployments.line import ReplyTerms
 from foredraft.deployments.messages import Call, Part, TargetLoad
 from foredraft.deployments.pairing_key import pairing_key
@@ -32,6 +35,7 @@ from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.deployments.target.metrics import TargetMetrics
 from foredraft.deployments.target.replying import Replier
 from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.learning.messages import basis_of
 from foredraft.telemetry.context import TraceContext
 from foredraft.telemetry.guard import Guard
 from foredraft.telemetry.tracing.span import Attributes
@@ -55,9 +59,13 @@ class Target:
     """A Serve replica that joins a `HostedTarget` to the gateway, the drafters and the scaling policy."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
-        self, launch: Launch, drafters: DeploymentHandle[object] | None
+        self,
+        launch: Launch,
+        drafters: DeploymentHandle[object] | None,
+        registry: DeploymentHandle[object] | None = None,
+        trainer: DeploymentHandle[object] | None = None,
     ) -> None:
-        """`drafters` is the Drafter deployment, if the placement is disaggregated."""
+        """It has `drafters` if those are disaggregated, and the other two if the application learns."""
         self._resources = ExitStack()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._app_name = serve.get_replica_context().app_name
@@ -65,6 +73,8 @@ class Target:
         self._launch = launch.with_settings(ray_internals.starting_user_config())
         async with starting(self._launch) as pair:
             self._hosted = await self._start_engine(self._launch, pair)
+        if registry is not None and trainer is not None:
+            await self._start_learning(registry, trainer)
         self._finder: DrafterFinder | None = None
         if drafters is not None:
             self._finder = await self._start_finder(drafters, pair)
@@ -76,6 +86,7 @@ class Target:
 
     async def _start_engine(self, launch: Launch, pair: Pair) -> HostedTarget:
         private_directory = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="foredraft-"))
+        self._private_directory = Path(private_directory)
         span_attributes: Attributes = {
             "service.instance.id": self._id,
             "host.name": socket.gethostname(),
@@ -84,10 +95,28 @@ class Target:
             "foredraft.role": "target",
             "foredraft.hardware": launch.spec.hardware.name,
         }
-        hosted = HostedTarget(pair, span_attributes, Path(private_directory))
+        hosted = HostedTarget(pair, span_attributes, self._private_directory)
         self._resources.callback(hosted.close)
         await hosted.start(launch.on_cpu)
         return hosted
+
+    async def _start_learning(
+        self, registry: DeploymentHandle[object], trainer: DeploymentHandle[object]
+    ) -> None:
+        learning = self._hosted.learning
+        assert learning is not None
+        basis = basis_of(self._launch.config)
+        follower = VersionFollower(
+            registry=RegistryLink(registry),
+            replica=self._id,
+            basis=basis,
+            private_directory=self._private_directory,
+            use=self._hosted.use_version,
+            take_first_drafts=learning.take_first_drafts,
+        )
+        await follower.refresh()  # so that the first request has the version in use
+        self._cancel_at_exit(asyncio.create_task(follower.keep_refreshing()))
+        self._cancel_at_exit(asyncio.create_task(keep_shipping(learning, trainer, basis)))
 
     async def _start_finder(self, drafters: DeploymentHandle[object], pair: Pair) -> DrafterFinder:
         finder = DrafterFinder(

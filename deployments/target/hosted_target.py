@@ -11,7 +11,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,10 +27,12 @@ from foredraft.cluster.status import EngineStatus
 from foredraft.deployments.messages import Body, Call, Head, Part, Prefilled
 from foredraft.deployments.routes import ROUTES
 from foredraft.deployments.target.asgi import PieceQueue, call_app
+from foredraft.deployments.target.learning import TargetLearning
 from foredraft.deployments.target.probe import is_only_a_probe, probe
 from foredraft.deployments.target.request_timing import Observer, RequestTimer, TimedRequest
 from foredraft.deployments.target.stall_watcher import StallWatcher, WatchedCall
 from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.learning.messages import LocalVersion, VersionError
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
 from foredraft.engine.launch.processes import EngineProcesses, engine_core_pids
@@ -75,6 +77,7 @@ class HostedTarget:
         self._adapters = AdapterTally(self._config)
         self._tracer_guard = Guard(logger, "The tracer missed a step")
         self._reconfiguring = asyncio.Lock()
+        self._why_unfit: str | None = None
         self._workers_capture_text = self._config.tracing.capture_text
 
         self._resources = ExitStack()
@@ -83,6 +86,11 @@ class HostedTarget:
         self._resources.callback(self._tracer.close)
         self._reader = RoundReader(private_directory, self._on_step)
         self._resources.callback(self._reader.close)
+
+        self.learning: TargetLearning | None = None
+        if self._config.learning is not None:
+            self.learning = TargetLearning(self._config.learning, private_directory)
+            self._resources.callback(self.learning.close)
 
         # The engine's processes inherit the environment, and find these three by it.
         os.environ[ADDRESS_VARIABLE] = self._reader.address
@@ -98,6 +106,8 @@ class HostedTarget:
                 await self._start_engine()
                 self.steering = steering_for(self._pair, self.engine.vllm_config, self._length_table)
                 self.steering.stall_s = self._config.limits.stall_s
+                if self._config.starts_from_nothing:
+                    self.steering.change_drafter(has_drafter=False)
                 await self.watcher.warm_up()
                 self.observers.append(self.steering)
                 self._startup_seconds = time.monotonic() - self._created_at
@@ -112,8 +122,31 @@ class HostedTarget:
             self.steering.set_slo(config.slo)
             self._tracer.slo = config.slo
             self.steering.stall_s = config.limits.stall_s
+            if self.learning is not None and config.learning is not None:
+                self.learning.settings = config.learning
             await self._tell_workers_to_capture_text(config.tracing.capture_text)
             await asyncio.to_thread(self._tracer.reconfigure, config.tracing)
+
+    async def use_version(self, version: LocalVersion) -> None:
+        """Have the engine draft with this version from its next step on.
+
+        Raises `VersionError` if it cannot, and goes on with the version that it had.
+        """
+        assert self.learning is not None
+        arguments = (version.file, version.key, self.learning.version.file)
+        try:
+            failure, *_ = await self.watcher.wait_for(
+                self.engine.collective_rpc("use_version", args=arguments)
+            )
+        except Exception as error:
+            self._why_unfit = f"its drafter could not be changed, and may be half loaded: {error}"
+            raise
+        if failure is not None:
+            raise VersionError(failure)
+        self.learning.note_version(version)
+        self.steering.change_drafter(has_drafter=version.number > 0 or not self._config.starts_from_nothing)
+        if not self._pair.is_remote:
+            self.engine.drafter_salt = version.name.digest
 
     def close(self) -> None:
         """Stop the engine, then flush the traces."""
@@ -136,6 +169,7 @@ class HostedTarget:
 
         # vLLM's app stands between us and the engine, which finds this request in a context variable.
         serving = Serving(trace, partial(self._timer.add_sequence, timed), call.resume)
+        learning = nullcontext() if self.learning is None else self.learning.serving(call, serving)
         variables = contextvars.copy_context()
         variables.run(current_request.set, serving)
 
@@ -143,7 +177,8 @@ class HostedTarget:
         is_stream = False
         response_id = context.failover.response_id if context.failover else ""
         try:
-            with self.watcher.watching(timed, wake=send_prefilled, was_moved=call.attempt > 0) as watched:
+            watching = self.watcher.watching(timed, wake=send_prefilled, was_moved=call.attempt > 0)
+            with learning, watching as watched:
                 async with aclosing(call_app(self._app, call, variables, queue, pause)) as pieces:
                     async for piece in pieces:
                         self._require_running_engine(watched)
@@ -169,10 +204,13 @@ class HostedTarget:
     @property
     def is_stalled(self) -> bool:
         """Whether calls are being turned away, because the engine takes no steps."""
-        return self.engine.errored or self.watcher.diagnosis.health is not Health.WELL
+        is_well = self.watcher.diagnosis.health is Health.WELL
+        return self.engine.errored or not is_well or self._why_unfit is not None
 
     async def check_health(self) -> None:
         """Raise if the engine has died or is hung. This never waits for the engine."""
+        if self._why_unfit is not None:
+            raise ConnectionError(self._why_unfit)
         diagnosis = self.watcher.diagnosis
         if diagnosis.health is Health.HUNG:
             raise ConnectionError(diagnosis.reason)
@@ -198,6 +236,7 @@ class HostedTarget:
             dropped_spans=self._tracer.dropped_spans,
             stalled=self.is_stalled,
             adapters=self._adapters.status(),
+            learning=None if self.learning is None else self.learning.status(),
         )
 
     async def _start_engine(self) -> None:
@@ -237,6 +276,8 @@ class HostedTarget:
         with self._tracer_guard:
             self._tracer.on_rounds(step.rounds)
         self._adapters.on_rounds(step.rounds)
+        if self.learning is not None:
+            self.learning.on_rounds(step.rounds)
         self._timer.on_step(step)
 
     def _new_trace(self, call: Call, context: TraceContext) -> RequestTrace:
@@ -267,7 +308,7 @@ class HostedTarget:
         if call.why_withdrawn is not None:
             raise ConnectionError(call.why_withdrawn)
         was_aborted = any(choice.finish_reason == "abort" for choice in call.timed.trace.choices.values())
-        if self.engine.errored or was_aborted:
+        if self.engine.errored or was_aborted or self._why_unfit is not None:
             raise ConnectionError("the engine has stopped")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from pydantic import BaseModel
 
-from foredraft.cluster.status import EngineStatus
+from foredraft.cluster.status import EngineStatus, SamplingStatus
 from foredraft.deployments.target import instruments
 from foredraft.telemetry.records import Step
 
@@ -60,6 +60,11 @@ _COUNTERS = [
         "Spans that a full disk, an unreachable collector or a backlog cost.",
     ),
 ]
+# Only a target that learns has these, with the prefix `foredraft_learning_`.
+_SAMPLING_COUNTERS = {
+    "sampled_tokens": "Tokens whose features were sampled.",
+    "dropped_requests": "Sampled requests that the trainer could not take.",
+}
 _GAUGES = {
     "proposal_length": "At the latest batch size.",
     "mean_accepted_length": "Tokens a round since the last report, the target's own included.",
@@ -69,6 +74,7 @@ _GAUGES = {
     "capacity_tokens_per_second": "What it could commit within the SLO.",
     "drafter_broken": "1 while next to no drafts are accepted.",
     "drafter_connected": "1 while a disaggregated target has a drafter that answers.",
+    "drafter_version": "The version that it drafts with, if the application learns.",
     "target_stalled": "1 while the engine has work and takes no step.",
 }
 _HISTOGRAMS = {
@@ -106,6 +112,7 @@ class _ExportedStatus(BaseModel):
     capacity: _ExportedCapacity = _ExportedCapacity(tokens_per_second=None)
     alarm: object = None
     stalled: bool = False
+    learning: SamplingStatus | None = None
 
 
 class TargetMetrics:
@@ -117,6 +124,7 @@ class TargetMetrics:
             spec.status_field: instruments.Counter(f"foredraft_{spec.name}", spec.description, self._registry)
             for spec in _COUNTERS
         }
+        self._sampling_counters: dict[str, instruments.Counter] = {}
         self._gauges = {
             name: instruments.Gauge(f"foredraft_{name}", text, self._registry)
             for name, text in _GAUGES.items()
@@ -167,6 +175,8 @@ class TargetMetrics:
         for field, counter in self._counters.items():
             counter.add(getattr(current, field) - getattr(previous, field))
         self._report_positions()
+        if current.learning is not None:
+            self._report_sampling(current.learning, previous.learning)
 
         rounds = current.rounds - previous.rounds
         proposed = current.proposed - previous.proposed
@@ -182,6 +192,14 @@ class TargetMetrics:
         self._set_gauge("drafter_broken", bool(current.alarm))
         self._set_gauge("drafter_connected", drafter_connected)
         self._set_gauge("target_stalled", current.stalled)
+
+    def _report_sampling(self, current: SamplingStatus, previous: SamplingStatus | None) -> None:
+        self._set_gauge("drafter_version", current.version)
+        for field, text in _SAMPLING_COUNTERS.items():
+            if field not in self._sampling_counters:
+                name = f"foredraft_learning_{field}"
+                self._sampling_counters[field] = instruments.Counter(name, text, self._registry)
+            self._sampling_counters[field].add(getattr(current, field) - getattr(previous, field, 0))
 
     def _set_gauge(self, name: str, value: float | None) -> None:
         if value is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from foredraft.cluster.config import DEFAULT_REVISIONS, Config
 from foredraft.cluster.config.section import human_number
 from foredraft.cluster.errors import DeployError
+from foredraft.drafters.checkpoints.blank import blank_drafter
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint, UnreadError
 
 # The parts of its target that a drafter may borrow, with the names that published targets store them under.
@@ -153,6 +154,9 @@ def _open_drafter(config: Config, base: Path, target: Checkpoint) -> Checkpoint 
         asked_revision = speculation.options.get("revision")
         revision = str(asked_revision) if asked_revision else DEFAULT_REVISIONS.get(name)
         return replace(target, key="speculation.model", name=name, revision=revision)
+
+    if config.learning is not None:
+        return blank_drafter(target, config.learning.draft_vocab_size)
 
     try:
         return in_default_subfolder(target, speculation.method)

@@ -14,11 +14,13 @@ from pathlib import Path
 from foredraft.cluster.config.http_options import key_warnings, option_warnings
 from foredraft.cluster.errors import DeployError, PassingError
 from foredraft.drafters.checkpoints.adapters import adapter_names
+from foredraft.drafters.checkpoints.blank import require_a_shape
 from foredraft.drafters.checkpoints.checkpoint import UnreadError
 from foredraft.drafters.checkpoints.pair import Pair, in_default_subfolder
 from foredraft.drafters.methods import made_for, method_of
 from foredraft.drafters.methods.checks import COLOCATE, heads_over_ranks
 from foredraft.drafters.methods.draft_model import DRAFT_MODEL
+from foredraft.drafters.methods.learning import LEARNING_CHECKS
 from foredraft.drafters.methods.method import Advice, Check
 from foredraft.drafters.methods.tensors import target_tensors
 
@@ -121,7 +123,12 @@ def review(pair: Pair) -> Review:
     stages = [
         (method_and_placement, checkpoints_exist),
         (kind_of_target, kind_of_drafter, adapter_names),
-        (heads_over_ranks, target_tensors, *method_checks),
+        (
+            heads_over_ranks,
+            target_tensors,
+            *method_checks,
+            *(LEARNING_CHECKS if pair.config.learning else ()),
+        ),
     ]
 
     findings = Review(advice=option_warnings(pair.config) + key_warnings(os.environ))
@@ -142,6 +149,9 @@ def method_and_placement(pair: Pair) -> Iterator[str]:
         yield f"speculation: method {method.name} takes no `model`; remove it, or use draft_model"
     if pair.is_remote and method.why_colocated:
         yield f"placement: {method.name} cannot be disaggregated, since {method.why_colocated}; {COLOCATE}"
+    if pair.config.starts_from_nothing and not pair.separate:
+        require_a_shape(pair.target)
+        raise PassingError("model: the hub was away when its drafter's shape was worked out; try again")
     if method.checkpoint == "needed" and not pair.separate:
         if in_default_subfolder(pair.target, method.name):  # raises if the subfolders cannot be seen
             raise PassingError("model: the hub was away when its drafter was looked for; try again")

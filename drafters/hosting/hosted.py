@@ -5,7 +5,7 @@ idle: each pass here lays out the batch that the target's runner would have hand
 the speculator finding its blocks in the runner's block tables.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, cast
@@ -23,6 +23,7 @@ from foredraft.cluster.policies.overlap import CANDIDATES, Candidates
 from foredraft.cluster.prices import Prices, is_worth_another_pass
 from foredraft.drafters.hosting.confidence import StoppingSpeculator
 from foredraft.drafters.hosting.layout import GraphLimits, gather_features, lay_out
+from foredraft.drafters.hosting.swapping import read_version, swap_weights
 from foredraft.drafters.hosting.vllm_types import draft_model_of, dtype_of
 from foredraft.drafters.hosting.warm_up import ONE_TOKEN, FeatureFormat, made_up_work, warm_up_shapes
 from foredraft.drafters.service.model import PassWork
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+    from vllm.v1.worker.gpu_worker import Worker
 
     from foredraft.drafters.hosting.absent_target import AbsentTarget
     from foredraft.drafters.hosting.runner import DrafterRunner, SurveyingSpeculator
@@ -49,7 +51,8 @@ class HostedSpeculator:
 
     def __init__(self, vllm_config: VllmConfig) -> None:
         self._core = EngineCore(vllm_config, Executor.get_class(vllm_config), collect_stats=False)
-        runner = _runner_of(self._core)
+        self._worker = _worker_of(self._core)
+        runner = cast("DrafterRunner", self._worker.model_runner)
         block_size = _only_block_size(runner.kv_cache_config)
         speculation = vllm_config.speculative_config
         assert speculation is not None
@@ -101,6 +104,10 @@ class HostedSpeculator:
         if self._settings.overlap:
             self.survey(made_up_work(ONE_TOKEN, self.capacity, self._features, self.device))
             self.copy_blocks([(0, 1)])
+
+    def prepare_version(self, file: str | None) -> Callable[[], None]:
+        """Read and check a version's weights, on any thread. Return what loads them, on the model's own."""
+        return partial(swap_weights, self._worker, read_version(self._worker.vllm_config, file))
 
     def draft(self, work: PassWork, length: int, prices: Prices | None = None) -> Drafts:
         """Compute the work, then draft `length` tokens after each request's next token.
@@ -228,10 +235,10 @@ class HostedSpeculator:
         return features
 
 
-def _runner_of(core: EngineCore) -> "DrafterRunner":
-    """The model runner of an engine whose one worker is in this process."""
+def _worker_of(core: EngineCore) -> "Worker":
+    """The one worker of an engine, which is in this process."""
     executor = cast("UniProcExecutor", core.model_executor)
-    return cast("DrafterRunner", executor.driver_worker.worker.model_runner)
+    return cast("Worker", executor.driver_worker.worker)
 
 
 def _only_block_size(kv_cache: KVCacheConfig) -> int:

@@ -20,7 +20,7 @@ _SAME_FAMILY = "use a drafter of the target's own family"
 
 _MOST_PADDING_TOKENS = 1024
 _RANKS_TO_SUGGEST = range(1, 9)
-_UNQUANTISED_DTYPES = ("BF16", "F16", "F32")
+UNQUANTISED_DTYPES = ("BF16", "F16", "F32")
 # Rotary tables of these kinds can be lengthened without changing the positions that they already have.
 _EXTENSIBLE_ROPE_TYPES = ("default", "linear", "llama3", "ntk", "proportional")
 
@@ -184,7 +184,7 @@ def borrowed_tensors(pair: Pair) -> Iterator[str]:
         name = borrowable(part, pair.target.tensors)
         if name is None:
             yield f"model: the drafter borrows its {part}, which is absent; {COLOCATE}"
-        elif pair.target.tensors[name].dtype not in _UNQUANTISED_DTYPES:
+        elif pair.target.tensors[name].dtype not in UNQUANTISED_DTYPES:
             yield f"model: the drafter borrows its {part}, which is quantised; {COLOCATE}"
 
 

@@ -58,6 +58,7 @@ class Batcher(Generic[TargetT]):
         self.shared_passes = 0  # those that served several targets
         self.feature_rows = 0
         self.feature_bytes = 0
+        self.version = 0  # the key of the model's weights
         self._model = model
         self._pending: dict[TargetT, _PendingAsk] = {}  # in order of arrival
 
@@ -75,6 +76,9 @@ class Batcher(Generic[TargetT]):
         # While a change rolls through the pools, a target may ask for more than this model was built for.
         ask.length = min(ask.length, self.state.capacity.length)
         pending = _PendingAsk(ask, frame.arrived_ns)
+        if ask.version != self.version:  # one end has changed, and the other is about to
+            self._refuse(target, pending)
+            return
         if self.guesser is not None and any(update.wants_drafts for update in ask.updates):
             pending.is_round = True
             self.guesser.on_ask(target, waited=(time.time_ns() - frame.arrived_ns) / 1e9)
@@ -126,6 +130,20 @@ class Batcher(Generic[TargetT]):
         self.state.release_target(target)
         if self.guesser is not None:
             self.guesser.forget(target)
+
+    def use_version(self, key: int) -> None:
+        """Note that the model has other weights, and drop all that the last ones computed."""
+        self.version = key
+        self.state.clear()
+        for target, pending in self._pending.items():
+            self._pending[target] = _PendingAsk(pending.ask, pending.arrived_ns)
+            self._refuse(target, self._pending[target])
+
+    def _refuse(self, target: TargetT, pending: _PendingAsk) -> None:
+        for update in pending.ask.updates:
+            self.state.release((target, update.request))
+            pending.proposals.append(REFUSED)
+        self._pending[target] = pending
 
     def _check_and_unpack(self, ask: Ask, payload: memoryview) -> Tensor | None:
         """The ask's features as [rows, feature_width], if it has any."""

@@ -5,6 +5,9 @@ import queue
 import selectors
 import socket
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 from foredraft.cluster.status import DraftServerStatus, OverlapStatus
 from foredraft.drafters.service.batcher import Batcher
@@ -13,6 +16,8 @@ from foredraft.drafters.service.model import HostedModel
 from foredraft.drafters.wire.connection import Connection
 from foredraft.drafters.wire.protocol import ProtocolError
 
+_HALF_LOADED = -1  # the key of no version, so that every ask is refused
+
 logger = logging.getLogger(__name__)
 
 
@@ -20,7 +25,7 @@ class DraftServer:
     """A draft model behind a socket, shared by every target that connects.
 
     `serve` runs the model and all established connections on its caller's thread. `status`,
-    `seconds_in_pass` and `stop` are for other threads.
+    `seconds_in_pass`, `change_version` and `stop` are for other threads.
     """
 
     def __init__(
@@ -28,7 +33,7 @@ class DraftServer:
     ) -> None:
         self._batcher: Batcher[Connection] = Batcher(model, overlap)
         self._targets: list[Connection] = []
-        self._admitted: queue.SimpleQueue[Connection] = queue.SimpleQueue()  # not yet among `_targets`
+        self._errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # from other threads
         self._is_stopping = False
         self._busy_since: float | None = None
         self._busy_seconds = 0.0
@@ -72,6 +77,13 @@ class DraftServer:
         busy_since = self._busy_since
         return 0.0 if busy_since is None else time.monotonic() - busy_since
 
+    def change_version(self, key: int, load_weights: Callable[[], None]) -> Future[None]:
+        """Have the loop call `load_weights` between two passes, and then answer asks for this version."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._run_in_loop(partial(self._change_version, key, load_weights, done))
+        return done
+
     def stop(self) -> None:
         """Make `serve` close every connection and return."""
         self._is_stopping = True
@@ -114,7 +126,10 @@ class DraftServer:
 
     def _admit(self, target: Connection) -> None:
         """Hand a new target from its handshake's thread to the loop."""
-        self._admitted.put(target)
+        self._run_in_loop(partial(self._add_target, target))
+
+    def _run_in_loop(self, errand: Callable[[], None]) -> None:
+        self._errands.put(errand)
         self._wake_loop()
 
     def _wake_loop(self) -> None:
@@ -123,9 +138,22 @@ class DraftServer:
     def _on_wakeup(self) -> None:
         self._wakeup_reader.recv(1)
         try:
-            target = self._admitted.get_nowait()
+            errand = self._errands.get_nowait()
         except queue.Empty:  # the byte came from `stop`
             return
+        errand()
+
+    def _change_version(self, key: int, load_weights: Callable[[], None], done: Future[None]) -> None:
+        try:
+            load_weights()
+        except Exception as error:
+            self._batcher.use_version(_HALF_LOADED)
+            done.set_exception(error)
+        else:
+            self._batcher.use_version(key)
+            done.set_result(None)
+
+    def _add_target(self, target: Connection) -> None:
         self._targets.append(target)
         self._selector.register(target.socket, selectors.EVENT_READ, data=target)
 

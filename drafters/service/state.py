@@ -167,6 +167,12 @@ class DraftState:
             if request.target is target:
                 self.release(request.key)
 
+    def clear(self) -> None:
+        """Free every request, and forget the cached prefixes."""
+        for key in list(self.requests):
+            self.release(key)
+        self._pool = BlockPool(self.capacity.blocks)
+
     def fork(self, parent: DraftRequest, added: list[int]) -> Fork | None:
         """A copy of `parent` with more tokens, or None if there is no room. It evicts no request.
 

@@ -4,7 +4,7 @@ It mirrors `combine_hidden_states` of the vLLM classes named below. Any other dr
 is sent its hidden states as they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -55,6 +55,12 @@ class Projection:
         names = [name for name in tensor_names(checkpoint) if name.startswith(tuple(prefixes))]
         self._weights = {name: tensor.to(device, dtype) for name, tensor in read_tensors(checkpoint, names)}
         self._epsilon = epsilon
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Take the same layer from the weights of another version."""
+        self._weights = {
+            name: weights[name].to(present, copy=True) for name, present in self._weights.items()
+        }
 
     def __call__(self, layers: Sequence[Tensor]) -> Tensor:
         """Project several of the target's layers, each [tokens, its width], to [tokens, drafter's width]."""

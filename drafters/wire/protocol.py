@@ -30,7 +30,7 @@ FeatureDtype = Literal["float32", "float16", "bfloat16"]
 # Why the drafter has dropped a request, which it answers in place of drafts.
 DropReason = Literal[1, 2, 3]
 LOST: Final = 1  # it does not hold what comes before `start`: send the request from its beginning
-REFUSED: Final = 2  # it has no room just now
+REFUSED: Final = 2  # it has no room just now, or has another version than the ask
 TOO_LONG: Final = 3  # the request has outgrown its context
 
 
@@ -73,6 +73,8 @@ class Ask(msgspec.Struct, array_like=True, tag=0, gc=False):
     # In tokens a request: one more pass of the drafter, and one more draft to verify. A drafter on a CPU
     # stops short of `length` once its drafts are not worth these.
     prices: tuple[Price, Price] | None = None
+    # With learning: the key of the version that the features are meant for. The first drafter's is 0.
+    version: int = 0
 
 
 class Answer(msgspec.Struct, array_like=True, tag=1, gc=False):

@@ -67,6 +67,16 @@ class Session:
         self._finished: list[int] = []  # requests that the drafter has yet to be told to free
         self._numbers = itertools.count()
         self._step = 0
+        self._version = 0
+
+    def use_version(self, key: int) -> None:
+        """Ask for another version's drafts from now on. Nothing that was sent for the last one counts."""
+        self._version = key
+        for request in self._requests.values():
+            if request.sent:
+                self._finished.append(request.number)
+            request.sent = 0
+            request.retry_at_step = 0
 
     def add(self, name: str, tokens: Iterable[int], scope: int = 0) -> None:
         """Add a new request, or one that resumes after preemption and keeps what the drafter has of it."""
@@ -245,6 +255,7 @@ class Session:
     def _new_ask(self, length: int, updates: list[Update]) -> Ask:
         """An ask, which also carries the news of every request that has finished since the last one."""
         ask = Ask(serial=self._step % COUNT_LIMIT, length=length, updates=updates, finished=self._finished)
+        ask.version = self._version
         self._finished = []
         return ask
 

@@ -31,14 +31,18 @@ class NarrowLinearMethod(UnquantizedLinearMethod):
         pass
 
 
-def accelerate(layers: Iterable[nn.Module], precision: Precision) -> None:
-    """Make each of these layers that we have a kernel for use it. Linear layers give up their own weights."""
+def accelerate(layers: Iterable[nn.Module], precision: Precision, keep_weights: bool = False) -> None:
+    """Make each of these layers that we have a kernel for use it.
+
+    Linear layers give up their own weights, unless they must `keep_weights` for others to be loaded over.
+    """
     for layer in layers:
         if isinstance(layer, BaseLayerWithLoRA):  # it passes for the layer inside it, which comes next
             continue
         if is_plain_linear(layer) and weight_of(layer).numel() > 0:
             override(layer, "cpu_linear", _Linear(weight_of(layer).data, precision).apply)
-            layer.weight = nn.Parameter(torch.empty(0, 0), requires_grad=False)
+            if not keep_weights:
+                layer.weight = nn.Parameter(torch.empty(0, 0), requires_grad=False)
         elif _method_type(layer) is UnquantizedEmbeddingMethod:
             override(layer, "cpu_linear", partial(_pack_and_project, layer, precision))
         elif _is_plain_norm(layer):

@@ -1,5 +1,7 @@
 """The worker that holds a model on the CPU platform, one in each rank."""
 
+from functools import partial
+
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from foredraft.cluster.engine_settings import EngineSettings, has_settings
@@ -20,19 +22,24 @@ class CpuWorker(CPUWorker):
         if self.load_config.load_format == "auto":
             self.load_config.load_format = CPU_LOADER
         super().load_model(load_dummy_weights=load_dummy_weights)
-        settings = EngineSettings.of(self.vllm_config) if has_settings(self.vllm_config) else None
-        is_exact = settings is not None and settings.float32_products
-        precision = Precision.FLOAT32 if is_exact else Precision.BFLOAT16
+        self._settings = EngineSettings.of(self.vllm_config) if has_settings(self.vllm_config) else None
+        is_exact = self._settings is not None and self._settings.float32_products
+        self._precision = Precision.FLOAT32 if is_exact else Precision.BFLOAT16
 
         target = self.model_runner.get_model()
-        accelerate(target.modules(), precision)
+        accelerate(target.modules(), self._precision)
         override(target, "forward", ReplayedForward(target.forward))
+        self.repack_drafter()
 
+    def repack_drafter(self) -> None:
+        """Point the drafter at our kernels with the weights that it has now, and forget its captures."""
         drafter = self.model_runner.get_draft_model()
-        if drafter is not None:
-            # A head may share the target's embedding and output head, which must stay as they are.
-            shared = set(target.modules())
-            own_layers = [layer for layer in drafter.modules() if layer not in shared]
-            is_int8 = settings is not None and settings.int8_drafter
-            accelerate(own_layers, Precision.INT8 if is_int8 else precision)
-            override(drafter, "forward", ReplayedForward(drafter.forward))
+        if drafter is None:
+            return
+        # A head may share the target's embedding and output head, which must stay as they are.
+        shared = set(self.model_runner.get_model().modules())
+        own_layers = [layer for layer in drafter.modules() if layer not in shared]
+        is_int8 = self._settings is not None and self._settings.int8_drafter
+        learns = self._settings is not None and self._settings.learns
+        accelerate(own_layers, Precision.INT8 if is_int8 else self._precision, keep_weights=learns)
+        override(drafter, "forward", ReplayedForward(partial(type(drafter).forward, drafter)))

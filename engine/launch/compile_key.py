@@ -11,8 +11,8 @@ from typing import Any
 
 from foredraft.cluster.engine_settings import SECTION
 
-# Only code outside the models reads these: the step's timer, the drafter's link, and its allocator.
-_NOT_COMPILED = ("capture_text", "deadline_ms", "gpu_share")
+# Only code outside the models reads these: the step's timer, the drafter's link, its allocator, and learning.
+_NOT_COMPILED = ("capture_text", "deadline_ms", "gpu_share", "learns")
 
 
 class AdditionalConfig(dict[str, Any]):

@@ -36,6 +36,7 @@ from vllm.v1.engine.exceptions import EngineGenerateError
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 from vllm.v1.engine.parallel_sampling import ParentRequest
 
+from foredraft.drafters.learning.examples import SAMPLE_KEY
 from foredraft.engine.core.resuming import RESUME_KEY
 from foredraft.engine.core.scheduler import scheduler_class
 from foredraft.engine.launch.grammar_trial import GrammarTrials
@@ -68,6 +69,8 @@ class Serving:
     trace: RequestTrace
     on_sequence: Callable[[str], None]  # called with each sequence's id, before the engine has the sequence
     resume: Sequence[int] = ()  # the tokens that another target had generated
+    # Given a number of sequences, it returns how many tokens of each to sample for learning, or 0.
+    tokens_to_sample: Callable[[int], int] = lambda sequences: 0
     fresh: list[int] = field(default_factory=list)  # tokens generated here, for the replica to take
     ending: list[int] = field(default_factory=list)  # the same, for those that came with the finish reason
 
@@ -108,6 +111,9 @@ class TracedEngine(AsyncLLM):
     """vLLM's engine client, recording each request in its trace. Call `attach` before the first request."""
 
     grammar_trials: GrammarTrials | None = None
+    # A colocated drafter's cache lies in the target's blocks, so each version of it has prefixes of its own.
+    # Those of other versions are never hit again, and are evicted as room is needed.
+    drafter_salt = ""
 
     def attach(self, tracer: Tracer) -> None:
         """Record requests with `tracer`, and give it the text of each token."""
@@ -133,6 +139,8 @@ class TracedEngine(AsyncLLM):
         """Tie a sequence, by the id that the engine's reports will have, to the request being served."""
         serving = current_request.get()
         trace = serving.trace
+        if self.drafter_salt:
+            request.cache_salt = self.drafter_salt + (request.cache_salt or "")
         serving.on_sequence(request.request_id)
         choice = self._tracer.follow(trace, request.request_id)
         self._choices[id(trace), request.external_req_id][choice_index] = choice
@@ -149,6 +157,8 @@ class TracedEngine(AsyncLLM):
     ) -> AsyncGenerator[RequestOutput]:
         serving = current_request.get()
         _pass_on_earlier_tokens(serving.resume, sampling_params)
+        is_salted = isinstance(prompt, dict) and prompt.get("cache_salt")  # its sender wants to be kept apart
+        _mark_for_sampling(0 if is_salted else serving.tokens_to_sample(sampling_params.n), sampling_params)
         attributes = serving.trace.attributes
         attributes.setdefault("gen_ai.response.id", request_id)
         attributes["gen_ai.request.temperature"] = float(sampling_params.temperature)
@@ -235,6 +245,12 @@ def _pass_on_earlier_tokens(earlier_tokens: Sequence[int], sampling_params: Samp
     if earlier_tokens or sampling_params.extra_args:
         extra_args = sampling_params.extra_args or {}
         sampling_params.extra_args = extra_args | {RESUME_KEY: list(earlier_tokens)}
+
+
+def _mark_for_sampling(most_tokens: int, sampling_params: SamplingParams) -> None:
+    """Tell the worker how much of a request to sample, over whatever a client has said under that key."""
+    if most_tokens or sampling_params.extra_args:
+        sampling_params.extra_args = (sampling_params.extra_args or {}) | {SAMPLE_KEY: most_tokens}
 
 
 async def start_frontend(

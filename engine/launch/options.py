@@ -200,6 +200,7 @@ def _engine_settings(pair: Pair, on_cpu: bool, is_drafter: bool) -> EngineSettin
         drops_padding=is_search and why_output_depends_on_drafts(pair) is None,
         int8_drafter=on_cpu and runs_the_drafter and has_int8_drafter(pair),
         float32_products=on_cpu and asked_dtype in ("float32", "float"),
+        learns=config.learning is not None,
     )
     if not pair.is_remote:
         return settings

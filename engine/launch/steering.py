@@ -67,6 +67,13 @@ class Steering:
             self._slo = slo
             self._meter.slo = slo
 
+    def change_drafter(self, has_drafter: bool) -> None:
+        """Forget how the drafter has fared, since it has other weights now, or none that can draft."""
+        with self._lock:
+            self._health = DrafterHealth()
+            self._controller.change_drafter(has_drafter)
+            self.publish()
+
     def publish(self) -> None:
         """Write the controller's proposal lengths to the table that the scheduler reads."""
         if self._planner is not None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, cast
 from foredraft.drafters.hosting.subclassing import rebuild_runner
 from foredraft.engine.worker.remote import RemoteSpeculator
 from foredraft.engine.worker.runner import TargetRunner
+from foredraft.engine.worker.versions import change_version
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -24,6 +25,10 @@ class WorkerExtension:
         timer = self.model_runner.timer
         if timer is not None:
             timer.capture_text = is_on
+
+    def use_version(self, file: str | None, key: int, present_file: str | None) -> str | None:
+        """Change the drafter's weights. See `versions.py`."""
+        return change_version(cast("Worker", self), file, key, present_file)
 
     def use_drafter(self, host: str, port: int, replica: str, node: str) -> bool:
         """Draft with the Drafter replica at `host` and `port`. Return whether it is answering yet."""

@@ -84,6 +84,13 @@ class RemoteSpeculator(StepAwareSpeculator):
         self._session.finish(())  # sends the releases that a busy or late drafter could not be sent
         return self._link.is_working()
 
+    def use_version(self, weights: Mapping[str, Tensor], key: int) -> None:
+        """Project features as this version does, and take drafts only from a drafter that has it too."""
+        if self._projection is not None:
+            self._projection.load(weights)
+        if self._session is not None:
+            self._session.use_version(key)
+
     def add_request(self, req_index: int, new_req_data: NewRequestData) -> None:
         if self._session is None or self.marks is None:
             return

@@ -36,6 +36,7 @@ from foredraft.engine.worker.catching_up import CatchingUpSpeculator
 from foredraft.engine.worker.composing import ComposedVerification, ComposingSpeculator
 from foredraft.engine.worker.proposer import Proposer
 from foredraft.engine.worker.remote import RemoteSpeculator
+from foredraft.engine.worker.sampling import FeatureSampler
 from foredraft.engine.worker.skipping import SkippingSpeculator, StepAwareSpeculator
 from foredraft.engine.worker.timing import StepTimer
 from foredraft.engine.worker.unpadding import unpadding_subclass
@@ -72,6 +73,8 @@ class TargetRunner(GPUModelRunner):
 
         reports_times = self.is_last_pp_rank and get_tp_group().rank_in_group == 0
         self.timer = StepTimer(device, settings.capture_text) if reports_times else None
+        self._feature_sampler = FeatureSampler(device) if settings.learns and reports_times else None
+        self._layers_read: list[Tensor] = []  # for the sampler, within a step; each [tokens, width]
 
     def _keep_contexts_on_device(self) -> None:
         """Move the requests' tokens from the host's memory, since a lookup reads them all in every step.
@@ -152,6 +155,9 @@ class TargetRunner(GPUModelRunner):
             self.speculator.marks = marks
         if self.timer is not None:
             self.timer.begin_step(None if marks is None else marks.number)
+        if self._feature_sampler is not None:
+            self._feature_sampler.finish_requests(scheduler_output.finished_req_ids)
+            self._feature_sampler.add_requests(scheduler_output.scheduled_new_reqs)
         return super().execute_model(scheduler_output, *args, **kwargs)
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
@@ -164,7 +170,10 @@ class TargetRunner(GPUModelRunner):
         return batch
 
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> "AsyncOutput | ModelRunnerOutput | None":
+        if self._feature_sampler is not None and self.execute_model_state is not None:
+            self._layers_read = self.execute_model_state.aux_hidden_states or []
         output: AsyncOutput | ModelRunnerOutput | None = super().sample_tokens(grammar_output)
+        self._layers_read = []
         if self.timer is not None:
             if self._proposer is not None and self._proposer.latest is not None:
                 self.timer.capture_sources(self._proposer.latest)
@@ -181,7 +190,10 @@ class TargetRunner(GPUModelRunner):
             input_batch.input_ids.copy_(self._inputs_with_empty_slots[: len(input_batch.input_ids)])
         if self.timer is not None and self.speculator is not None:
             self.timer.capture_proposals(input_batch)
-        return super().sample(hidden_states, input_batch, grammar_output)
+        output, num_sampled, num_rejected = super().sample(hidden_states, input_batch, grammar_output)
+        if self._feature_sampler is not None:
+            self._feature_sampler.sample(input_batch, [*self._layers_read, hidden_states], num_rejected)
+        return output, num_sampled, num_rejected
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
         super().postprocess_sampled(*args, **kwargs)

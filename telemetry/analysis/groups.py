@@ -29,12 +29,14 @@ class GroupSummary(TypedDict):
 
 
 def value_of(request: RequestRecord, key: str) -> str | None:
-    """Return the value by which a request is grouped: its model, replica or method, or else a tag."""
+    """Return what a request is grouped by: its model, replica, method or version, or else a tag."""
     match key:
         case "model":
             return request.model or None
         case "method":
             return request.method or None
+        case "drafter_version" if request.drafter_version is not None:
+            return str(request.drafter_version)
         case "replica":
             return None if request.unanswered else request.replica
     return request.tags.get(key.removeprefix(_TAG_MARK))

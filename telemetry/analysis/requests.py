@@ -14,6 +14,7 @@ from foredraft.telemetry.analysis.stored import Batch, StoredSpan, StoredValue
 from foredraft.telemetry.positions import MAX_POSITIONS, count_by_position
 from foredraft.telemetry.tags import TAG_PREFIX
 from foredraft.telemetry.tracing.gateway_trace import REQUESTS_ATTRIBUTE
+from foredraft.telemetry.tracing.gathered import VERSION_ATTRIBUTE
 
 _ROUNDS_TOTAL = "foredraft.total.rounds"  # every request span that has totals has this one
 
@@ -30,6 +31,7 @@ class RequestRecord(msgspec.Struct, omit_defaults=True, gc=False):
     response_id: str = ""
     model: str = ""  # that served it, or else the one that it asked for
     method: str = ""
+    drafter_version: int | None = None  # if the application learns
     tags: dict[str, str] = {}
     dropped_tags: int = 0
     status: int = 0
@@ -166,6 +168,7 @@ def _record(span: StoredSpan, replica: str, values: Mapping[str, StoredValue]) -
         response_id=text("gen_ai.response.id"),
         model=text("gen_ai.response.model") or text("foredraft.adapter") or text("gen_ai.request.model"),
         method=text("foredraft.method"),
+        drafter_version=count(VERSION_ATTRIBUTE) if VERSION_ATTRIBUTE in values else None,
         tags={key.removeprefix(TAG_PREFIX): text(key) for key in values if key.startswith(TAG_PREFIX)},
         dropped_tags=count("foredraft.dropped_tags"),
         status=count("http.response.status_code"),

@@ -9,6 +9,9 @@ from foredraft.telemetry.tracing.span import Attributes
 from foredraft.telemetry.tracing.sums import RoundSums, regroup, sum_rounds
 
 ADAPTER_ATTRIBUTE = "foredraft.adapter"  # of a request that uses a LoRA adapter: its name
+# If the application learns: the drafter's version at a request's end, and at its start if that differs.
+VERSION_ATTRIBUTE = "foredraft.drafter_version"
+EARLIER_VERSION_ATTRIBUTE = "foredraft.earlier_drafter_version"
 CANCELLED = "cancelled"  # the error of a request whose client has left
 
 _BLOCK_ROUNDS = 32

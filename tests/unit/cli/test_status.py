@@ -193,7 +193,7 @@ def test_an_application_without_targets_says_so(show):
 def test_a_later_releases_keys_and_values_are_shown_or_passed_over(show):
     status = released_status() | {
         "placement": "federated",
-        "learning": {"steps": 3},
+        "weather": {"steps": 3},
         "alarms": ["a: too hot"],
     }
     status["targets"][0]["capacity"] |= {"limit": "power", "watts": 750}

@@ -43,8 +43,8 @@ def mutated_bodies(draw):
 def test_an_ask_is_a_header_and_a_messagepack_array_of_its_fields_in_order():
     update = Update(request=5, start=6, tokens=[7, 8], wants_drafts=True, feature_rows=1, scope=9)
     frame = protocol.encode(Ask(serial=2, length=3, updates=[update], finished=[4]), payload_bytes=258)
-    header = "4644 0100 12000000 02010000"
-    body = "97 00 02 03 91 96 05 06 92 07 08 c3 01 09 91 04 c0 c0"
+    header = "4644 0100 13000000 02010000"
+    body = "98 00 02 03 91 96 05 06 92 07 08 c3 01 09 91 04 c0 c0 00"
     assert frame == bytes.fromhex(header + body)
 
 

@@ -18,6 +18,7 @@ DRAFT_MODEL = {
 }
 REMOTE_HEAD = DRAFT_MODEL | {"speculation": {"method": "eagle3", "model": EAGLE3.drafter}}
 COLOCATED = DRAFT_MODEL | {"placement": "colocated"}
+LEARNING = REMOTE_HEAD | {"learning": {"directory": "drafters"}}
 OTHER_MODEL = TRAINED["mtp"].target
 
 CASES = [
@@ -48,6 +49,15 @@ CASES = [
     (REMOTE_HEAD, {"speculation.model": OTHER_MODEL}, "gateway targets drafters"),
     (REMOTE_HEAD, {"drafter.engine_args.max_num_seqs": 8}, "drafters"),
     (COLOCATED, {"speculation.model": OTHER_MODEL}, "gateway targets drafters"),
+    (REMOTE_HEAD, {"learning.directory": "drafters"}, "gateway targets drafters"),
+    (LEARNING, {"learning": None}, "gateway targets drafters"),
+    (LEARNING, {"learning.tokens_per_second": 0}, "in_place"),
+    (LEARNING, {"learning.keep": 9}, "in_place"),
+    (LEARNING, {"learning.directory": "elsewhere"}, "registry"),
+    (LEARNING, {"learning.buffer_megabytes": 9}, "trainer"),
+    (LEARNING, {"learning.trainer.workers": 2}, "trainer"),
+    (LEARNING, {"target.engine_args.max_num_seqs": 8}, "targets"),
+    (LEARNING, {"speculation.model": OTHER_MODEL}, "gateway targets drafters trainer registry"),
 ]
 
 
@@ -76,7 +86,7 @@ def test_a_replica_that_is_kept_would_start_the_same_engine_again(before, change
 def test_every_key_of_the_config_has_been_given_a_place():
     """A new top-level section restarts everything until it is classed, so someone must decide."""
     restarting = {"preset", "model", "hardware", "placement", "rehearsal"}
-    assert Config.model_fields.keys() == restarting | live_settings(parse_config(DRAFT_MODEL)).keys()
+    assert Config.model_fields.keys() == restarting | live_settings(parse_config(LEARNING)).keys()
 
 
 def test_another_spelling_of_the_same_config_changes_nothing():

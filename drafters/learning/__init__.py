@@ -1,0 +1,15 @@
+"""Training an EAGLE-3 drafter on a target's features. Nothing here imports vLLM or Ray.
+
+These need no PyTorch, so any process may import them:
+
+- `examples.py` is what a target hands over for one request, and `buffer.py` keeps a bounded number of those.
+- `store.py` is the directory of versions, and `keeper.py` decides which of them is in use.
+- `messages.py` is what the replicas send each other.
+- `coach.py` decides when to train, and what becomes a candidate. It works on any `Learner` of `learner.py`.
+
+These run only where the training does:
+
+- `model.py` builds the model of `speculators` from the config of `settings.py`. `weights.py` checks weights.
+- `batches.py` packs examples for it, and `scoring.py` works out how their replies would have been drafted.
+- `training.py` is the `Learner` on one device.
+"""

@@ -1,0 +1,75 @@
+"""An example: one request's tokens, with the hidden states that its target computed for them.
+
+Features reveal the text that they were computed from, so an example is as private as its request.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+# In a request's `extra_args`: the most tokens to sample of it. A target samples no request without this.
+SAMPLE_KEY = "foredraft_sample"
+ADDRESS_VARIABLE = (
+    "FOREDRAFT_EXAMPLES_ADDRESS"  # of the socket on which a replica takes its engine's examples
+)
+
+_ONE_HELD_OUT_IN = 10
+
+
+class _Encoded(msgspec.Struct, array_like=True):
+    request: str
+    start: int
+    reply_start: int
+    is_held_out: bool
+    tokens: list[int]
+    features: memoryview
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A run of one request's tokens. It begins after any that came from the prefix cache."""
+
+    request: str  # the engine's id
+    start: int  # the position of the first token
+    reply_start: int  # the position of the reply's first token
+    is_held_out: bool  # whether it is kept for judging drafters, and never trained on
+    tokens: NDArray[np.int64]  # [tokens]
+    # The bits of bfloat16, which NumPy lacks. A row has the layers that the drafter reads, and then the last.
+    features: NDArray[np.int16]  # [tokens, (layers + 1) * width]
+
+    @property
+    def prompt_rows(self) -> int:
+        """How many of its first tokens are not the target's own."""
+        return max(self.reply_start - self.start, 0)
+
+    def is_finite(self) -> bool:
+        """Return whether every feature is a number. An infinity or a NaN has all its exponent's bits set."""
+        exponent = 0x7F80
+        return not bool(((self.features & exponent) == exponent).any())
+
+    def encode(self) -> bytes:
+        features = np.ascontiguousarray(self.features).reshape(-1).view(np.uint8).data
+        fields = (self.request, self.start, self.reply_start, self.is_held_out)
+        return msgspec.msgpack.encode(_Encoded(*fields, self.tokens.tolist(), features))
+
+    @classmethod
+    def decode(cls, data: bytes | memoryview) -> "Example":
+        """Return the example, whose features stay where they are in `data`. Raises `ValueError`."""
+        encoded = msgspec.msgpack.decode(data, type=_Encoded)
+        tokens = np.array(encoded.tokens, np.int64)
+        features = np.frombuffer(encoded.features, np.int16).reshape(len(tokens), -1)
+        return cls(encoded.request, encoded.start, encoded.reply_start, encoded.is_held_out, tokens, features)
+
+
+def is_held_out(prompt: Sequence[int]) -> bool:
+    """Return whether a request with this prompt is held out.
+
+    The prompt alone decides. So a prompt that comes again, on any target and after any restart, is never on
+    both sides.
+    """
+    digest = hashlib.blake2b(np.array(prompt, "<i8").tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest) % _ONE_HELD_OUT_IN == 0
