@@ -13,12 +13,15 @@ import time
 from foredraft.cli.output.terminal import err, print_json
 
 WITH_EDITS = ("peer", "lookup", "foresight")
-WITH_PROMPTS = ("peer", "lookup", "speed", "steering", "overlap", "bare", "gpu_start", "release", "drafts")
+WITH_PROMPTS = (
+    *("peer", "lookup", "speed", "steering", "overlap", "bare", "gpu_start", "release", "drafts"),
+    *("learning", "sampling"),
+)
 BY_DEFAULT = (
     *("limits", "peer", "lookup", "foresight", "steering", "speed", "drafts", "overlap", "bare", "gpu_start"),
     *("gateway", "step_loop", "transport", "scaling", "tracing", "traces", "eight_bit"),
 )
-ONLY_IF_NAMED = ("release", "gpu_kernels", "fleet", "admission")
+ONLY_IF_NAMED = ("release", "gpu_kernels", "fleet", "admission", "learning", "sampling")
 PEER_OPTIONS = ("--peer", "--edit-peer", "--crowd-peer", "--crowd-edit-peer")
 
 

@@ -109,7 +109,7 @@ class App:
         return next((replica["pid"] for replica in replicas if replica["state"] == "RUNNING"), None)
 
     def stop_training(self):
-        """Have no more sampled or trained, so that only a test changes the version. This is a live setting."""
+        """Have no more sampled or trained, so that only a test changes the version."""
         settings = {"learning": {"tokens_per_second": 0, "epochs": 1e-9, "interval_s": 1e9}}
         for deployment in ("Target", "Trainer"):
             serve.get_deployment_handle(deployment, self.name).reconfigure.remote(settings).result()
