@@ -57,7 +57,7 @@ class Version(_Record):
 
     number: int
     created: datetime
-    origin: Literal["config", "trained", "offered", "forced"]
+    origin: Literal["config", "trained", "offered", "forced", "recovered"]
     digest: str = ""  # the SHA-256 of its weights' file; version 0 has none
     replaced: int = FIRST  # the version that was in use before it
     held_out: HeldOutAcceptance | None = None  # when it was promoted

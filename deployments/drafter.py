@@ -32,7 +32,7 @@ from foredraft.deployments.learning.calling import RegistryLink
 from foredraft.deployments.learning.following import VersionFollower
 from foredraft.deployments.pairing_key import pairing_key
 from foredraft.deployments.replica import drafter_secret, starting
-from foredraft.drafters.learning.messages import LocalVersion, VersionError, basis_of
+from foredraft.drafters.learning.messages import HalfLoadedError, LocalVersion, VersionError, basis_of
 from foredraft.engine.causes import cause_of
 from foredraft.engine.startup import without_collection
 
@@ -96,7 +96,7 @@ class Drafter:
             await asyncio.wrap_future(self._server.change_version(version.key, load_weights))
         except Exception as error:
             self._why_unfit = f"version {version.number} is half loaded: {error}"
-            raise VersionError(str(error)) from None
+            raise HalfLoadedError(self._why_unfit) from None
 
     def _run(self, started: "Future[DraftServer]") -> None:
         """Load the model and serve until stopped. The model is built and used on this one thread."""

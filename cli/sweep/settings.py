@@ -40,11 +40,14 @@ class Setting:
         if METHODS[self.method].why_colocated:  # it cannot have a pool of drafters
             arguments.pop("placement", None)
             arguments.pop("drafter", None)
+        if config.learning is not None and self.method == "eagle3" and self.model == config.speculation.model:
+            arguments["learning"] = config.learning.model_dump(mode="json", exclude_defaults=True)
         return arguments
 
     def for_one_replica(self, config: Config) -> Config:
         """Return the config to measure: one replica a pool, on the first kind of hardware, without traces."""
         arguments = self.arguments(config)
+        arguments.pop("learning", None)  # a drafter that changed would spoil the comparison
         one_replica = {"min_replicas": 1, "max_replicas": 1}
         _update_section(arguments, "target", one_replica)
         if "placement" in arguments:  # the default, which is colocated, is not among the arguments
@@ -117,6 +120,10 @@ def _parse_method(option: str, config: Config) -> tuple[str, str | None]:
     if drafter:
         return method, drafter
     if method == config.speculation.method:
+        if config.starts_from_nothing:
+            raise DeployError(
+                "a sweep needs a drafter; name one of its versions, as in --method eagle3=drafters/v3"
+            )
         return method, config.speculation.model
     return method, None
 

@@ -16,7 +16,6 @@ from foredraft.cli.versions.report import print_versions, save_page
 from foredraft.cluster.config.http_options import API_KEY_VARIABLE
 from foredraft.cluster.errors import DeployError
 from foredraft.cluster.status import LEARNING_ALARM, DoorStatus, LearningStatus, Status
-from foredraft.drafters.checkpoints.headers import SINGLE_FILE
 from foredraft.errors import ForedraftError
 
 _RayAddress = Annotated[str, typer.Option("--address", help="The Ray cluster.")]
@@ -84,10 +83,10 @@ def offer(
 ) -> None:
     """Put a checkpoint to the gate, such as one from `foredraft train`."""
     from foredraft.deployments.learning.orders import offer_checkpoint  # imports Ray
-    from foredraft.drafters.learning.learner import CheckpointFiles
+    from foredraft.drafters.learning.store import read_checkpoint
 
     try:
-        files = CheckpointFiles((folder / "config.json").read_bytes(), (folder / SINGLE_FILE).read_bytes())
+        files = read_checkpoint(folder)
     except OSError as error:
         fail(f"cannot read {error.filename}: {error.strerror}")
     try:

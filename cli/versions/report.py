@@ -85,7 +85,7 @@ def _state(version: Version, learning: LearningStatus) -> str:
         words.append("in use" if learning.pinned is None else "pinned")
         if version.on_probation and learning.pinned is None:
             words.append("on probation")
-    if version.origin in ("offered", "forced"):
+    if version.origin in ("offered", "forced", "recovered"):
         words.append(version.origin)
     if version.standing != "good":
         words.append(version.standing)

@@ -1,5 +1,6 @@
 """The `target` and `drafter` sections, each of which describes a pool of replicas."""
 
+import copy
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -99,6 +100,20 @@ class TargetPool(Pool):
         pipeline_parallel_size = int(self.engine_args.get("pipeline_parallel_size", 1))
         data_parallel_size = int(self.engine_args.get("data_parallel_size", 1))
         return self.tensor_parallel_size * pipeline_parallel_size * data_parallel_size
+
+    @property
+    def hf_overrides(self) -> dict[str, Any]:
+        """A copy of that option, which may lengthen the context, whether it is one mapping or dotted keys."""
+        overrides: dict[str, Any] = copy.deepcopy(dict(as_mapping(self.engine_args.get("hf_overrides"))))
+        for key, value in self.engine_args.items():
+            if not key.startswith("hf_overrides."):
+                continue
+            _, *section_names, name = key.split(".")
+            section = overrides
+            for section_name in section_names:
+                section = section.setdefault(section_name, {})
+            section[name] = value
+        return overrides
 
 
 class DrafterPool(Pool):

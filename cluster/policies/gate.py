@@ -22,6 +22,9 @@ _LEAST_LIVE_DRAFTS = 200
 _LEAST_LIVE_REQUESTS = 8
 _PROBATION_DRAFTS = 2000
 _PROBATION_REQUESTS = 32
+_PROBATION_SECONDS = 120
+# At first a busy fleet's count is only of the openings of replies. Until then, only a fall by half fails it.
+_SETTLING_SECONDS = 30
 _ALLOWED_FALL = 0.02
 # Drafts of one request fare alike. This is about how far a request's own rate lies from the usual one.
 _SPREAD_OF_REQUESTS = 0.12
@@ -107,8 +110,8 @@ class LiveDecision:
     reason: str = ""
 
 
-def judge_live(live: FirstDrafts, before: FirstDrafts) -> LiveDecision:
-    """Compare a version's live first drafts with those of the version that it replaced."""
+def judge_live(live: FirstDrafts, before: FirstDrafts, seconds: float) -> LiveDecision:
+    """Compare a version's live first drafts, of so many `seconds`, with those of the version before it."""
     if live.made < _LEAST_LIVE_DRAFTS or live.requests < _LEAST_LIVE_REQUESTS:
         return LiveDecision(Probation.GOES_ON)
     rate = live.right / live.made
@@ -116,10 +119,13 @@ def judge_live(live: FirstDrafts, before: FirstDrafts) -> LiveDecision:
         return LiveDecision(Probation.FAILED, f"only {rate:.0%} of its live first drafts were right")
     if before.rate is not None:
         margin = _ALLOWED_FALL + _STANDARD_ERRORS * math.sqrt(_variance(live) + _variance(before))
+        if seconds < _SETTLING_SECONDS:
+            margin = max(margin, before.rate / 2)
         if rate < before.rate - margin:
             reason = f"{rate:.0%} of its live first drafts were right, against {before.rate:.0%} before it"
             return LiveDecision(Probation.FAILED, reason)
-    has_ended = live.made >= _PROBATION_DRAFTS and live.requests >= _PROBATION_REQUESTS
+    has_enough = live.made >= _PROBATION_DRAFTS and live.requests >= _PROBATION_REQUESTS
+    has_ended = has_enough and seconds >= _PROBATION_SECONDS
     return LiveDecision(Probation.PASSED if has_ended else Probation.GOES_ON)
 
 

@@ -13,6 +13,7 @@ from foredraft.cluster.placement.seating import place
 from foredraft.cluster.policies.rollout import Rollout, RolloutProgress, Room
 from foredraft.deployments.changing.building import Build, WantedApplication, build
 from foredraft.deployments.changing.differences import compare
+from foredraft.deployments.changing.learning import require_safe_learning
 from foredraft.deployments.changing.reasons import restart_reasons
 from foredraft.deployments.changing.replaced import last_settled
 from foredraft.deployments.changing.room import FreeResources, free_after_change, measure_room, rollout_for
@@ -100,6 +101,8 @@ def plan_change(
 ) -> ChangePlan:
     """Check a request, and plan it. Nothing is changed. Raises `DeployError` to refuse it."""
     built = build(request, running, nodes)
+    if running is not None:
+        require_safe_learning(running, built, nodes)
     fallback = {} if running is None else last_settled(request.entry.name, running)
     free = {} if running is None else free_after_change(running, built.deployments, nodes)
     steps = [_step(new, request.entry, running, fallback, nodes, free) for new in built.deployments.values()]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +56,7 @@ class _Answerer:
         assert hosted.learning is not None
         self._hosted = hosted
         self._learning = hosted.learning
+        self._learning.most_waiting_bytes = math.inf  # no prompt is asked while examples are being stored
         self._how = how
         self._answers = 0
         self._refusals: list[str] = []

@@ -7,6 +7,7 @@ from ray import ObjectRef
 from ray.exceptions import RayTaskError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
+from foredraft.drafters.learning.learner import CheckpointFiles
 from foredraft.drafters.learning.messages import Candidate, CheckIn, Ruling, VersionError, VersionName
 
 _CHECK_IN_SECONDS = 5
@@ -38,16 +39,19 @@ class RegistryLink:
     async def check_in(self, news: CheckIn) -> Ruling | None:
         return cast(Ruling | None, await call(self._registry, "check_in", news, seconds=_CHECK_IN_SECONDS))
 
-    async def weights(self, name: VersionName) -> bytes:
-        """Return a version's weights, which Ray brings to each node once. Raises `VersionError`."""
+    async def recover(self, name: VersionName, files: CheckpointFiles) -> None:
+        await call(self._registry, "recover", name, files, seconds=TRANSFER_SECONDS)
+
+    async def checkpoint(self, name: VersionName) -> CheckpointFiles:
+        """Return a version, which Ray brings to each node once. Raises `VersionError`."""
         try:
-            answer = await call(self._registry, "weights", name, seconds=TRANSFER_SECONDS)
-            (reference,) = cast("list[ObjectRef[bytes]]", answer)
+            answer = await call(self._registry, "checkpoint", name, seconds=TRANSFER_SECONDS)
+            (reference,) = cast("list[ObjectRef[CheckpointFiles]]", answer)
             async with asyncio.timeout(TRANSFER_SECONDS):
-                weights: bytes = await reference
+                files: CheckpointFiles = await reference
         except Exception as error:
             raise _as_version_error(error) from None
-        return weights
+        return files
 
     async def promote(self, candidate: Candidate) -> VersionName:
         """Raises `VersionError`."""

@@ -34,8 +34,10 @@ from foredraft.deployments.learning.answering import Answering, Messages, answer
 from foredraft.deployments.learning.workers import WorkerError, WorkerGroup
 from foredraft.deployments.replica import prepare_replica
 from foredraft.deployments.startup.nodes import this_machine
+from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.learning.buffer import BufferLimits, read_example, store_example, stored_numbers
+from foredraft.drafters.learning.examples import MOST_STEP_ROWS
 from foredraft.drafters.learning.learner import Learner, NotANumberError
 from foredraft.drafters.learning.messages import basis_of
 from foredraft.drafters.learning.store import lock_directory, write_checkpoint, write_whole
@@ -47,6 +49,8 @@ _STEPS_AT_A_TIME = 4
 _SAVE_SECONDS = 30
 _SAVING_SHARE = 0.05  # of the time, at most
 _SECRET_BYTES = 32
+_BYTES_OF_A_TOKEN = 4  # of text, roughly
+_BYTES_OF_A_FEATURE = 2
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class TrainingResult:
     """What it came to."""
 
     answered: int  # prompts with a reply to learn from
-    refusals: list[str]  # of this run
+    refusals: list[str]  # the cause of each
     trained_tokens: int
     held_out: HeldOutAcceptance
     held_out_before: HeldOutAcceptance | None  # of the drafter that it started from, if any
@@ -87,6 +91,7 @@ class _Job(msgspec.Struct):
     max_tokens: int
     temperature: float | None
     has_answered: bool = False
+    refusals: list[str] = []
 
 
 def train_drafter(request: TrainingRequest, report: Reporter) -> TrainingResult:
@@ -135,8 +140,9 @@ def _training_config(request: TrainingRequest) -> Config:
     if request.epochs is not None:
         learning["epochs"] = request.epochs
     target = values["target"] | {"min_replicas": 1, "max_replicas": 1}
-    # A hit in the prefix cache has no features.
+    # Neither a hit in the prefix cache nor the rest of too large a step would be sampled.
     target["engine_args"] = target["engine_args"] | {"enable_prefix_caching": False}
+    target["engine_args"]["max_num_batched_tokens"] = MOST_STEP_ROWS
     here = this_machine().hardware.name
     values |= {"speculation": speculation, "learning": learning, "target": target}
     values["hardware"] = here if here in config.hardware else config.hardware[0]
@@ -172,10 +178,10 @@ def _answer(request: TrainingRequest, launch: Launch, pair: Pair, work: Path, re
     remaining = dict(enumerate(request.prompts))
     stored = stored_numbers(examples)
     if stored and job_file.exists():
-        job.has_answered = _require_the_same(job, job_file)
+        job = _earlier_job(job, job_file)
     write_whole(job_file, msgspec.json.encode(job))
     if job.has_answered:
-        return []
+        return job.refusals
 
     for number in stored:
         remaining.pop(number, None)
@@ -186,16 +192,27 @@ def _answer(request: TrainingRequest, launch: Launch, pair: Pair, work: Path, re
         done += 1
         report("Answering", done, len(request.prompts))
 
-    report("Answering", done, len(request.prompts), "loading the target")
+    report("Answering", done, len(request.prompts), _describe_room(pair, request, len(remaining), work))
     how = Answering(request.max_tokens, request.temperature, examples, on_answer)
-    refusals = answer_prompts(pair, launch.on_cpu, remaining, how) if remaining else []
+    job.refusals = answer_prompts(pair, launch.on_cpu, remaining, how) if remaining else []
     job.has_answered = True
     write_whole(job_file, msgspec.json.encode(job))
-    return refusals
+    return job.refusals
 
 
-def _require_the_same(job: _Job, job_file: Path) -> bool:
-    """Raise unless the unfinished run was asked for the same. Return whether it has answered every prompt."""
+def _describe_room(pair: Pair, request: TrainingRequest, prompts: int, work: Path) -> str:
+    """Say how much of the disk so many prompts' features may take, before the time is spent."""
+    assert pair.config.learning is not None
+    prompt_tokens = len(msgspec.json.encode(request.prompts)) / len(request.prompts) / _BYTES_OF_A_TOKEN
+    tokens = min(prompt_tokens + request.max_tokens, pair.config.learning.request_tokens)
+    layers = len(stated_layers(pair) or default_layers(pair)) + 1
+    needed = prompts * tokens * layers * pair.target.number("hidden_size") * _BYTES_OF_A_FEATURE
+    free = shutil.disk_usage(work).free
+    return f"features may take {needed / 1e9:.1f} of the {free / 1e9:.0f} GB that are free"
+
+
+def _earlier_job(job: _Job, job_file: Path) -> _Job:
+    """Return the unfinished run's job, or raise if that was asked for something else."""
     remedy = f"delete {job_file.parent} to begin again"
     try:
         earlier = msgspec.json.decode(job_file.read_bytes(), type=_Job)
@@ -212,7 +229,7 @@ def _require_the_same(job: _Job, job_file: Path) -> bool:
             raise DeployError(
                 f"--out: it holds an unfinished run with {difference}; repeat that, or {remedy}"
             )
-    return earlier.has_answered
+    return earlier
 
 
 def _settle_held_out(examples: Path, refusals: list[str]) -> int:
@@ -277,9 +294,7 @@ def _train(learner: Learner, epochs: float, work: Path, report: Reporter) -> int
 
 def _save(save_state: Callable[[Path], None], work: Path, tokens: int) -> None:
     earlier = list(work.glob("state-*.pt"))
-    partial = work / "state.partial"
-    save_state(partial.absolute())
-    partial.replace(_state_file(work, tokens))
+    save_state(_state_file(work, tokens).absolute())
     for path in earlier:
         path.unlink()
 

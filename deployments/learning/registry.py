@@ -19,6 +19,7 @@ from foredraft.deployments.exposition import Exposition, expose
 from foredraft.deployments.launch import Launch
 from foredraft.deployments.learning.metrics import LearningMetrics
 from foredraft.drafters.learning.keeper import Keeper
+from foredraft.drafters.learning.learner import CheckpointFiles
 from foredraft.drafters.learning.messages import Candidate, CheckIn, Ruling, VersionName, basis_of
 
 _MAINTAIN_SECONDS = 2
@@ -34,7 +35,9 @@ class Registry:
         self._launch = launch.with_settings(ray_internals.starting_user_config())
         directory = launch.base / self._learning.directory.expanduser()
         self._keeper = Keeper(directory, basis_of(self._launch.config), self._learning.keep)
-        self._shared: dict[VersionName, ray.ObjectRef[bytes]] = {}  # the weights that were asked for last
+        self._shared: dict[
+            VersionName, ray.ObjectRef[CheckpointFiles]
+        ] = {}  # the one that was asked for last
         self._sharing = asyncio.Lock()
         self._collectors = CollectorRegistry()
         self._metrics = LearningMetrics(self._collectors)
@@ -66,12 +69,15 @@ class Registry:
     async def check_in(self, news: CheckIn) -> Ruling | None:
         return self._keeper.check_in(news)
 
-    async def weights(self, name: VersionName) -> "list[ray.ObjectRef[bytes]]":
-        """Return a reference to a version's weights, in a list so that Serve does not fetch them itself."""
+    async def recover(self, name: VersionName, files: CheckpointFiles) -> None:
+        await asyncio.to_thread(self._keeper.recover, name, files)
+
+    async def checkpoint(self, name: VersionName) -> "list[ray.ObjectRef[CheckpointFiles]]":
+        """Return a reference to a version, in a list so that Serve does not fetch that itself."""
         async with self._sharing:
             if name not in self._shared:
-                weights = await asyncio.to_thread(self._keeper.weights, name)
-                self._shared = {name: await asyncio.to_thread(ray.put, weights)}
+                files = await asyncio.to_thread(self._keeper.checkpoint, name)
+                self._shared = {name: await asyncio.to_thread(ray.put, files)}
             return [self._shared[name]]
 
     async def promote(self, candidate: Candidate) -> VersionName:

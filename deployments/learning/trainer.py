@@ -48,8 +48,8 @@ class _BlockingLink:
         self._trainer = trainer
         self._loop = loop
 
-    def weights(self, name: VersionName) -> bytes:
-        return asyncio.run_coroutine_threadsafe(self._trainer.registry.weights(name), self._loop).result()
+    def checkpoint(self, name: VersionName) -> CheckpointFiles:
+        return asyncio.run_coroutine_threadsafe(self._trainer.registry.checkpoint(name), self._loop).result()
 
     def promote(self, candidate: Candidate) -> VersionName:
         return asyncio.run_coroutine_threadsafe(self._trainer.promote(candidate), self._loop).result()
@@ -68,6 +68,7 @@ class Trainer:
         self._coach = Coach(self._learning, self._basis, _BlockingLink(self, asyncio.get_running_loop()))
         self._asking = asyncio.Lock()  # so that no ruling from before a promotion is taken after it
         self._failure: str | None = None  # of the learner, until another has started
+        self._has_trained = False
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_training, name="foredraft-trainer", daemon=True)
         self._thread.start()
@@ -81,14 +82,18 @@ class Trainer:
     def _keep_training(self) -> None:
         while not self._stopping.is_set():
             try:
-                with ExitStack() as resources:
-                    learner = self._open_learner(resources)
-                    self._failure = None
-                    self._coach.run(learner)
+                self._train()
             except Exception as error:
                 logger.exception("Training has failed, and will begin again.")
                 self._failure = f"training has failed, and will begin again: {cause_of(error).text}"
             self._stopping.wait(_RETRY_SECONDS)
+
+    def _train(self) -> None:
+        with ExitStack() as resources:
+            learner = self._open_learner(resources)
+            self._failure = None
+            self._has_trained = True
+            self._coach.run(learner)
 
     def _open_learner(self, resources: ExitStack) -> Learner:
         launch = self._launch
@@ -97,10 +102,14 @@ class Trainer:
         directory = learning.buffer_directory and launch.base / learning.buffer_directory.expanduser()
         limits = BufferLimits(learning.buffer_megabytes * BYTES_PER_MEGABYTE, _HELD_OUT_REQUESTS, directory)
         if learning.trainer.workers > 1:
+            self._coach.report = TrainerReport(
+                activity=f"waiting for its workers to get {launch.spec.needs()}"
+            )
             return resources.enter_context(closing(WorkerGroup(launch, limits)))
 
-        from foredraft.drafters.learning.training import open_learner  # imports PyTorch
+        from foredraft.drafters.learning.training import free_the_device, open_learner  # imports PyTorch
 
+        free_the_device()
         use_training_packages()
         import_module("speculators")  # which holds the interpreter's lock, and so must not be kept waiting
         yield_to_serving(launch)
@@ -144,6 +153,12 @@ class Trainer:
         if self._failure is not None:
             return Judgement(None, self._failure)
         return await asyncio.wrap_future(self._coach.offer(files, is_forced))
+
+    async def check_health(self) -> None:
+        """Raise once a learner has failed on this process's GPU, since some of those faults never clear."""
+        has_own_gpu = not self._launch.on_cpu and self._learning.trainer.workers == 1
+        if has_own_gpu and self._has_trained and self._failure is not None:
+            raise RuntimeError(self._failure)
 
     async def __del__(self) -> None:
         """Stop training. The thread may need this event loop until it has."""

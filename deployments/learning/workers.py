@@ -38,6 +38,7 @@ _POLL_SECONDS = 1
 _STOP_SECONDS = 10
 _KEY_BYTES = 32
 _LEAST_CORES = 0.01
+_COLLECTIVE = ("train", "choose_vocabulary")
 
 Result = TypeVar("Result")
 
@@ -241,6 +242,9 @@ def _work(job: _Job) -> None:
             order: _Order = connection.recv()
             try:
                 answer = getattr(learner, order.method)(*order.arguments)
-            except (NotANumberError, ValueError, OSError) as error:  # after any other, the rest would wait
+            except (NotANumberError, ValueError, OSError) as error:
+                # If one worker left a collective alone, the others would wait for it.
+                if order.method in _COLLECTIVE and not isinstance(error, NotANumberError):
+                    raise
                 answer = error
             connection.send(answer)

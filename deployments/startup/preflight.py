@@ -72,21 +72,23 @@ def check_memory(pair: Pair, replicas: Iterable[DeploymentSpec]) -> None:
     weights = 0
     cache = 0
     runtime = 0
+    training = 0
     for spec in replicas:
         if spec.is_for_learning:
-            runtime += _RUNTIME_BYTES * spec.pool.ranks if spec.name == TRAINER else 0
+            training += _training_bytes(pair) if spec.name == TRAINER else 0
             continue
         weights += sum(_weight_bytes(checkpoint) for checkpoint in pair.loaded_by(spec.is_drafter))
         cache += cpu_cache_bytes(spec.pool, spec.is_drafter) * spec.pool.ranks
         runtime += _RUNTIME_BYTES
 
-    needed = weights + cache + runtime
+    needed = weights + cache + runtime + training
     available = available_memory()
     if needed > available:
         error_type = DeployError if needed > total_memory() else PassingError
+        for_training = f", {training / 1e9:.1f} for the trainer and its buffer" if training else ""
         raise error_type(
             f"not enough memory: {needed / 1e9:.1f} GB is needed ({weights / 1e9:.1f} for weights, "
-            f"{cache / 1e9:.1f} for the KV cache, {runtime / 1e9:.1f} for vLLM) and "
+            f"{cache / 1e9:.1f} for the KV cache, {runtime / 1e9:.1f} for vLLM{for_training}) and "
             f"{available / 1e9:.1f} GB is available; free some, choose a smaller model, or lower "
             "engine_args.kv_cache_memory_bytes"
         )
@@ -104,6 +106,13 @@ def check_port(host: str, port: int) -> None:
                 f"cannot listen on {host}:{port}: {error.strerror}; stop the program that holds the port, "
                 "or set http_options.port in a config file"
             ) from None
+
+
+def _training_bytes(pair: Pair) -> int:
+    learning = pair.config.learning
+    assert learning is not None
+    buffer = 0 if learning.buffer_directory else round(learning.buffer_megabytes * 1e6)
+    return buffer + _RUNTIME_BYTES * learning.trainer.workers
 
 
 def _weight_bytes(checkpoint: Checkpoint) -> int:

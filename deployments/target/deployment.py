@@ -113,6 +113,7 @@ class Target:
             private_directory=self._private_directory,
             use=self._hosted.use_version,
             take_first_drafts=learning.take_first_drafts,
+            is_dear=self._launch.config.placement == "colocated",
         )
         await follower.refresh()  # so that the first request has the version in use
         self._cancel_at_exit(asyncio.create_task(follower.keep_refreshing()))

@@ -32,7 +32,7 @@ from foredraft.deployments.target.probe import is_only_a_probe, probe
 from foredraft.deployments.target.request_timing import Observer, RequestTimer, TimedRequest
 from foredraft.deployments.target.stall_watcher import StallWatcher, WatchedCall
 from foredraft.drafters.checkpoints.pair import Pair
-from foredraft.drafters.learning.messages import LocalVersion, VersionError
+from foredraft.drafters.learning.messages import HalfLoadedError, LocalVersion, VersionError
 from foredraft.engine import failures
 from foredraft.engine.cpu.prefork import start_fork_server
 from foredraft.engine.launch.processes import EngineProcesses, engine_core_pids
@@ -130,7 +130,7 @@ class HostedTarget:
     async def use_version(self, version: LocalVersion) -> None:
         """Have the engine draft with this version from its next step on.
 
-        Raises `VersionError` if it cannot, and goes on with the version that it had.
+        Raises `VersionError` if it cannot, and unless that is a `HalfLoadedError` keeps the one that it had.
         """
         assert self.learning is not None
         arguments = (version.file, version.key, self.learning.version.file)
@@ -140,7 +140,7 @@ class HostedTarget:
             )
         except Exception as error:
             self._why_unfit = f"its drafter could not be changed, and may be half loaded: {error}"
-            raise
+            raise HalfLoadedError(self._why_unfit) from None
         if failure is not None:
             raise VersionError(failure)
         self.learning.note_version(version)

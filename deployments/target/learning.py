@@ -41,6 +41,7 @@ class TargetLearning:
     def __init__(self, settings: Learning, private_directory: Path) -> None:
         self.settings = settings
         self.is_wanted = True  # whether the trainer takes examples; while it does not, none are sampled
+        self.most_waiting_bytes: float = _MOST_WAITING_BYTES  # past this, examples are dropped
         self.version = LocalVersion()
 
         self._sequences = 0  # that are being sampled
@@ -137,7 +138,7 @@ class TargetLearning:
             self._allowance -= tokens
             self._sampled_requests += 1
             self._sampled_tokens += tokens
-            if self._waiting_bytes < _MOST_WAITING_BYTES:
+            if self._waiting_bytes < self.most_waiting_bytes:
                 self._waiting.append(encoded)
                 self._waiting_bytes += len(encoded)
             else:

@@ -2,7 +2,7 @@
 
 An engine's graphs fix its drafter's shape, so that shape must be known before anything has been learnt. It
 follows from the target's config.json alone, and every node works it out for itself. The blank is a real
-checkpoint in the format of `speculators`, whose weights are all 0. It is never asked for a draft.
+checkpoint in the format of `speculators`, whose weights are next to all 0. It is never asked for a draft.
 """
 
 import hashlib
@@ -27,6 +27,7 @@ _MOST_DRAFT_TOKENS = 32_768
 _USUAL_HEAD_SIZES = (32, 64, 96, 128, 256)
 _BYTES_OF = {"BF16": 2, "I64": 8, "BOOL": 1}
 _HEADER_ALIGNMENT = 8
+_BFLOAT16_ONE = b"\x80\x3f"
 
 _Shapes = dict[str, tuple[str, list[int]]]  # each tensor's type and shape, by its name
 
@@ -176,12 +177,18 @@ def _shapes(target: Checkpoint, layers_read: int, draft_tokens: int) -> _Shapes:
 
 
 def _write(folder: Path, config: str, shapes: _Shapes) -> None:
-    """Write a checkpoint of zeros. They are a hole in the file, which takes neither time nor room."""
+    """Write a checkpoint of zeros. They are holes in the file, which take neither time nor room.
+
+    Each matrix has a single 1, since quantising it would otherwise give it a scale of 0.
+    """
     header = {}
+    matrix_offsets = []
     end = 0
     for name, (dtype, shape) in shapes.items():
         size = math.prod(shape) * _BYTES_OF[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+        if len(shape) == 2:
+            matrix_offsets.append(end)
         end += size
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % _HEADER_ALIGNMENT)
@@ -193,7 +200,11 @@ def _write(folder: Path, config: str, shapes: _Shapes) -> None:
         (partial / "config.json").write_text(config)
         with (partial / SINGLE_FILE).open("wb") as file:
             file.write(struct.pack("<Q", len(encoded)) + encoded)
-            file.truncate(file.tell() + end)
+            start = file.tell()
+            file.truncate(start + end)
+            for offset in matrix_offsets:
+                file.seek(start + offset)
+                file.write(_BFLOAT16_ONE)
         try:
             partial.rename(folder)
         except OSError:

@@ -23,7 +23,7 @@ from foredraft.cluster.policies.overlap import CANDIDATES, Candidates
 from foredraft.cluster.prices import Prices, is_worth_another_pass
 from foredraft.drafters.hosting.confidence import StoppingSpeculator
 from foredraft.drafters.hosting.layout import GraphLimits, gather_features, lay_out
-from foredraft.drafters.hosting.swapping import read_version, swap_weights
+from foredraft.drafters.hosting.swapping import read_version, room_to_swap, swap_weights
 from foredraft.drafters.hosting.vllm_types import draft_model_of, dtype_of
 from foredraft.drafters.hosting.warm_up import ONE_TOKEN, FeatureFormat, made_up_work, warm_up_shapes
 from foredraft.drafters.service.model import PassWork
@@ -107,7 +107,13 @@ class HostedSpeculator:
 
     def prepare_version(self, file: str | None) -> Callable[[], None]:
         """Read and check a version's weights, on any thread. Return what loads them, on the model's own."""
-        return partial(swap_weights, self._worker, read_version(self._worker.vllm_config, file))
+        weights = read_version(self._worker.vllm_config, file)
+
+        def load_weights() -> None:
+            with room_to_swap(self._worker):
+                swap_weights(self._worker, weights)
+
+        return load_weights
 
     def draft(self, work: PassWork, length: int, prices: Prices | None = None) -> Drafts:
         """Compute the work, then draft `length` tokens after each request's next token.

@@ -1,6 +1,7 @@
 """The examples that a learner holds: the latest that fit, in memory or else in files that it maps."""
 
 import logging
+import math
 import mmap
 import os
 from collections import deque
@@ -10,11 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+from foredraft.cluster.policies.gate import LEAST_HELD_OUT_REQUESTS
 from foredraft.drafters.learning.examples import Example
 
 SUFFIX = ".example"
 
-_HELD_OUT_SHARE = 0.2  # of the bytes, at most
+# The share of the bytes that held-out examples may take, and may take while they are too few for the gate.
+_HELD_OUT_SHARE = 0.2
+_HELD_OUT_SHARE_IF_FEW = 0.6
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +85,8 @@ class ExampleBuffer:
     def __init__(self, limits: BufferLimits, row_width: int, rank: int = 0, workers: int = 1) -> None:
         self._directory = limits.directory
         self._most_bytes = limits.most_bytes / workers
-        self._most_held_out = limits.most_held_out / workers
+        self._most_held_out = max(limits.most_held_out / workers, 1)
+        self._least_held_out = math.ceil(LEAST_HELD_OUT_REQUESTS / workers)
         self._row_width = row_width
         self._training: deque[_Entry] = deque()
         self._held_out: deque[_Entry] = deque()
@@ -166,11 +171,15 @@ class ExampleBuffer:
             self._training.append(entry)
             self._training_bytes += entry.bytes
 
-        most_held_out_bytes = _HELD_OUT_SHARE * self._most_bytes
-        while len(self._held_out) > self._most_held_out or self._held_out_bytes > most_held_out_bytes:
+        while self._holds_too_much_out():
             self._held_out_bytes -= self._drop_oldest(self._held_out)
         while self._training_bytes + self._held_out_bytes > self._most_bytes:
             self._training_bytes -= self._drop_oldest(self._training)
+
+    def _holds_too_much_out(self) -> bool:
+        requests = len(self._held_out)
+        share = _HELD_OUT_SHARE if requests > self._least_held_out else _HELD_OUT_SHARE_IF_FEW
+        return requests > self._most_held_out or self._held_out_bytes > share * self._most_bytes
 
     def _drop_oldest(self, entries: deque[_Entry]) -> int:
         """Return the bytes that this frees."""

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class VersionSource(Protocol):
     """What the coach needs of the registry. Both methods raise `VersionError`."""
 
-    def weights(self, name: VersionName) -> bytes: ...
+    def checkpoint(self, name: VersionName) -> CheckpointFiles: ...
     def promote(self, candidate: Candidate) -> VersionName: ...
 
 
@@ -76,6 +76,7 @@ class Coach:
         self._credit = 0.0  # the tokens that it may still train on
         self._new_tokens = 0  # since the vocabulary was chosen
         self._has_trained = False  # since the last candidate
+        self._has_own_progress = False  # a version has come of the present training
         self._judged_at = clock()
         self._problems: dict[str, str] = {}  # by the work that failed, until that succeeds
 
@@ -99,10 +100,13 @@ class Coach:
 
     def run(self, learner: Learner) -> None:
         """Work until stopped. Raises if the learner has failed, and may then be called with another."""
-        self.begin(learner)
-        while not self._stopping.is_set():
-            if not self.take_a_turn():
-                self._stopping.wait(_IDLE_SECONDS)
+        try:
+            self.begin(learner)
+            while not self._stopping.is_set():
+                if not self.take_a_turn():
+                    self._stopping.wait(_IDLE_SECONDS)
+        finally:
+            del self._learner  # so that the next has its memory
 
     def begin(self, learner: Learner) -> None:
         self._learner = learner
@@ -152,7 +156,8 @@ class Coach:
     def _follow_the_registry(self) -> str | None:
         """Go on from the version in use, if it is not of this coach's making. Return why no candidate is due.
 
-        A pinned version is not gone on from, since the best one comes back after it.
+        A pinned version is not gone on from, since the best one comes back after it. Nor does a rollback
+        undo the coach's own progress: a change of traffic may have caused it, and the gate judges anew.
         """
         ruling = self.ruling
         if ruling is None:
@@ -160,18 +165,21 @@ class Coach:
         must_follow = ruling.why_closed is None or self._in_use is None
         if must_follow and ruling.version != self._in_use:
             try:
-                weights = None if ruling.version.number == FIRST else self._source.weights(ruling.version)
+                files = None if ruling.version.number == FIRST else self._source.checkpoint(ruling.version)
             except VersionError as error:
                 return str(error)
+            is_a_step_back = self._in_use is not None and ruling.version.number < self._in_use.number
             self._in_use = ruling.version
-            self._in_use_weights = weights
-            self._start_over()
+            self._in_use_weights = None if files is None else files.weights
+            if not (is_a_step_back and self._has_own_progress):
+                self._start_over()
         return ruling.why_closed
 
     def _start_over(self) -> None:
         self._learner.start_from(self._in_use_weights)
         self._learner.choose_vocabulary()
         self._has_trained = False
+        self._has_own_progress = False
 
     def _train(self) -> bool:
         contents = self._learner.contents()
@@ -239,6 +247,7 @@ class Coach:
         acceptances = (gate.acceptance_of(candidate), gate.acceptance_of(in_use))
         promoted = self._source.promote(Candidate(self._basis, origin, files, self._in_use, *acceptances))
         if origin == "trained":  # training goes on from weights that are newer still
+            self._has_own_progress = True
             self._in_use = promoted
             self._in_use_weights = files.weights
         verb = "forced" if origin == "forced" else "promoted"

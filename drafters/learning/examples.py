@@ -16,6 +16,7 @@ SAMPLE_KEY = "foredraft_sample"
 ADDRESS_VARIABLE = (
     "FOREDRAFT_EXAMPLES_ADDRESS"  # of the socket on which a replica takes its engine's examples
 )
+MOST_STEP_ROWS = 4096  # that a target samples in one step, since vLLM has set no memory aside for them
 
 _ONE_HELD_OUT_IN = 10
 

@@ -15,6 +15,8 @@ from foredraft.cluster.policies import gate
 from foredraft.cluster.policies.gate import Probation
 from foredraft.cluster.status import LearningStatus
 from foredraft.cluster.versions import FIRST, FirstDrafts, Standing, Version, VersionLedger
+from foredraft.drafters.learning.first_tries import FirstTries
+from foredraft.drafters.learning.learner import CheckpointFiles
 from foredraft.drafters.learning.messages import Candidate, CheckIn, Ruling, VersionError, VersionName
 from foredraft.drafters.learning.store import VersionStore, digest_of
 
@@ -46,6 +48,8 @@ class Keeper:
         self._has_decided = False  # since the ledger was written
         self._disk_problem: str | None = None
         self._latest_drafts = FirstDrafts()  # of the version in use
+        self._counting_since: float | None = None  # when the first of those came
+        self._first_tries = FirstTries()
         self._check_ins: dict[str, tuple[float, CheckIn]] = {}  # each replica's last, and when it came
 
     def close(self) -> None:
@@ -81,12 +85,35 @@ class Keeper:
                     del self._check_ins[replica]
             if self._ledger is None:
                 return None
+            if _has_lost(self._ledger, news.version):
+                return Ruling(news.version, wants_a_copy=True)
+            if news.spoilt_by == _name_of(self._ledger.in_use) and news.spoilt_by.number != FIRST:
+                self._demote(news.spoilt_by.number, "damaged", f"it could not be loaded on {news.replica}")
             if news.first_drafts.made and news.version == _name_of(self._ledger.in_use):
                 self._count(self._ledger, news.first_drafts)
-            return Ruling(_name_of(self._ledger.in_use), _why_closed(self._ledger))
+            in_use = _name_of(self._ledger.in_use)
+            if news.is_dear and not self._first_tries.may_take(news.replica, news.version, in_use, now):
+                return None
+            return Ruling(in_use, _why_closed(self._ledger))
 
-    def weights(self, name: VersionName) -> bytes:
-        """Return a version's weights. One that is damaged raises `VersionError`, and is used no more."""
+    def recover(self, name: VersionName, files: CheckpointFiles) -> None:
+        """Take a replica's copy of its version into a directory that has none. Raises `OSError`."""
+        with self._writing:
+            store, ledger = self._opened()
+            if not _has_lost(ledger, name) or digest_of(files.weights) != name.digest:
+                return
+            number = name.number if not store.folder(name.number).exists() else store.next_number(ledger)
+            version = Version(
+                number=number, created=datetime.now(UTC), origin="recovered", digest=name.digest
+            )
+            store.write(number, files)
+            with self._changing:
+                self._decide(self._opened()[1].adding(version, self.keep))
+            logger.warning("%s had no versions, so one was recovered from a replica.", self._directory)
+            self.maintain()
+
+    def checkpoint(self, name: VersionName) -> CheckpointFiles:
+        """Return a version. One that is damaged raises `VersionError`, and is used no more."""
         store, ledger = self._opened()
         version = ledger.find(name.number)
         if version is None or version.digest != name.digest or not version.is_kept:
@@ -141,7 +168,7 @@ class Keeper:
                 kept = ", ".join(str(each.number) for each in ledger.versions if each.is_kept)
                 raise VersionError(f"the directory has no version {number}, but only {kept}")
             if number != FIRST:
-                self.weights(_name_of(version))
+                self.checkpoint(_name_of(version))
         with self._changing:
             self._decide(self._opened()[1].pinning(number))
         self.maintain()
@@ -246,6 +273,7 @@ class Keeper:
     def _decide(self, ledger: VersionLedger) -> None:
         if self._ledger is not None and ledger.in_use.number != self._ledger.in_use.number:
             self._latest_drafts = FirstDrafts()
+            self._counting_since = None
         self._ledger = ledger
         self._has_decided = True
 
@@ -261,9 +289,11 @@ class Keeper:
         live = version.live.plus(drafts)
         self._latest_drafts = gate.with_latest(self._latest_drafts, drafts)
         self._ledger = ledger.changing(version.number, live=live)
+        if self._counting_since is None:
+            self._counting_since = self._clock()
         if not version.on_probation or ledger.pinned is not None:
             return
-        decision = gate.judge_live(live, version.baseline)
+        decision = gate.judge_live(live, version.baseline, self._clock() - self._counting_since)
         if decision.probation is Probation.FAILED:
             self._demote(version.number, "rolled back", decision.reason)
         elif decision.probation is Probation.PASSED:
@@ -272,6 +302,11 @@ class Keeper:
 
 def _name_of(version: Version) -> VersionName:
     return VersionName(version.number, version.digest)
+
+
+def _has_lost(ledger: VersionLedger, replicas: VersionName) -> bool:
+    """Return whether the directory is a new one, as on a new head node, while a replica has a version."""
+    return len(ledger.versions) == 1 and ledger.pinned is None and replicas.number != FIRST
 
 
 def _why_closed(ledger: VersionLedger) -> str | None:

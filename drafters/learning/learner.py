@@ -57,6 +57,6 @@ class Learner(Protocol):
         """Return how a drafter would have fared on each held-out example, always in the same order."""
 
     def save_state(self, file: Path) -> None:
-        """Write all that `load_state` needs to go on from here."""
+        """Write all that `load_state` needs to go on from here, whole or not at all."""
 
     def load_state(self, file: Path) -> None: ...

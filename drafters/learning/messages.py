@@ -15,6 +15,10 @@ class VersionError(Exception):
     """A version cannot be used, or a change of versions cannot be made. The message says why."""
 
 
+class HalfLoadedError(VersionError):
+    """A change of versions has failed halfway, so that the replica must be replaced."""
+
+
 def basis_of(config: Config) -> str:
     """Return what versions must share to take each other's place: the target and the first drafter."""
     speculation = config.speculation
@@ -67,6 +71,8 @@ class CheckIn:
     version: VersionName  # that it has
     first_drafts: FirstDrafts = field(default_factory=FirstDrafts)  # with it, since the last check-in
     problem: str | None = None  # why it does not have the version in use
+    spoilt_by: VersionName | None = None  # a version that has left it unable to go on
+    is_dear: bool = False  # it is a target that loads the drafter itself
     trainer: TrainerReport | None = None
 
 
@@ -76,6 +82,7 @@ class Ruling:
 
     version: VersionName  # the one in use
     why_closed: str | None = None  # to candidates, if it is
+    wants_a_copy: bool = False  # of the replica's version, which the directory has lost
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,9 @@ class TrainedDrafter:
         self.config = training_config(pair)
         self.first = read_weights(pair.drafter)
         self._target_head = _part_of_target(pair.target, "lm_head")  # [vocab, width], on the host
+        # Some targets scale their logits, and the drafter is to learn the distribution that results.
+        text = pair.target.text
+        self._logit_scale = (text.get("logit_scale") or 1) / (text.get("logits_scaling") or 1)
         embedding = _part_of_target(pair.target, "embed_tokens")
         if NEVER_CHANGED in self.first and _are_equal(self.first[NEVER_CHANGED], embedding):
             del self.first[NEVER_CHANGED]  # vLLM lends it the target's
@@ -105,7 +108,7 @@ class TrainedDrafter:
         self._ids = ids
         self.has_targets_head = head is None or _are_equal(head, targets_rows)
         with torch.no_grad():
-            self.model.get_parameter("verifier_lm_head.weight").copy_(targets_rows)
+            self.model.get_parameter("verifier_lm_head.weight").copy_(targets_rows * self._logit_scale)
             self.model.get_parameter(_HEAD).copy_(targets_rows if head is None else head)
 
 

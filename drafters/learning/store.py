@@ -48,6 +48,10 @@ def write_checkpoint(folder: Path, files: CheckpointFiles) -> None:
     write_whole(folder / "config.json", files.config)
 
 
+def read_checkpoint(folder: Path) -> CheckpointFiles:
+    return CheckpointFiles((folder / "config.json").read_bytes(), (folder / SINGLE_FILE).read_bytes())
+
+
 def lock_directory(directory: Path) -> TextIO:
     """Hold a directory until the result is closed. Raises `BlockingIOError` if another process does."""
     directory.mkdir(parents=True, exist_ok=True)
@@ -114,16 +118,16 @@ class VersionStore:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def read(self, version: Version) -> bytes:
-        """Return a version's weights. Raises `VersionError` if they are not those that were written."""
-        path = self.folder(version.number) / SINGLE_FILE
+    def read(self, version: Version) -> CheckpointFiles:
+        """Return a version. Raises `VersionError` if its weights are not those that were written."""
+        folder = self.folder(version.number)
         try:
-            weights = path.read_bytes()
-        except FileNotFoundError:
-            raise VersionError(f"{path} is missing") from None
-        if digest_of(weights) != version.digest:
-            raise VersionError(f"{path} has changed since it was written")
-        return weights
+            files = read_checkpoint(folder)
+        except FileNotFoundError as error:
+            raise VersionError(f"{error.filename} is missing") from None
+        if digest_of(files.weights) != version.digest:
+            raise VersionError(f"{folder / SINGLE_FILE} has changed since it was written")
+        return files
 
     def delete(self, number: int) -> None:
         shutil.rmtree(self.folder(number), ignore_errors=True)

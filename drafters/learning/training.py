@@ -4,6 +4,8 @@ Traffic never ends, so the learning rate never decays. What is served is a movin
 which gains what a decay would.
 """
 
+import gc
+import io
 import json
 import math
 import tempfile
@@ -32,6 +34,7 @@ from foredraft.drafters.learning.learner import CheckpointFiles, NotANumberError
 from foredraft.drafters.learning.model import TrainedDrafter, read_weights
 from foredraft.drafters.learning.scoring import replay_example
 from foredraft.drafters.learning.settings import training_config
+from foredraft.drafters.learning.store import write_whole
 from foredraft.drafters.learning.weights import NEVER_CHANGED, Weights, check_weights, drafted_ids
 
 _CPU_STEP_TOKENS = 768
@@ -179,8 +182,9 @@ class DeviceLearner:
             "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
             "steps": self._steps,
         }
-        with file.open("wb") as opened:
-            torch.save(state, opened)
+        serialised = io.BytesIO()
+        torch.save(state, serialised)
+        write_whole(file, serialised.getvalue())
 
     def load_state(self, file: Path) -> None:
         state = torch.load(file, map_location="cpu", weights_only=True)
@@ -243,6 +247,12 @@ def open_learner(
         gpu_bytes = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(max(gpu_share - DRIVER_BYTES / gpu_bytes, 0.0), device)
     return DeviceLearner(pair, limits, Teamwork(device))
+
+
+def free_the_device() -> None:
+    """Give back the memory of learners that are no longer held."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _fastest_dtype(device: torch.device) -> torch.dtype:

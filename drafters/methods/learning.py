@@ -1,9 +1,13 @@
 """The checks of a pair whose drafter is to be trained."""
 
+import math
 from collections.abc import Iterator
 
+from foredraft.cluster.policies.gate import LEAST_HELD_OUT_REQUESTS
+from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
 from foredraft.drafters.checkpoints.pair import BORROWABLE_PARTS, Pair, borrowable
 from foredraft.drafters.methods.checks import UNQUANTISED_DTYPES
+from foredraft.drafters.methods.method import Advice
 from foredraft.drafters.training_packages import require_training_packages
 
 _TRAINABLE_LAYERS = ("llama", "qwen3")  # as `speculators` has them
@@ -43,4 +47,18 @@ def frozen_tensors(pair: Pair) -> Iterator[str]:
             yield f"model: training needs its {part}, which is quantised; use a checkpoint in which it is not"
 
 
-LEARNING_CHECKS = (training_packages, trainable_drafter, frozen_tensors)
+def buffer_size(pair: Pair) -> Iterator[str]:
+    """Check that the trainer's buffer could hold the gate's requests, and as many to train on."""
+    learning = pair.config.learning
+    assert learning is not None
+    layers = len(stated_layers(pair) or default_layers(pair)) + 1
+    request_megabytes = learning.request_tokens * layers * pair.target.number("hidden_size") * 2 / 1e6
+    needed = math.ceil(2 * max(LEAST_HELD_OUT_REQUESTS, learning.trainer.workers) * request_megabytes)
+    if learning.buffer_megabytes < needed:
+        yield Advice(
+            f"learning.buffer_megabytes: a long request takes {request_megabytes:,.0f} MB, so on such "
+            f"traffic no candidate could be judged; raise it to {needed:,}, or lower request_tokens"
+        )
+
+
+LEARNING_CHECKS = (training_packages, trainable_drafter, frozen_tensors, buffer_size)

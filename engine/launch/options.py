@@ -4,7 +4,6 @@ In `target_options` and `drafter_options` a later entry overrides an earlier one
 defaults, then the operator's `engine_args`, then what Foredraft must decide. None leaves vLLM's own default.
 """
 
-import copy
 from typing import Any
 
 import msgspec
@@ -262,23 +261,8 @@ def _followed_by_the_drafter(config: Config, on_cpu: bool) -> dict[str, Any]:
 
 def _absent_target_overrides(pair: Pair) -> dict[str, Any]:
     """The `hf_overrides` that turn the target's config.json into that of the absent target."""
-    overrides = _target_overrides(pair.config)
+    overrides = pair.config.target.hf_overrides
     overrides["architectures"] = ["AbsentTarget"]
     if pair.separate is not None:  # only a native head is quantised as its target is
         overrides["quantization_config"] = None
-    return overrides
-
-
-def _target_overrides(config: Config) -> dict[str, Any]:
-    """The target's `hf_overrides`, which may lengthen its context, whether one mapping or dotted keys."""
-    target_args = config.target.engine_args
-    overrides: dict[str, Any] = copy.deepcopy(dict(as_mapping(target_args.get("hf_overrides"))))
-    for key, value in target_args.items():
-        if not key.startswith("hf_overrides."):
-            continue
-        _, *section_names, name = key.split(".")
-        section = overrides
-        for section_name in section_names:
-            section = section.setdefault(section_name, {})
-        section[name] = value
     return overrides

@@ -50,7 +50,10 @@ class SampledRequest:
         """Add the rows from `position` on, but for any that were computed before a preemption."""
         end = self.start + len(self.tokens)
         if position > end:  # a hit in the prefix cache, or a step that went unsampled
-            self.start = end = position
+            if self._has_enough():
+                return
+            self.start = position
+            end = position
             self.tokens = []
             self.features = []
         known = end - position
@@ -59,12 +62,15 @@ class SampledRequest:
 
     def example(self) -> Example | None:
         """Return what has been gathered, unless it holds too little of the reply."""
-        end = self.start + len(self.tokens)
-        if end - max(len(self.prompt), self.start) < _LEAST_REPLY_TOKENS:
+        if not self._has_enough():
             return None
         tokens = np.array(self.tokens, np.int64)
         features = np.concatenate(self.features)
         return Example(self.id, self.start, len(self.prompt), is_held_out(self.prompt), tokens, features)
+
+    def _has_enough(self) -> bool:
+        end = self.start + len(self.tokens)
+        return end - max(len(self.prompt), self.start) >= _LEAST_REPLY_TOKENS
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,8 @@ class Assembler:
         self._queue.append(rows)
 
     def finish(self, request: SampledRequest) -> None:
-        """Have a request sent once its rows are in, unless the thread is stuck."""
-        if self.has_room():
-            self._queue.append(request)
+        """Have a request sent once its rows are in."""
+        self._queue.append(request)
 
     def _run(self) -> None:
         if self._device.type != "cpu":

@@ -16,11 +16,9 @@ from torch import Tensor
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from foredraft.drafters.learning.examples import SAMPLE_KEY
+from foredraft.drafters.learning.examples import MOST_STEP_ROWS, SAMPLE_KEY
 from foredraft.engine.worker.assembling import Assembler, SampledRequest, SampledRows
 from foredraft.telemetry.guard import Guard
-
-_MOST_ROWS = 4096  # of one step, since vLLM has set no memory aside for them
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +60,7 @@ class FeatureSampler:
         requests: list[SampledRequest] = []
         indices: list[int] = []
         offsets: list[range] = []
-        room = _MOST_ROWS
+        room = MOST_STEP_ROWS
         for index, request_id in enumerate(batch.req_ids):
             request = self._requests.get(request_id)
             if request is None:

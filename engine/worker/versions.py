@@ -5,6 +5,7 @@ Ranks with different drafters could verify different tokens, so they agree after
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -12,7 +13,7 @@ import torch.distributed
 from torch import Tensor
 from vllm.distributed import get_tp_group
 
-from foredraft.drafters.hosting.swapping import read_version, swap_weights
+from foredraft.drafters.hosting.swapping import read_version, room_to_swap, swap_weights
 from foredraft.engine.worker.remote import RemoteSpeculator
 
 if TYPE_CHECKING:
@@ -37,15 +38,23 @@ def change_version(worker: "Worker", file: str | None, key: int, present_file: s
     if isinstance(speculator, RemoteSpeculator):
         return _on_every_rank(partial(speculator.use_version, weights, key))
 
-    failure = _on_every_rank(partial(swap_weights, worker, weights))
-    if failure is not None:
-        lasting = _on_every_rank(lambda: swap_weights(worker, read_version(worker.vllm_config, present_file)))
-        if lasting is not None:
-            raise RuntimeError(f"the drafter is half loaded: {lasting}")
+    with ExitStack() as room:
+        failure = _on_every_rank(lambda: room.enter_context(room_to_swap(worker)))
+        if failure is not None:
+            return failure
+        failure = _on_every_rank(partial(swap_weights, worker, weights))
+        if failure is not None:
+            _put_back(worker, present_file)
     return failure
 
 
-def _on_every_rank(stage: Callable[[], None]) -> str | None:
+def _put_back(worker: "Worker", file: str | None) -> None:
+    failure = _on_every_rank(lambda: swap_weights(worker, read_version(worker.vllm_config, file)))
+    if failure is not None:
+        raise RuntimeError(f"the drafter is half loaded: {failure}")
+
+
+def _on_every_rank(stage: Callable[[], object]) -> str | None:
     """Run a stage here, and return the cause of the first rank's failure in it, if any failed."""
     failure = None
     try:

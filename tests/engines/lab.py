@@ -27,6 +27,7 @@ from foredraft.deployments.messages import Call
 from foredraft.deployments.routes import CHAT, COMPLETIONS
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.learning import examples
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.launch.processes import engine_core_pids
 from foredraft.engine.length_table import TABLE_VARIABLE, write_prices, write_shapes
@@ -199,6 +200,7 @@ class Lab:
         pair=None,
         tracing=None,
         limits=None,
+        learning=None,
         **engine_args,
     ):
         if ON_GPU and ranks > torch.cuda.device_count():
@@ -212,6 +214,8 @@ class Lab:
             "limits": {"stream_messages_per_second": 1e6, **(limits or {})},  # each round is a message
             "tracing": {"directory": self._traces, "max_spans_per_second": None, **(tracing or {})},
         }
+        if learning is not None:
+            args["learning"] = {"directory": "unused", "tokens_per_second": 1e9, **learning}
         if placement == "disaggregated":
             pool = {"deadline_ms": 20_000, "engine_args": {"kv_cache_memory_bytes": "8M"}} | (drafter or {})
             pool["engine_args"] = DEVICE | pool["engine_args"]
@@ -229,11 +233,17 @@ class Lab:
                     runner.run(hosted.start(not ON_GPU))
                 yield Engine(hosted, runner, self._traces)
 
-    def drafter(self, pair=None, speculation=None, overlap=False, eight_bit=False, **engine_args):
+    def drafter(
+        self, pair=None, speculation=None, overlap=False, eight_bit=False, learning=None, **engine_args
+    ):
         pool = {"overlap": overlap, "eight_bit_features": eight_bit}
         pool["engine_args"] = {"kv_cache_memory_bytes": "8M", **engine_args}
         return contextlib.closing(
-            DrafterProcess(self.config("disaggregated", drafter=pool, speculation=speculation, pair=pair))
+            DrafterProcess(
+                self.config(
+                    "disaggregated", drafter=pool, speculation=speculation, pair=pair, learning=learning
+                )
+            )
         )
 
 
@@ -249,6 +259,7 @@ def open_lab(tiny, traces, threads=1):
         # The fork server keeps the environment that it starts with.
         os.environ |= {
             ADDRESS_VARIABLE: f"{private}/rounds",
+            examples.ADDRESS_VARIABLE: f"{private}/examples",
             FILE_VARIABLE: f"{private}/failure",
             TABLE_VARIABLE: f"{private}/lengths",
         }

@@ -6,6 +6,7 @@ seen its traffic's topic, and trains on two workers of Ray Train.
 
 import itertools
 import json
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from ray import serve
 
 from foredraft.cluster.status import Status
 from tests.support import language
+from tests.support.changing import apply
 from tests.support.learning import add_noise, changed_copy, prompts
 from tests.support.models import TRAINED
 from tests.support.serving import BIN, ServeRun, free_port, read_trace, wait_for, write_config
@@ -108,11 +110,18 @@ class App:
         replicas = details["applications"][self.name]["deployments"][deployment]["replicas"]
         return next((replica["pid"] for replica in replicas if replica["state"] == "RUNNING"), None)
 
+    def apply(self, **learning):
+        """Run `foredraft apply` with these keys of its `learning` changed."""
+        folder = self.run.folder / "changed"
+        folder.mkdir(exist_ok=True)
+        args = APPS[self.name] | {"learning": APPS[self.name]["learning"] | learning}
+        port = httpx.URL(self.run.url).port
+        return apply(write_config(folder, port, {self.name: args}), self.run.ray_address)
+
     def stop_training(self):
         """Have no more sampled or trained, so that only a test changes the version."""
-        settings = {"learning": {"tokens_per_second": 0, "epochs": 1e-9, "interval_s": 1e9}}
-        for deployment in ("Target", "Trainer"):
-            serve.get_deployment_handle(deployment, self.name).reconfigure.remote(settings).result()
+        applied = self.apply(tokens_per_second=0, epochs=1e-9, interval_s=1e9)
+        assert applied.returncode == 0, applied.stdout + applied.stderr
         wait_for(lambda: self.learning().trainer.activity.startswith("waiting"), 60, "the trainer", pause=0.3)
 
 
@@ -146,7 +155,9 @@ def app(cluster, request):
 
     wait_for(has_learnt, 400, f"{app.name} to learn; see {cluster.folder}", pause=0.5)
     app.stop_training()
-    app.wait_until_all_have(app.learning().in_use)
+    best = app.learning().in_use
+    app.wait_until_all_have(best)
+    app.good_copy = shutil.copytree(app.directory / f"v{best}", cluster.folder / f"best-of-{app.name}")
     return app
 
 
@@ -173,6 +184,11 @@ def test_the_directory_has_whole_checkpoints_up_to_the_limit(app):
     assert files == {".lock", "ledger.json", *checkpoints}
 
 
+def test_apply_refuses_another_drafter_for_the_same_directory(cluster):
+    refusal = App(cluster, "fresh").apply(draft_vocab_size=64)
+    assert (refusal.returncode, "choose another directory" in refusal.stderr) == (1, True)
+
+
 def test_the_status_the_metrics_the_trace_and_the_page_name_the_version(app, tmp_path):
     version = app.learning().in_use
     (reply,) = app.ask(UNSEEN[:1])
@@ -188,7 +204,7 @@ def test_the_status_the_metrics_the_trace_and_the_page_name_the_version(app, tmp
 
 def test_a_bad_candidate_is_refused_and_a_forced_one_is_rolled_back(app, tmp_path):
     good = app.learning().in_use
-    bad = changed_copy(app.directory / f"v{good}", tmp_path / "bad", add_noise)
+    bad = changed_copy(app.good_copy, tmp_path / "bad", add_noise)
     refusal = app.command("offer", bad)
     assert (refusal.returncode, app.learning().in_use) == (1, good)
     assert "was not promoted: a mean accepted length of 1." in refusal.stderr
@@ -234,3 +250,17 @@ def test_replicas_that_start_later_get_the_best_version_that_is_whole(app):
 
     wait_for(has_a_trainer, 240, "the next trainer", pause=1)
     app.send_traffic()
+
+
+def test_a_registry_that_finds_its_directory_empty_recovers_the_version_from_a_replica(app, tmp_path):
+    if app.learning().in_use == 0:  # the damaged version was the only one
+        app.order("offer", app.good_copy, "--force")
+    version = app.learning().in_use
+    app.wait_until_all_have(version)
+    registry = psutil.Process(app.pid_of("Registry"))
+    registry.suspend()
+    app.directory.rename(tmp_path / "lost")
+    registry.kill()
+    wait_for(lambda: (app.directory / f"v{version}").exists(), 120, "the version to be recovered", pause=0.5)
+    wait_for(lambda: app.learning().versions[-1].origin == "recovered", what="the status", pause=0.5)
+    assert app.versions_of_replicas() == {version}

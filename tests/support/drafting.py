@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from foredraft.drafters.checkpoints.pair import Pair
+from foredraft.drafters.learning.messages import LocalVersion
 from foredraft.drafters.service.server import DraftServer
 from foredraft.drafters.service.state import DrafterCapacity
 from foredraft.drafters.wire.drafts import Drafts
@@ -27,7 +28,10 @@ def _serve(config, pipe):
 
     def answer():
         for method in iter(pipe.recv, None):
-            pipe.send(server.status() if method == "status" else model._core.collective_rpc(method)[0])
+            if isinstance(method, LocalVersion):
+                pipe.send(server.change_version(method.key, model.prepare_version(method.file)).result())
+            else:
+                pipe.send(server.status() if method == "status" else model._core.collective_rpc(method)[0])
 
     threading.Thread(target=answer, daemon=True).start()
     pipe.send(server.port)
@@ -47,6 +51,9 @@ class DrafterProcess:
 
     def status(self):
         return self.call("status")
+
+    def use_version(self, version):
+        self.call(version)
 
     def call(self, method):
         """What a method of its worker returns."""

@@ -86,7 +86,8 @@ def test_a_replica_that_is_kept_would_start_the_same_engine_again(before, change
 def test_every_key_of_the_config_has_been_given_a_place():
     """A new top-level section restarts everything until it is classed, so someone must decide."""
     restarting = {"preset", "model", "hardware", "placement", "rehearsal"}
-    assert Config.model_fields.keys() == restarting | live_settings(parse_config(LEARNING)).keys()
+    live = live_settings(parse_config(DRAFT_MODEL)) | live_settings(parse_config(LEARNING))
+    assert Config.model_fields.keys() == restarting | live.keys()
 
 
 def test_another_spelling_of_the_same_config_changes_nothing():
