@@ -20,7 +20,7 @@ from tests.support.models import SMALL_DRAFTER
 TOKENS = 64
 TURNS = {1: 40, 8: 16, 32: 8}  # by concurrency
 LEARNING = {"directory": "drafters", "tokens_per_second": 1e9, "epochs": 1e-9, "interval_s": 1e9}
-_SHIPPING_SECONDS = 0.7  # so that the last examples of a turn are not shipped in the next
+_SHIPPING_SECONDS = 1.2  # so that the last examples of a turn are not shipped in the next
 
 
 def seconds_to_answer(http: httpx.Client, prompts: Sequence[Conversation], learns: bool) -> float:

@@ -8,7 +8,7 @@ from foredraft.deployments.background import FailureLog
 from foredraft.deployments.learning.calling import call
 from foredraft.deployments.target.learning import TargetLearning
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1
 _ANSWER_SECONDS = 10
 
 

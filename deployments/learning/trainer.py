@@ -11,6 +11,7 @@ import threading
 from contextlib import ExitStack, closing
 from importlib import import_module
 
+import numpy as np
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -28,6 +29,7 @@ from foredraft.deployments.messages import BYTES_PER_MEGABYTE
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.learning.buffer import BufferLimits
 from foredraft.drafters.learning.coach import Coach, Judgement
+from foredraft.drafters.learning.examples import Encoded
 from foredraft.drafters.learning.learner import CheckpointFiles, Learner
 from foredraft.drafters.learning.messages import Candidate, CheckIn, Ruling, VersionName, basis_of
 from foredraft.drafters.training_packages import use_training_packages
@@ -144,9 +146,12 @@ class Trainer:
         self._launch = self._launch.with_settings(settings)
         self._coach.settings = self._learning
 
-    async def take(self, basis: str, examples: list[bytes]) -> bool:
+    async def take(self, basis: str, examples: list[Encoded]) -> bool:
         """Return whether these examples have been taken."""
-        return basis == self._basis and self._failure is None and self._coach.take(examples)
+        if basis != self._basis or self._failure is not None:
+            return False
+        copies = await asyncio.to_thread(list, map(np.copy, examples))  # they are in Ray's object store
+        return self._coach.take(copies)
 
     async def offer(self, files: CheckpointFiles, is_forced: bool) -> Judgement:
         """Judge an operator's checkpoint."""

@@ -31,6 +31,7 @@ from foredraft.deployments.learning.priority import yield_to_serving
 from foredraft.drafters import training_packages
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.learning.buffer import BufferLimits, Contents
+from foredraft.drafters.learning.examples import Encoded
 from foredraft.drafters.learning.learner import CheckpointFiles, NotANumberError, Trained
 from foredraft.engine.launch.options import pool_environment
 
@@ -92,7 +93,7 @@ class WorkerGroup:
         if running:
             ray.cancel(self._fitting, force=True)
 
-    def add(self, examples: Sequence[tuple[int, bytes]]) -> None:
+    def add(self, examples: Sequence[tuple[int, Encoded]]) -> None:
         workers = len(self._connections)
         shares = [[each for each in examples if each[0] % workers == rank] for rank in range(workers)]
         self._give([_Order("add", (share,)) for share in shares])

@@ -4,13 +4,11 @@ It chooses which requests the engine samples, holds their examples until the tra
 how the drafter's version fares.
 """
 
-import os
 import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Client, Listener
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +16,8 @@ from foredraft.cluster.config import Learning
 from foredraft.cluster.status import SamplingStatus
 from foredraft.cluster.versions import FirstDrafts
 from foredraft.deployments.messages import Call
-from foredraft.drafters.learning.examples import ADDRESS_VARIABLE, Example
+from foredraft.drafters.learning.channel import ExampleReader
+from foredraft.drafters.learning.examples import Encoded, Example
 from foredraft.drafters.learning.messages import LocalVersion
 from foredraft.telemetry.records import Round
 from foredraft.telemetry.tracing.gathered import EARLIER_VERSION_ATTRIBUTE, VERSION_ATTRIBUTE
@@ -48,7 +47,7 @@ class TargetLearning:
         self._lock = threading.Lock()  # for all that follows, which other threads change too
         self._allowance = 0.0  # in tokens; an example is paid for when it comes, so this may be negative
         self._allowed_at = time.monotonic()
-        self._waiting: deque[bytes] = deque()
+        self._waiting: deque[Encoded] = deque()
         self._waiting_bytes = 0
         self._sampled_requests = 0
         self._sampled_tokens = 0
@@ -59,16 +58,10 @@ class TargetLearning:
         self._made = 0
         self._right = 0
 
-        path = private_directory / "examples"
-        path.unlink(missing_ok=True)
-        os.environ[ADDRESS_VARIABLE] = str(path)
-        self._listener = Listener(str(path), "AF_UNIX")
-        threading.Thread(target=self._receive, name="foredraft-examples", daemon=True).start()
+        self._reader = ExampleReader(private_directory, self._keep)
 
     def close(self) -> None:
-        with suppress(OSError):  # this ends the thread's wait, if the engine has never connected
-            Client(self._listener.address, "AF_UNIX").close()
-        self._listener.close()
+        self._reader.close()
 
     def status(self) -> SamplingStatus:
         return SamplingStatus(
@@ -105,7 +98,7 @@ class TargetLearning:
             if first_version != self.version.number:
                 serving.trace.attributes[EARLIER_VERSION_ATTRIBUTE] = first_version
 
-    def take_examples(self) -> list[bytes]:
+    def take_examples(self) -> list[Encoded]:
         """Return the encoded examples that have come since the last call."""
         with self._lock:
             examples = list(self._waiting)
@@ -126,13 +119,7 @@ class TargetLearning:
             has_allowance = self._allowance > 0
         return self.is_wanted and has_allowance and self._sequences + sequences <= MOST_SEQUENCES
 
-    def _receive(self) -> None:
-        """Take examples from the engine's rank 0, until that has ended."""
-        with suppress(EOFError, OSError), self._listener.accept() as connection:
-            while True:
-                self._keep(connection.recv_bytes())
-
-    def _keep(self, encoded: bytes) -> None:
+    def _keep(self, encoded: Encoded) -> None:
         tokens = len(Example.decode(encoded).tokens)
         with self._lock:
             self._allowance -= tokens

@@ -2,7 +2,7 @@
 
 These need no PyTorch, so any process may import them:
 
-- `examples.py` is what a target hands over for one request, and `buffer.py` keeps a bounded number of those.
+- `examples.py` is what a target samples of a request, `channel.py` carries that, and `buffer.py` keeps it.
 - `store.py` is the directory of versions. `keeper.py` and `first_tries.py` decide which is in use.
 - `messages.py` is what the replicas send each other.
 - `coach.py` decides when to train, and what becomes a candidate. It works on any `Learner` of `learner.py`.

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import mmap
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from foredraft.cluster.policies.gate import LEAST_HELD_OUT_REQUESTS
-from foredraft.drafters.learning.examples import Example
+from foredraft.drafters.learning.examples import Encoded, Example
 
 SUFFIX = ".example"
 
@@ -52,13 +51,13 @@ class _Entry:
     uses: int = 0
 
 
-def store_example(directory: Path, number: int, encoded: bytes) -> None:
+def store_example(directory: Path, number: int, encoded: Encoded) -> None:
     """Write an example's file, whole or not at all, where only this user can read it."""
     directory.mkdir(parents=True, exist_ok=True, mode=0o700)
     partial = directory / f"{number}.partial"
     try:
         with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(encoded)
+            file.write(encoded.data)
         partial.replace(example_path(directory, number))
     finally:
         partial.unlink(missing_ok=True)
@@ -75,8 +74,7 @@ def stored_numbers(directory: Path) -> list[int]:
 
 def read_example(directory: Path, number: int) -> Example:
     """Return a stored example, whose features are read as they are used. Raises `OSError` or `ValueError`."""
-    with example_path(directory, number).open("rb") as file:
-        return Example.decode(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+    return Example.decode(np.memmap(example_path(directory, number), np.uint8, mode="r"))
 
 
 class ExampleBuffer:
@@ -98,7 +96,7 @@ class ExampleBuffer:
                 if number % workers == rank:
                     self._take_file(self._directory, number)
 
-    def add(self, number: int, encoded: bytes) -> None:
+    def add(self, number: int, encoded: Encoded) -> None:
         """Keep an example, unless it is of no use. Raises `OSError` if it cannot be written."""
         example = Example.decode(encoded)
         if not self._is_usable(example):

@@ -14,7 +14,7 @@ from foredraft.cluster.config import Learning
 from foredraft.cluster.policies import gate
 from foredraft.cluster.status import TrainerReport
 from foredraft.cluster.versions import FIRST
-from foredraft.drafters.learning.examples import Example
+from foredraft.drafters.learning.examples import Encoded, Example
 from foredraft.drafters.learning.learner import CheckpointFiles, Learner, NotANumberError
 from foredraft.drafters.learning.messages import Candidate, Ruling, VersionError, VersionName
 
@@ -65,7 +65,7 @@ class Coach:
         self._source = source
         self._clock = clock
         self._lock = threading.Lock()  # for the waiting examples
-        self._waiting: deque[bytes] = deque()
+        self._waiting: deque[Encoded] = deque()
         self._waiting_bytes = 0
         self._offers: queue.SimpleQueue[_Offer] = queue.SimpleQueue()
         self._stopping = threading.Event()
@@ -80,7 +80,7 @@ class Coach:
         self._judged_at = clock()
         self._problems: dict[str, str] = {}  # by the work that failed, until that succeeds
 
-    def take(self, examples: Sequence[bytes]) -> bool:
+    def take(self, examples: Sequence[Encoded]) -> bool:
         """Queue these encoded examples, unless too many are waiting already. Return whether they were."""
         with self._lock:
             if self._waiting_bytes >= _MOST_WAITING_BYTES:

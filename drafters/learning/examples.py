@@ -13,21 +13,28 @@ from numpy.typing import NDArray
 
 # In a request's `extra_args`: the most tokens to sample of it. A target samples no request without this.
 SAMPLE_KEY = "foredraft_sample"
-ADDRESS_VARIABLE = (
-    "FOREDRAFT_EXAMPLES_ADDRESS"  # of the socket on which a replica takes its engine's examples
-)
 MOST_STEP_ROWS = 4096  # that a target samples in one step, since vLLM has set no memory aside for them
 
 _ONE_HELD_OUT_IN = 10
+_SIZE_BYTES = 8
+
+# An example as it travels and is stored. Ray would copy `bytes` twice more than it copies an array.
+Encoded = NDArray[np.uint8]
 
 
-class _Encoded(msgspec.Struct, array_like=True):
+class ExampleHead(msgspec.Struct, array_like=True):
+    """All of an example but its features, which follow it in the encoding. `Example` explains the fields."""
+
     request: str
     start: int
     reply_start: int
     is_held_out: bool
     tokens: list[int]
-    features: memoryview
+
+    def encode(self) -> bytes:
+        """Return its size and its MessagePack, padded so that the features are aligned."""
+        body = msgspec.msgpack.encode(self)
+        return len(body).to_bytes(_SIZE_BYTES) + body + bytes(-len(body) % _SIZE_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,18 +59,18 @@ class Example:
         exponent = 0x7F80
         return not bool(((self.features & exponent) == exponent).any())
 
-    def encode(self) -> bytes:
-        features = np.ascontiguousarray(self.features).reshape(-1).view(np.uint8).data
-        fields = (self.request, self.start, self.reply_start, self.is_held_out)
-        return msgspec.msgpack.encode(_Encoded(*fields, self.tokens.tolist(), features))
+    def encode(self) -> Encoded:
+        head = ExampleHead(self.request, self.start, self.reply_start, self.is_held_out, self.tokens.tolist())
+        return np.frombuffer(head.encode() + self.features.tobytes(), np.uint8)
 
     @classmethod
-    def decode(cls, data: bytes | memoryview) -> "Example":
+    def decode(cls, data: Encoded) -> "Example":
         """Return the example, whose features stay where they are in `data`. Raises `ValueError`."""
-        encoded = msgspec.msgpack.decode(data, type=_Encoded)
-        tokens = np.array(encoded.tokens, np.int64)
-        features = np.frombuffer(encoded.features, np.int16).reshape(len(tokens), -1)
-        return cls(encoded.request, encoded.start, encoded.reply_start, encoded.is_held_out, tokens, features)
+        head_end = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES].data)
+        head = msgspec.msgpack.decode(data[_SIZE_BYTES:head_end].data, type=ExampleHead)
+        tokens = np.array(head.tokens, np.int64)
+        features = data[head_end + -head_end % _SIZE_BYTES :].view(np.int16).reshape(len(tokens), -1)
+        return cls(head.request, head.start, head.reply_start, head.is_held_out, tokens, features)
 
 
 def is_held_out(prompt: Sequence[int]) -> bool:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from foredraft.cluster.policies.gate import Replay
 from foredraft.drafters.learning.buffer import Contents
+from foredraft.drafters.learning.examples import Encoded
 
 
 class NotANumberError(Exception):
@@ -33,7 +34,7 @@ class Trained:
 class Learner(Protocol):
     """A drafter in training. Weights are the bytes of a safetensors file, and None stands for version 0."""
 
-    def add(self, examples: Sequence[tuple[int, bytes]]) -> None:
+    def add(self, examples: Sequence[tuple[int, Encoded]]) -> None:
         """Keep these encoded examples, each of which has a number that is higher than all before it."""
 
     def contents(self) -> Contents: ...

@@ -29,7 +29,7 @@ from foredraft.drafters.checkpoints.headers import SINGLE_FILE
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.learning.batches import pack
 from foredraft.drafters.learning.buffer import BufferLimits, Contents, ExampleBuffer
-from foredraft.drafters.learning.examples import Example
+from foredraft.drafters.learning.examples import Encoded, Example
 from foredraft.drafters.learning.learner import CheckpointFiles, NotANumberError, Trained
 from foredraft.drafters.learning.model import TrainedDrafter, read_weights
 from foredraft.drafters.learning.scoring import replay_example
@@ -82,7 +82,7 @@ class DeviceLearner:
         self.start_from(None)
         self._model = team.share_gradients(self._drafter.model)
 
-    def add(self, examples: Sequence[tuple[int, bytes]]) -> None:
+    def add(self, examples: Sequence[tuple[int, Encoded]]) -> None:
         for number, encoded in examples:
             self._buffer.add(number, encoded)
 

@@ -4,20 +4,19 @@ This runs on a thread of its own, which polls, since waking it would cost each s
 """
 
 import logging
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Client, Connection
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foredraft.drafters.learning.examples import ADDRESS_VARIABLE, Example, is_held_out
+from foredraft.drafters.learning.channel import ExampleWriter
+from foredraft.drafters.learning.examples import ExampleHead, is_held_out
 from foredraft.telemetry.guard import Guard
 
 _POLL_SECONDS = 0.1
@@ -50,25 +49,22 @@ class SampledRequest:
         """Add the rows from `position` on, but for any that were computed before a preemption."""
         end = self.start + len(self.tokens)
         if position > end:  # a hit in the prefix cache, or a step that went unsampled
-            if self._has_enough():
+            if self.has_enough():
                 return
             self.start = position
             end = position
             self.tokens = []
             self.features = []
         known = end - position
-        self.tokens += tokens[known:]
-        self.features.append(features[known:].copy())  # which frees the pinned memory for another step
+        if known < len(tokens):
+            self.tokens += tokens[known:]
+            self.features.append(features[known:].copy())  # which frees the pinned memory for another step
 
-    def example(self) -> Example | None:
-        """Return what has been gathered, unless it holds too little of the reply."""
-        if not self._has_enough():
-            return None
-        tokens = np.array(self.tokens, np.int64)
-        features = np.concatenate(self.features)
-        return Example(self.id, self.start, len(self.prompt), is_held_out(self.prompt), tokens, features)
+    def head(self) -> ExampleHead:
+        return ExampleHead(self.id, self.start, len(self.prompt), is_held_out(self.prompt), self.tokens)
 
-    def _has_enough(self) -> bool:
+    def has_enough(self) -> bool:
+        """Return whether what has been gathered holds enough of the reply to learn from."""
         end = self.start + len(self.tokens)
         return end - max(len(self.prompt), self.start) >= _LEAST_REPLY_TOKENS
 
@@ -93,8 +89,7 @@ class Assembler:
         # Each of these has one writer, so neither needs a lock.
         self._added_bytes = 0
         self._taken_bytes = 0
-        self._address = os.environ[ADDRESS_VARIABLE]
-        self._connection: Connection | None = None
+        self._writer = ExampleWriter()
         self._guard = Guard(logger, "Lost an example")
         threading.Thread(target=self._run, name="foredraft-examples", daemon=True).start()
 
@@ -123,11 +118,8 @@ class Assembler:
         if isinstance(item, SampledRows):
             self._taken_bytes += item.features.nbytes
             _hand_out(item)
-            return
-        example = item.example()
-        if example is not None:
-            self._connection = self._connection or Client(self._address, "AF_UNIX")
-            self._connection.send_bytes(example.encode())
+        elif item.has_enough():
+            self._writer.send(item.head(), item.features)
 
 
 def _hand_out(rows: SampledRows) -> None:

@@ -27,7 +27,7 @@ from foredraft.deployments.messages import Call
 from foredraft.deployments.routes import CHAT, COMPLETIONS
 from foredraft.deployments.target.hosted_target import HostedTarget
 from foredraft.drafters.checkpoints.pair import Pair
-from foredraft.drafters.learning import examples
+from foredraft.drafters.learning import channel
 from foredraft.engine.failures import FILE_VARIABLE
 from foredraft.engine.launch.processes import engine_core_pids
 from foredraft.engine.length_table import TABLE_VARIABLE, write_prices, write_shapes
@@ -259,7 +259,7 @@ def open_lab(tiny, traces, threads=1):
         # The fork server keeps the environment that it starts with.
         os.environ |= {
             ADDRESS_VARIABLE: f"{private}/rounds",
-            examples.ADDRESS_VARIABLE: f"{private}/examples",
+            channel.ADDRESS_VARIABLE: f"{private}/examples",
             FILE_VARIABLE: f"{private}/failure",
             TABLE_VARIABLE: f"{private}/lengths",
         }
