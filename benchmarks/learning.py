@@ -177,6 +177,7 @@ def main() -> None:
         note("same_engine", pids == [target.pid for target in experiment.status().targets])
         note("versions", [version.model_dump(mode="json") for version in experiment.learning().versions])
         if options.keep:
+            time.sleep(5)  # for the rollback to reach the ledger
             shutil.copytree(run.folder / "drafters", options.keep)
     print_json(results)
 

@@ -228,17 +228,18 @@ def test_an_operator_pins_a_version_and_unpins_it(app):
 
 
 def test_replicas_that_start_later_get_the_best_version_that_is_whole(app):
-    """The trainer and the registry die, with the replica that drafts, and the best checkpoint is damaged."""
+    """The best checkpoint is damaged. The trainer and the registry freeze, and die with a replica."""
     learning = app.learning()
     good = [version.number for version in learning.versions if version.standing == "good" and version.is_kept]
     (app.directory / f"v{learning.in_use}" / "model.safetensors").write_bytes(b"damaged")
     drafting = "Target" if app.name == "fresh" else "Drafter"
     killed = {deployment: app.pid_of(deployment) for deployment in ("Trainer", "Registry", drafting)}
-    psutil.Process(killed["Trainer"]).kill()
-    psutil.Process(killed["Registry"]).kill()
+    psutil.Process(killed["Trainer"]).suspend()
+    psutil.Process(killed["Registry"]).suspend()
     assert app.accepted_length() > 2.2
 
-    psutil.Process(killed[drafting]).kill()
+    for pid in killed.values():
+        psutil.Process(pid).kill()
     for deployment, pid in killed.items():
         wait_for(lambda: app.pid_of(deployment) not in (None, pid), 240, deployment, pause=1)  # noqa: B023
     app.wait_until_all_have(good[-2])
