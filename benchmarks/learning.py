@@ -19,7 +19,7 @@ from benchmarks.spread import ratio
 from benchmarks.turns import served, turn_order
 from foredraft.cli.inputs.prompts import Conversation, read_prompts
 from foredraft.cli.output.terminal import err, print_json
-from foredraft.cluster.status import LearningStatus, Status
+from foredraft.cluster.status import LearningStatus, Status, TrainerReport
 from tests.support.learning import add_noise, changed_copy
 from tests.support.models import SMALL_DRAFTER
 from tests.support.serving import BIN, ServeRun, wait_for
@@ -27,6 +27,8 @@ from tests.support.serving import BIN, ServeRun, wait_for
 TOKENS = 128
 CONCURRENCY = 32
 JUDGING_PROMPTS = 48
+_LOOK_SECONDS = 10
+_LAST_CANDIDATE_SECONDS = 150
 DRAFTING = {"method": "eagle3", "num_speculative_tokens": 3, "lookup": False}
 APPS = {
     "plain": {"model": SMALL_DRAFTER, "speculation": "none"},
@@ -86,19 +88,22 @@ class Experiment:
         began = time.monotonic()
         self.send(prompts, learns=True)
         answered_at = time.monotonic()
-        minutes_by_version = {}
-        idle_since = None
-        while idle_since is None or self.learning().trainer.candidates == idle_since:
-            time.sleep(10)
+        minutes_by_version: dict[int, float] = {}
+
+        def look() -> TrainerReport:
+            time.sleep(_LOOK_SECONDS)
             learning = self.learning()
             minutes_by_version.setdefault(learning.in_use, round((time.monotonic() - began) / 60, 1))
             err.print(f"{learning.trainer}")
-            if idle_since is None and learning.trainer.activity == "waiting for traffic":
-                idle_since = learning.trainer.candidates
-                idle_at = time.monotonic()
-            if idle_since is not None and time.monotonic() - idle_at > 150:  # it had judged that already
-                break
-        time.sleep(20)  # for the verdict to reach the target
+            return learning.trainer
+
+        trainer = look()
+        while trainer.activity != "waiting for traffic":
+            trainer = look()
+        deadline = time.monotonic() + _LAST_CANDIDATE_SECONDS  # it may have judged that already
+        while look().candidates == trainer.candidates and time.monotonic() < deadline:
+            pass
+        time.sleep(2 * _LOOK_SECONDS)  # for the verdict to reach the target
         return {
             "prompts": len(prompts),
             "minutes_to_answer": round((answered_at - began) / 60, 1),

@@ -173,13 +173,18 @@ def _describe_shortfall(spec: DeploymentSpec, plan: Placement, nodes: Sequence[N
     total = sum(node.gpus for node in eligible)
     finding = f"only {plan.room[spec.name]} fit on the {total} {kind} GPUs"
     others = [seat for seat in plan.seats if seat.node in eligible and seat.deployment != spec.name]
+    deployments = {seat.deployment for seat in others}
     taken_by_others = {(seat.node, gpu) for seat in others for gpu in seat.gpus}
-    takers = " and ".join(sorted({_TAKERS.get(seat.deployment, "the targets") for seat in others}))
     if taken_by_others:
-        finding += (
-            f", of which {takers} {'takes' if takers == _TAKERS[TRAINER] else 'take'} {len(taken_by_others)}"
-        )
+        finding += f", of which {_who_takes(deployments)} {len(taken_by_others)}"
     fix = "add a node, or lower min_replicas"
-    if spec.name == TRAINER or _TAKERS[TRAINER] in takers:
+    if TRAINER in (spec.name, *deployments):
         fix = "add a node, lower min_replicas, or set `learning.trainer.hardware: cpu`"
     return f"{opening} {finding}; {fix}"
+
+
+def _who_takes(deployments: set[str]) -> str:
+    if deployments == {TRAINER}:
+        return "the trainer takes"
+    names = {_TAKERS.get(deployment, "the targets") for deployment in deployments}
+    return f"{' and '.join(sorted(names))} take"

@@ -190,10 +190,11 @@ class TargetRunner(GPUModelRunner):
             input_batch.input_ids.copy_(self._inputs_with_empty_slots[: len(input_batch.input_ids)])
         if self.timer is not None and self.speculator is not None:
             self.timer.capture_proposals(input_batch)
-        output, num_sampled, num_rejected = super().sample(hidden_states, input_batch, grammar_output)
+        sampled = super().sample(hidden_states, input_batch, grammar_output)
         if self._feature_sampler is not None:
+            _, _, num_rejected = sampled
             self._feature_sampler.sample(input_batch, [*self._layers_read, hidden_states], num_rejected)
-        return output, num_sampled, num_rejected
+        return sampled
 
     def postprocess_sampled(self, *args: Any, **kwargs: Any) -> None:
         super().postprocess_sampled(*args, **kwargs)

@@ -65,7 +65,9 @@ class Exchange(BaseHTTPRequestHandler):
     def hang(self):
         """Send nothing more, and note it if the client hangs up."""
         self.close_connection = True
-        has_left, _, _ = select.select([self.connection], [], [], PATIENCE_SECONDS)
+        poll = select.poll()  # `select` fails once the process has had many engines, and so many descriptors
+        poll.register(self.connection, select.POLLIN)
+        has_left = poll.poll(1000 * PATIENCE_SECONDS)
         if has_left:
             self.server.hang_ups.release()
 
