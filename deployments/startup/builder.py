@@ -90,12 +90,16 @@ def bind_app(
 
     specs = {spec.name: spec for spec in wanted}
     pools: dict[str, Application] = {}
+    behind_drafters: list[Application] = []
+    for_learning: list[Application] = []
     if config.learning is not None:
         pools[REGISTRY] = bind(Registry, specs[REGISTRY])
         pools[TRAINER] = bind(Trainer, specs[TRAINER], pools[REGISTRY])
+        behind_drafters = [pools[REGISTRY]]
+        for_learning = [pools[REGISTRY], pools[TRAINER]]
     if DRAFTER in specs:
-        pools[DRAFTER] = bind(Drafter, specs[DRAFTER], pools.get(REGISTRY))
-    behind_targets = [pools.get(name) for name in (DRAFTER, REGISTRY, TRAINER)]
+        pools[DRAFTER] = bind(Drafter, specs[DRAFTER], *behind_drafters)
+    behind_targets = [pools.get(DRAFTER), *for_learning]
     pools |= {spec.name: bind(Target, spec, *behind_targets) for spec in wanted if spec.is_target}
     bounds = application_bounds(config.gateway, wanted, nodes)
     gateways = gateway_deployment(
