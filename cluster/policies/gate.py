@@ -38,10 +38,6 @@ class Replay:
     rounds: int
     accepted: tuple[int, ...]  # how many of the rounds accept each position
 
-    @property
-    def tokens(self) -> int:
-        return self.rounds + sum(self.accepted)
-
 
 def replay(runs: Sequence[int], length: int) -> Replay:
     """Replay a reply. `runs[n]` is how many drafts in a row are right if a round begins at token n."""

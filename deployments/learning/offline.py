@@ -34,7 +34,7 @@ from foredraft.deployments.learning.answering import Answering, Messages, answer
 from foredraft.deployments.learning.workers import WorkerError, WorkerGroup
 from foredraft.deployments.replica import prepare_replica
 from foredraft.deployments.startup.nodes import this_machine
-from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
+from foredraft.drafters.checkpoints.drafter_config import layers_read
 from foredraft.drafters.checkpoints.pair import Pair
 from foredraft.drafters.learning.buffer import BufferLimits, read_example, store_example, stored_numbers
 from foredraft.drafters.learning.examples import MOST_STEP_ROWS
@@ -205,7 +205,7 @@ def _describe_room(pair: Pair, request: TrainingRequest, prompts: int, work: Pat
     assert pair.config.learning is not None
     prompt_tokens = len(msgspec.json.encode(request.prompts)) / len(request.prompts) / _BYTES_OF_A_TOKEN
     tokens = min(prompt_tokens + request.max_tokens, pair.config.learning.request_tokens)
-    layers = len(stated_layers(pair) or default_layers(pair)) + 1
+    layers = len(layers_read(pair)) + 1
     needed = prompts * tokens * layers * pair.target.number("hidden_size") * _BYTES_OF_A_FEATURE
     free = shutil.disk_usage(work).free
     return f"features may take {needed / 1e9:.1f} of the {free / 1e9:.0f} GB that are free"

@@ -42,6 +42,11 @@ def stated_layers(pair: Pair) -> list[int] | None:
     return drafter.setting("layer_ids") or None
 
 
+def layers_read(pair: Pair) -> list[int]:
+    """Return the layer ids that the drafter is given: those it states, or else vLLM's."""
+    return stated_layers(pair) or default_layers(pair)
+
+
 def overlooked_settings(pair: Pair) -> dict[str, object]:
     """Return the settings that vLLM needs at the top level of the drafter's configuration."""
     settings: dict[str, object] = {}

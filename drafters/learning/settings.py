@@ -1,7 +1,7 @@
 """The config.json of a pair's drafter in the format of `speculators`, whichever library trained it."""
 
 from foredraft.drafters.checkpoints.blank import speculators_config
-from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
+from foredraft.drafters.checkpoints.drafter_config import layers_read
 from foredraft.drafters.checkpoints.pair import Pair
 
 _SWITCHES = ("norm_before_fc", "fc_norm", "norm_output")
@@ -28,7 +28,7 @@ def training_config(pair: Pair) -> dict[str, object]:
         layer |= {key: section[key] for key in _FOLLOWS_THE_TARGET if key in section}
     layer |= {"tie_word_embeddings": False, "bos_token_id": None, "eos_token_id": None}
     draft_tokens = drafter.setting("draft_vocab_size") or drafter.number("vocab_size")
-    config = speculators_config(pair.target, layer, stated_layers(pair) or default_layers(pair), draft_tokens)
+    config = speculators_config(pair.target, layer, layers_read(pair), draft_tokens)
     config |= {switch: bool(drafter.setting(switch)) for switch in _SWITCHES}
     # vLLM's default for this one depends on the format.
     stated = drafter.setting("norm_before_residual")

@@ -7,7 +7,7 @@ The checks for missing tensors are in `tensors.py`.
 from collections.abc import Iterator
 
 from foredraft.drafters.checkpoints.checkpoint import Checkpoint
-from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
+from foredraft.drafters.checkpoints.drafter_config import layers_read
 from foredraft.drafters.checkpoints.pair import BORROWABLE_PARTS, Pair, borrowable, context_of, layer_count
 from foredraft.drafters.methods.method import Advice
 from foredraft.drafters.methods.tensors import PLAIN_MODEL_TYPES
@@ -113,7 +113,7 @@ def layer_ids(pair: Pair) -> Iterator[str]:
     if drafter.setting("use_aux_hidden_state") is False:  # it reads only the last hidden state
         return
 
-    ids = stated_layers(pair) or default_layers(pair)
+    ids = layers_read(pair)
     targets_ids = range(depth + 1)  # the embedding's output, and then each layer's
     if any(layer_id not in targets_ids for layer_id in ids) or len(set(ids)) < len(ids):
         yield (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from foredraft.cluster.policies.gate import LEAST_HELD_OUT_REQUESTS
-from foredraft.drafters.checkpoints.drafter_config import default_layers, stated_layers
+from foredraft.drafters.checkpoints.drafter_config import layers_read
 from foredraft.drafters.checkpoints.pair import BORROWABLE_PARTS, Pair, borrowable
 from foredraft.drafters.methods.checks import UNQUANTISED_DTYPES
 from foredraft.drafters.methods.method import Advice
@@ -51,7 +51,7 @@ def buffer_size(pair: Pair) -> Iterator[str]:
     """Check that the trainer's buffer could hold the gate's requests, and as many to train on."""
     learning = pair.config.learning
     assert learning is not None
-    layers = len(stated_layers(pair) or default_layers(pair)) + 1
+    layers = len(layers_read(pair)) + 1
     request_megabytes = learning.request_tokens * layers * pair.target.number("hidden_size") * 2 / 1e6
     needed = math.ceil(2 * max(LEAST_HELD_OUT_REQUESTS, learning.trainer.workers) * request_megabytes)
     if learning.buffer_megabytes < needed:
